@@ -1,0 +1,5 @@
+import sys
+
+from syncprof.cli import main
+
+sys.exit(main())

@@ -1,0 +1,252 @@
+"""Merges the profiles of several ranks, joined by source line and step, never by clock.
+
+Profiles are taken one at a time. Only two numbers a line are kept for each rank.
+"""
+
+from __future__ import annotations
+
+import re
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import PureWindowsPath
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from syncprof.analysis.stragglers import find_stragglers
+from syncprof.analysis.verdict import verdict_of
+from syncprof.errors import SyncprofError
+from syncprof.profile import Function, Line, Notice, Profile, RankSummary, Share, Spread, Sync
+
+_WAITS_FOR_PEERS = re.compile(r"\.wait\(\)|\b(dist|distributed)\.(barrier|all_|broadcast|reduce|gather|scatter|i?recv)")
+_NOT_AVERAGED = {"line", "index", "version", "rank", "world_size", "first_line", "peak_bytes"}
+
+
+class Mean:
+    """Of the numeric fields of like structs. A field that none of them measured stays None."""
+
+    def __init__(self, first: Any) -> None:
+        self.first = first
+        self.count = 0
+        self._sums: dict[str, float] = {}
+
+    def add(self, item: Any) -> None:
+        self.count += 1
+        for name, value in zip(item.__struct_fields__, msgspec.structs.astuple(item)):
+            if type(value) in (int, float) and name not in _NOT_AVERAGED:
+                self._sums[name] = self._sums.get(name, 0) + value
+
+    def result(self, over: int | None = None) -> Any:
+        over = over or self.count
+        means = {
+            name: max(round(total / over), total > 0) if isinstance(total, int) else total / over
+            for name, total in self._sums.items()
+        }
+        return msgspec.structs.replace(self.first, **{name: mean + 0 for name, mean in means.items()})
+
+
+@dataclass
+class LineAcross:
+    mean: Mean
+    text: str
+    ranks: array[int] = field(default_factory=lambda: array("i"))  # positions in the order of arrival
+    adjusted: array[float] = field(default_factory=lambda: array("f"))
+    working: array[float] = field(default_factory=lambda: array("f"))
+
+
+@dataclass
+class Variant:
+    """A function, in one version of its source."""
+
+    mean: Mean
+    source: str
+    ranks: array[int] = field(default_factory=lambda: array("i"))
+    lines: dict[int, LineAcross] = field(default_factory=dict)
+
+
+def _working_s(line: Line, text: str) -> float:
+    """What the line costs without callees and without waiting for peers: on the host or the GPU."""
+    if _WAITS_FOR_PEERS.search(text) or re.match(r"\s*(import|from)\s", text):
+        return 0.0
+    return max(line.own_s - (line.collective_wait_s or 0), (line.self_gpu_s or 0) - (line.self_communication_s or 0), 0)
+
+
+def _numbers(ranks: list[int]) -> str:
+    return ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
+
+
+class Merger:
+    def __init__(self) -> None:
+        self._summaries: list[RankSummary] = []
+        self._seen: set[int] = set()
+        self._step_counts: list[int] = []
+        self._variants: dict[tuple[str, str], list[Variant]] = defaultdict(list)
+        self._means: dict[str, dict[Any, Mean]] = defaultdict(dict)
+        self._waited_on: dict[Any, Counter[tuple[str, int]]] = defaultdict(Counter)
+        self._quickest: Any = None  # of each collective, across ranks
+        self._collectives_match = True
+        self._notices: dict[str, tuple[str, list[int]]] = {}
+        self._world_size = 0
+
+    def _mean(self, table: str, key: Any, item: Any) -> None:
+        if key not in self._means[table]:
+            self._means[table][key] = Mean(item)
+        self._means[table][key].add(item)
+
+    def _notice(self, code: str, message: str, rank: int) -> None:
+        ranks = self._notices.setdefault(code, (message, []))[1]
+        if rank not in ranks[-1:]:
+            ranks.append(rank)
+
+    def add(self, profile: Profile) -> None:
+        if profile.ranks:
+            raise SyncprofError("one of these profiles is a merge already; give the ranks' own files")
+        rank = profile.rank
+        if rank is None:
+            rank = next(number for number in range(len(self._seen), 2**21) if number not in self._seen)
+        if rank in self._seen:
+            self._notice("ranks-repeated", "given more than once; the first is used", rank)
+            return
+        self._seen.add(rank)
+        self._world_size = max(self._world_size, profile.world_size or 0)
+        files = self._add_functions(profile, rank)
+        for table in ("syncs", "outside_syncs"):
+            for sync in getattr(profile, table):
+                sync.file = files.get(sync.file, sync.file)
+                key = table, sync.file, sync.line, sync.kind, sync.site and sync.site.line
+                self._mean(table, key, sync)
+                for share in sync.waited_on:
+                    self._waited_on[key][files.get(share.file, share.file), share.line] += share.seconds
+        for table, name in (("steps", "index"), ("ranges", "name"), ("phases", "name")):
+            for item in getattr(profile, table):
+                self._mean(table, getattr(item, name), item)
+        for table, item in (("profile", profile), ("outside", profile.outside), ("evidence", profile.evidence)):
+            if item is not None:
+                self._mean(table, None, item)
+        for notice in profile.warnings:
+            self._notice(notice.code, notice.message, rank)
+        self._add_summary(profile, rank)
+
+    def _add_functions(self, profile: Profile, rank: int) -> dict[str, str]:
+        """Returns what each of its files is called in the merge: machines may keep the code in different folders."""
+        position, files = len(self._summaries), {}
+        for function in profile.functions:
+            variants = self._variants[PureWindowsPath(function.file).name, function.name]
+            free = [variant for variant in variants if variant.ranks[-1] != position]
+            variant = next((variant for variant in free if self._is_same(variant, function)), None)
+            if variant is None:
+                if free and function.source:
+                    self._notice("ranks-differ", f"different code in {function.name}, which is listed apart", rank)
+                variant = Variant(Mean(function), function.source)
+                variants.append(variant)
+            files[function.file] = variant.mean.first.file
+            variant.source = max(variant.source, function.source, key=len)
+            variant.ranks.append(position)
+            variant.mean.add(function)
+            texts = function.source.split("\n")
+            for line in function.lines:
+                offset = line.line - function.first_line
+                text = texts[offset] if 0 <= offset < len(texts) and function.kind == "lines" else ""
+                if line.line not in variant.lines:
+                    variant.lines[line.line] = LineAcross(Mean(line), text)
+                across = variant.lines[line.line]
+                across.mean.add(line)
+                across.ranks.append(position)
+                across.adjusted.append(line.adjusted_s)
+                across.working.append(_working_s(line, text))
+        return files
+
+    @staticmethod
+    def _is_same(variant: Variant, function: Function) -> bool:
+        # A module's text ends at the last line that the rank ran.
+        shorter, longer = sorted((variant.source, function.source), key=len)
+        first = variant.mean.first
+        return (first.first_line, first.kind) == (function.first_line, function.kind) and longer.startswith(shorter)
+
+    def _add_summary(self, profile: Profile, rank: int) -> None:
+        summary = RankSummary(rank, profile.host, profile.wall_s, profile.blocked_s, profile.gpu_busy_s)
+        lengths = np.array(profile.collectives_s)
+        if self._quickest is None:
+            self._quickest = lengths
+        self._collectives_match &= len(lengths) == len(self._quickest)
+        if self._collectives_match:
+            self._quickest = np.minimum(self._quickest, lengths)
+        waits = [line.collective_wait_s for _, line in profile.all_lines() if line.collective_wait_s is not None]
+        summary.peer_wait_s = float(lengths.sum()) if len(lengths) else sum(waits) if waits else None
+        self._summaries.append(summary)
+        self._step_counts.append(profile.step_count)
+
+    def _split_communication(self) -> None:
+        """The last rank to join a collective waits for nobody, so the quickest time is the transfer."""
+        if not self._collectives_match:
+            self._notices["collectives-differ"] = "the ranks ran different collectives, so their time includes transfer", []
+        elif len(self._quickest):
+            for summary in self._summaries:
+                summary.transfer_s = float(self._quickest.sum())
+                summary.peer_wait_s = max((summary.peer_wait_s or 0) - summary.transfer_s, 0)
+
+    def result(self) -> Profile:
+        if not self._summaries:
+            raise SyncprofError("there are no profiles to merge")
+        count, ranks = len(self._summaries), np.array([summary.rank for summary in self._summaries])
+        self._split_communication()
+        merged: Profile = self._means["profile"][None].result()
+        merged.outside = self._means["outside"][None].result()
+        if self._means["evidence"]:
+            merged.evidence = self._means["evidence"][None].result()
+            merged.verdict = verdict_of(merged.evidence)
+        for table in ("steps", "ranges", "phases"):
+            setattr(merged, table, [mean.result() for mean in self._means[table].values()])
+        merged.steps.sort(key=lambda step: step.index)
+        for table in ("syncs", "outside_syncs"):
+            syncs = [self._sync(key, mean, count) for key, mean in self._means[table].items()]
+            setattr(merged, table, sorted(syncs, key=lambda sync: -sync.blocked_s))
+
+        # A rank that was stopped early is compared step for step.
+        steps = np.array(self._step_counts, float)
+        scale = np.median(steps) / steps if steps.min() > 1 else np.ones(count)
+        merged.functions, candidates = [], []
+        for variants in self._variants.values():
+            for variant in variants:
+                # A rank with another version of the function says nothing about this one.
+                members = np.ones(count, bool)
+                for other in variants:
+                    members[np.array(other.ranks)] = False
+                members[np.array(variant.ranks)] = True
+                function = variant.mean.result()
+                function.source, function.lines = variant.source, []
+                for number, across in sorted(variant.lines.items()):
+                    adjusted, working = np.zeros((2, count))
+                    adjusted[np.array(across.ranks)], working[np.array(across.ranks)] = across.adjusted, across.working
+                    adjusted, line = adjusted[members], across.mean.result(int(members.sum()))
+                    spread = map(float, (adjusted.min(), np.median(adjusted), adjusted.max()))
+                    line.ranks = Spread(*spread, int(ranks[members][adjusted.argmax()]), len(across.ranks))  # type: ignore[call-arg, arg-type]
+                    function.lines.append(line)
+                    candidates += find_stragglers(function.file, number, (working * scale)[members], ranks[members], merged)
+                merged.functions.append(function)
+        merged.stragglers = sorted(candidates, key=lambda straggler: -straggler.seconds)[:20]
+        merged.ranks = sorted(self._summaries, key=lambda summary: summary.rank)
+        merged.rank, merged.host, merged.collectives_s = None, None, []
+        merged.world_size = max(self._world_size, int(ranks.max()) + 1)
+        if missing := [rank for rank in range(merged.world_size) if rank not in self._seen]:
+            self._notices["ranks-missing"] = "no profile, so the merge goes without", missing
+        merged.warnings = [
+            Notice(code, f"rank{'s' * (len(which) > 1)} {_numbers(sorted(which))}: {message}" if which else message)
+            for code, (message, which) in self._notices.items()
+        ]
+        return merged
+
+    def _sync(self, key: Any, mean: Mean, count: int) -> Sync:
+        sync: Sync = mean.result(count)
+        sync.waited_on = [Share(*place, total / count) for place, total in self._waited_on[key].most_common(20)]
+        return sync
+
+
+def merge(profiles: Iterable[Profile]) -> Profile:
+    merger = Merger()
+    for profile in profiles:
+        merger.add(profile)
+    return merger.result()

@@ -1,0 +1,82 @@
+"""`syncprof diff`: compare two profiles."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from syncprof.cli.arguments import Parser, Start
+from syncprof.cli.report import load_all
+from syncprof.errors import SyncprofError
+from syncprof.reports.diff import Comparison, Pair, compare
+from syncprof.reports.tables import Table
+from syncprof.reports.terminal import console_for, draw_table, wrapped, write
+from syncprof.reports.view import DASH, View, clean, duration, percent
+
+
+def _row(pair: Pair, before: View, after: View) -> list[str]:
+    statement = pair.after or pair.before
+    assert statement
+    if pair.before and pair.after:
+        where = after.where(pair.after) + f" (was {pair.before.line})" * (pair.before.line != pair.after.line)
+    else:
+        where = f"{after.where(statement)} (new)" if pair.after else f"{before.where(statement)} (gone)"
+    times = [duration(time) if side else DASH for side, time in zip((pair.before, pair.after), pair.own_s)]
+    waits = [f"{duration(pair.waited_s[0])} > {duration(pair.waited_s[1])}" if any(pair.waited_s) else ""]
+    return [*times, *waits * (before.has_gpu or after.has_gpu), where, statement.text]
+
+
+def _lines(result: Comparison, before: View, after: View, width: int) -> Iterator[Text]:
+    (old, new), unit = result.time_s, "A step" if result.per_step else "The run"
+    change = f"{percent(abs(result.slowdown))} {'slower' if result.slowdown > 0 else 'faster'}"
+    change = change if abs(result.slowdown) >= 0.01 else "no change"
+    yield Text(f"{unit} took {duration(old)} before and {duration(new)} after: {change}.", "bold")
+    notes = []
+    if result.moved_wait and result.moved_wait[0].before and result.moved_wait[1].after:
+        source, heir = result.moved_wait
+        assert source.before and heir.after
+        how = "only moved" if result.slowdown > -0.05 else "partly moved"
+        notes.append(f"The wait {how}: from {before.where(source.before)} to {after.where(heir.after)} ({duration(heir.wait_change_s)}).")
+    for what in ("verdict", "gpu_mode", "step_source"):
+        first, second = (clean(getattr(view.profile, what) or "none") for view in (before, after))
+        if first != second:
+            caveat = "" if what == "verdict" else ", so the two may not compare"
+            notes.append(f"The {what.replace('_', ' ').replace('gpu', 'GPU')} changed from {first} to {second}{caveat}.")
+    for note in notes:
+        yield from wrapped(note, width)
+    headers = ["Before", "After", *["Waited"] * (before.has_gpu or after.has_gpu), " Where", " Source"]
+    title = f"Lines that changed (adjusted time{' a step' * result.per_step})"
+    yield from draw_table(Table(title, headers, [_row(pair, before, after) for pair in result.pairs[:15]], {}), width)
+
+
+def diff(before_path: str, after_path: str, limit: float | None) -> int:
+    before, after = View(load_all([before_path])), View(load_all([after_path]))
+    for path, view in ((before_path, before), (after_path, after)):
+        if not view.timed:
+            raise SyncprofError(f"no profiled line ran in {path}, so there is nothing to compare")
+    result, console = compare(before, after), console_for(sys.stdout)
+    write(_lines(result, before, after, max(console.width, 60)), console)
+    if limit is None:
+        return 0
+    if before.has_gpu and not after.has_gpu:
+        raise SyncprofError(f"{after_path} has no GPU measurement and {before_path} has, so the gate cannot judge")
+    print(f"\n{'FAIL' if result.slowdown > limit else 'OK'}: {result.slowdown:+.1%}; the limit is +{limit * 100:g}%.")
+    return int(result.slowdown > limit)
+
+
+def prepare(arguments: list[str]) -> Start:
+    parser = Parser("diff", "Compare two profiles per step.")
+    parser.add_argument("before", metavar="BEFORE")
+    parser.add_argument("after", metavar="AFTER")
+    parser.add_argument("--fail-over", metavar="PERCENT", help="exit 1 on a slowdown beyond this, such as 10%%")
+    parsed = parser.parse_args(arguments)
+    try:
+        limit = None if parsed.fail_over is None else float(parsed.fail_over.strip().removesuffix("%")) / 100
+    except ValueError:
+        limit = math.nan
+    if limit is not None and not 0 <= limit < math.inf:
+        raise SyncprofError(f"--fail-over takes a percentage such as 10%, not {parsed.fail_over!r}")
+    return lambda: diff(parsed.before, parsed.after, limit)

@@ -1,0 +1,154 @@
+"""kernprof's command line: `syncprof -l -v script.py`."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import importlib.util
+import os
+import runpy
+import sys
+from time import monotonic_ns
+
+from syncprof import process
+from syncprof.cli.arguments import Parser, Start, protect_inputs, recording_options
+from syncprof.cli.program import Program
+from syncprof.cli.run import run, split_patterns
+from syncprof.errors import SyncprofError
+from syncprof.files import check_writable, write_atomically
+from syncprof.options import ENDINGS, Options
+from syncprof.profile import Profile
+from syncprof.session import Session
+
+UNSUPPORTED = ("--config", "--no-config", "--preimports", "--no-preimports")
+
+
+def _parser() -> Parser:
+    parser = Parser("", "kernprof's command line, with adjusted times.", "syncprof -l [options] script.py|-m module|-c code [args]")
+    flag = parser.add_argument
+    flag("-l", "--line-by-line", action="store_true", help="profile by line, as syncprof always does")
+    flag("-b", "--builtin", action="store_true", help="provide the builtin `profile`, as syncprof always does")
+    flag("-s", "--setup", metavar="FILE", help="run this first, unprofiled")
+    flag("-p", "--prof-mod", action="append", default=[], metavar="WHAT", help="paths or dotted names to profile")
+    flag("--prof-imports", action="store_true", help="with the script in -p, also profile what it imports")
+    flag("-o", "--outfile", help="default: SCRIPT.lprof")
+    flag("-v", "--view", "--verbose", action="count", default=0, help="print the results too")
+    flag("-q", "--quiet", action="count", default=0, help="once: no messages; twice: no stdout; three times: no stderr")
+    flag("-r", "--rich", action="store_true", help="colour the results")
+    flag("-u", "--unit", type=float, default=1e-6, help="the unit of printed times, in seconds")
+    flag("-z", "--skip-zero", action="store_true", help="hide functions that were never called")
+    flag("--summarize", action="store_true", help="print each function's total")
+    flag("-i", "--output-interval", type=float, nargs="?", const=1, default=0, metavar="S", help="also save every S seconds")
+    parser.add_lprof_option()
+    parser.add_recording_options()
+    return parser
+
+
+def _imports_of(program: Program) -> list[str]:
+    """kernprof's --prof-imports: what the script imports by name."""
+    spec = importlib.util.find_spec(program.target) if program.kind == "-m" else None
+    try:
+        with open(spec.origin if spec and spec.origin else program.target, "rb") as file:
+            tree = ast.parse(file.read())
+    except (OSError, SyntaxError, ValueError):
+        return []  # running it will say what is wrong
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names += [node.module if alias.name == "*" else f"{node.module}.{alias.name}" for alias in node.names]
+    return names
+
+
+class _Output:
+    def __init__(self, parsed: argparse.Namespace, path: str) -> None:
+        self._parsed, self._given, self._path = parsed, path, os.path.abspath(path)
+        self._stdout = sys.stdout
+        self._next_save = 0
+
+    def attach(self, session: Session) -> None:
+        self._session = session
+        session.publishes = lambda _: False
+        session.on_finish.append(self._finish)
+        if self._parsed.output_interval:
+            session.ticker = self._tick
+
+    def _save(self, profile: Profile) -> str:
+        from syncprof.api import decorated_functions
+        from syncprof.publish import path_for_rank, trace_of
+        from syncprof.reports import lprof, render
+
+        ending = next((ending for ending in ENDINGS if self._path.endswith(ending)), None)
+        path = path_for_rank(self._path, profile.rank) if ending else f"{self._path}{f'.rank{profile.rank}' * (profile.rank is not None)}"
+        if ending in (None, ".lprof"):
+            content = lprof.dump(profile, self._parsed.lprof_times, decorated_functions())
+        else:
+            content = trace_of(self._session, profile) if ending == ENDINGS[0] else render(profile, path)
+        write_atomically(path, content)
+        return self._given if path == self._path else path
+
+    def _tick(self, now: int) -> None:
+        if 0 < self._next_save <= now:
+            self._save(self._session.snapshot())
+        if self._next_save <= now:
+            self._next_save = monotonic_ns() + int(max(self._parsed.output_interval, 1) * 1e9)
+
+    def _finish(self, session: Session) -> None:
+        from syncprof.api import decorated_functions
+        from syncprof.reports import answer, lprof
+        from syncprof.reports.view import View
+
+        profile, parsed = session.profile, self._parsed
+        assert profile
+        path, level = self._save(profile), parsed.view - parsed.quiet
+        if level < 0 or profile.rank:
+            return
+        print(f"Wrote profile results to {path!r}", file=self._stdout)
+        if level > 0:
+            options = {"output_unit": parsed.unit, "stripzeros": parsed.skip_zero, "summarize": parsed.summarize}
+            lprof.show(profile, parsed.lprof_times, self._stdout, decorated_functions(), rich=parsed.rich, **options)
+        else:
+            print(f"Inspect results with:\npython -m line_profiler -rmt {path}", file=self._stdout)
+        if (view := View(profile)).has_gpu:
+            self._stdout.flush()
+            process.say(f"times are {parsed.lprof_times}. " + " ".join(answer.sentences(view)))
+
+
+def prepare(arguments: list[str]) -> Start:
+    parser = _parser()
+    ours, words = parser.split_at_program(arguments)
+    parsed, unknown = parser.parse_known_args(ours)
+    for word in unknown:
+        owner = "kernprof's " if word.split("=")[0] in UNSUPPORTED else ""
+        raise SyncprofError(f"{owner}{word} is not supported (see syncprof -l --help)")
+    program = Program.parse(words)
+    if not (parsed.line_by_line or parsed.builtin):
+        raise SyncprofError("kernprof without -l runs cProfile, which is not supported; add -l, or use `syncprof run`")
+    if not 0 < parsed.unit < float("inf") or not 0 <= parsed.output_interval < 1e9:
+        raise SyncprofError("-u and -i take a positive number of seconds")
+    if parsed.setup and not os.path.isfile(parsed.setup):
+        raise SyncprofError(f"cannot read {parsed.setup}: no such file")
+    options, path = Options.checked(**recording_options(parsed)), parsed.outfile or f"{program.name}.lprof"
+    check_writable(path)
+    protect_inputs([program.target] * (program.kind == "script"), [path])
+    program.set_path()
+
+    def start() -> int:
+        if parsed.setup:
+            sys.path.insert(1, os.path.dirname(os.path.abspath(parsed.setup)))
+            runpy.run_path(parsed.setup, run_name="__main__")
+        output, patterns = _Output(parsed, path), split_patterns(parsed.prof_mod)
+        names = {program.target, os.path.abspath(program.target), program.name.removesuffix(".py")}
+        has_script = any(pattern in names or os.path.abspath(pattern) in names for pattern in patterns)
+        imported = _imports_of(program) if parsed.prof_imports and has_script else []
+        for stream in ("stdout", "stderr")[: max(parsed.quiet - parsed.view - 1, 0)]:
+            setattr(sys, stream, open(os.devnull, "w"))
+
+        def configure(session: Session) -> None:
+            session.engine.selection.choose_patterns(imported)
+            output.attach(session)
+
+        return run(program, options, patterns, configure)
+
+    return start

@@ -1,0 +1,1 @@
+"""IPython, Lightning, Transformers, W&B and Ray. Each module imports its library only when used."""

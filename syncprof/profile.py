@@ -1,0 +1,296 @@
+"""The result of a run, and its versioned file. docs/file-format.md explains each field.
+
+Times are seconds. None means "not measured", never zero.
+"""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+from collections.abc import Iterator
+from typing import Annotated
+
+import msgspec
+from msgspec import Struct, field
+
+from syncprof.errors import SyncprofError
+from syncprof.files import write_atomically
+
+VERSION = 1
+MAX_FILE_BYTES = 1 << 30
+Seconds = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+LineNumber = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
+Rank = Annotated[int, msgspec.Meta(ge=0, le=2**20)]
+
+
+class Kernel(Struct):
+    name: str
+    count: Count
+    seconds: Seconds
+
+
+class Operator(Struct):
+    name: str
+    count: Count
+    wall_s: Seconds
+    gpu_s: Seconds | None = None
+
+
+class Spread(Struct):
+    """A line's adjusted time across ranks."""
+
+    least_s: Seconds
+    median_s: Seconds
+    most_s: Seconds
+    worst_rank: Rank
+    rank_count: Count
+
+
+class Line(Struct):
+    line: LineNumber
+    hits: Count
+    wall_s: Seconds
+    adjusted_s: Seconds
+    blocked_s: Seconds | None = None
+    caused_s: Seconds | None = None
+    gpu_s: Seconds | None = None
+    idle_s: Seconds | None = None
+    backward_s: Seconds | None = None
+    cores: Seconds | None = None
+    allocated_bytes: Count | None = None
+    peak_bytes: Count | None = None
+    self_adjusted_s: Seconds | None = None
+    self_wall_s: Seconds | None = None
+    self_gpu_s: Seconds | None = None
+    starving_s: Seconds | None = None
+    gpu_upper_s: Seconds | None = None
+    halved_saving_s: Seconds | None = None
+    communication_s: Seconds | None = None
+    exposed_s: Seconds | None = None
+    collective_wait_s: Seconds | None = None
+    self_communication_s: Seconds | None = None
+    kernels: list[Kernel] = []
+    operators: list[Operator] = []
+    ranks: Spread | None = None
+
+    @property
+    def own_s(self) -> float:
+        return self.adjusted_s if self.self_adjusted_s is None else self.self_adjusted_s
+
+
+class Function(Struct):
+    file: str
+    name: str
+    first_line: LineNumber
+    calls: Count
+    lines: list[Line]
+    kind: str = "lines"
+    source: str = ""  # from first_line on
+
+    @property
+    def adjusted_s(self) -> float:
+        return sum(line.adjusted_s for line in self.lines)
+
+
+class Place(Struct):
+    file: str
+    line: LineNumber
+    expression: str = ""
+
+
+class Share(Struct):
+    file: str
+    line: LineNumber
+    seconds: Seconds
+
+
+class Sync(Struct):
+    file: str
+    line: LineNumber
+    kind: str
+    count: Count
+    blocked_s: Seconds
+    saving_s: Seconds | None = None
+    site: Place | None = None
+    waited_on: list[Share] = []
+    per_step: Seconds | None = None
+    moves_to: Share | None = None
+    fix: str | None = None
+    allowed: bool = False
+
+
+class Outside(Struct):
+    blocked_s: Seconds | None = None
+    caused_s: Seconds | None = None
+    gpu_s: Seconds | None = None
+
+
+class Notice(Struct):
+    code: str
+    message: str
+
+
+class Range(Struct):
+    name: str
+    count: Count
+    wall_s: Seconds
+    blocked_s: Seconds | None = None
+    gpu_s: Seconds | None = None
+
+
+class Step(Struct):
+    index: Count
+    wall_s: Seconds
+    blocked_s: Seconds | None = None
+    gpu_s: Seconds | None = None
+    warm_up: bool = False
+
+
+class Evidence(Struct):
+    """What the verdict was judged on. The shares are of span_s."""
+
+    span_s: Seconds
+    busy: Seconds
+    communication: Seconds
+    input_idle: Seconds
+    sync_saving: Seconds
+    full_queue: Seconds
+
+
+class Loader(Struct):
+    num_workers: Count
+    pin_memory: bool | None = None
+
+
+class OutOfMemory(Struct):
+    place: Place | None
+    requested_bytes: Count
+    holders: list[tuple[Place, Count]]
+
+
+class Excerpt(Struct):
+    """A typical step, for drawing. Slices are (lane, start µs, length µs, label, place); -1 is no place."""
+
+    title: str
+    length_us: Seconds
+    lanes: list[tuple[str, str]]  # "host", "wait" or "gpu", and a name
+    labels: list[str]
+    places: list[Place]
+    slices: list[tuple[int, Seconds, Seconds, int, int]]
+
+
+class Straggler(Struct):
+    rank: Rank
+    file: str
+    line: LineNumber
+    seconds: Seconds
+
+
+class RankSummary(Struct):
+    rank: Rank
+    host: str | None
+    wall_s: Seconds
+    blocked_s: Seconds | None
+    gpu_busy_s: Seconds | None
+    transfer_s: Seconds | None = None
+    peer_wait_s: Seconds | None = None
+
+
+class Profile(Struct, kw_only=True):
+    format: str = "syncprof"
+    version: int = VERSION
+    gpu_mode: str
+    verdict: str | None = None
+    wall_s: Seconds
+    blocked_s: Seconds | None = None
+    gpu_busy_s: Seconds | None = None
+    gpu_coverage: Seconds | None = None
+    outside: Outside = field(default_factory=Outside)
+    functions: list[Function]
+    syncs: list[Sync] = []
+    warnings: list[Notice] = []
+    outside_syncs: list[Sync] = []
+    saving_all_s: Seconds | None = None
+    evidence: Evidence | None = None
+    attribution: str = "lines"
+    step_source: str | None = None
+    step_count: Count = 0
+    step_s: Seconds | None = None
+    steps: list[Step] = []
+    ranges: list[Range] = []
+    phases: list[Range] = []
+    loaders: list[Loader] = []
+    out_of_memory: OutOfMemory | None = None
+    collectives_s: list[Seconds] = []
+    environment: dict[str, str] = {}
+    rank: Rank | None = None
+    world_size: Rank | None = None
+    host: str | None = None
+    ranks: list[RankSummary] = []
+    stragglers: list[Straggler] = []
+    excerpt: Excerpt | None = None
+
+    def all_lines(self) -> Iterator[tuple[Function, Line]]:
+        return ((function, line) for function in self.functions for line in function.lines)
+
+    def to_json(self) -> bytes:
+        try:
+            return msgspec.json.encode(self)
+        except UnicodeEncodeError:  # a file name that is not valid UTF-8
+            import json
+
+            return json.dumps(msgspec.to_builtins(self), ensure_ascii=False).encode(errors="replace")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """The ending picks the format: .json, .html, .md, .txt or .lprof."""
+        from syncprof.reports import render
+
+        write_atomically(path, render(self, os.fspath(path)))
+
+    def __repr__(self) -> str:
+        return f"<Profile {self.verdict}: {self.wall_s:.3g} s, {len(self.functions)} functions, {len(self.syncs)} syncs>"
+
+
+class _Header(Struct):
+    format: object = None
+    version: object = None
+
+
+def parse(content: bytes, name: str) -> Profile:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell redirects it
+        content = content.decode("utf-16", errors="replace").encode()
+    content = content.removeprefix(codecs.BOM_UTF8)
+    if not content.strip():
+        raise SyncprofError(f"{name} is empty")
+    foreign = f"{name} is not a syncprof profile"
+    if content.startswith((b"\x1f\x8b", b"SQLite")) or re.search(rb'"(traceEvents|ph)"\s*:', content[:65536]):
+        foreign += "; if it is a trace, use `syncprof import`"
+    try:
+        header = msgspec.json.decode(content, type=_Header)
+        if header.format != "syncprof":
+            raise SyncprofError(foreign)
+        if type(header.version) is not int or header.version < 1:
+            raise SyncprofError(f"{name} is damaged: it has no valid version")
+        if header.version > VERSION:
+            raise SyncprofError(
+                f"{name} has format version {header.version}, newer than this syncprof reads ({VERSION}); "
+                "upgrade syncprof"
+            )
+        return msgspec.json.decode(content, type=Profile)
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+        is_ours = re.search(rb'"format"\s*:\s*"syncprof"', content)
+        raise SyncprofError(f"{name} is damaged: {error}" if is_ours else foreign) from None
+
+
+def load(path: str | os.PathLike[str]) -> Profile:
+    try:
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            content = b"" if size > MAX_FILE_BYTES else file.read(size + 1 if size else MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise SyncprofError(f"cannot read {path}: {error.strerror}") from None
+    if max(size, len(content)) > MAX_FILE_BYTES:
+        raise SyncprofError(f"{path} is larger than the 1 GiB limit for a profile")
+    return parse(content, os.fspath(path))

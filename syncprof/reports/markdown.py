@@ -1,0 +1,46 @@
+"""A compact summary, fit for a pull request."""
+
+from __future__ import annotations
+
+import re
+
+from syncprof.profile import Profile
+from syncprof.reports import answer, tables
+from syncprof.reports.view import View, clean
+
+_ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
+
+
+def escape(text: str) -> str:
+    """Also keeps GitHub from turning @names and #numbers into links."""
+    text = re.sub(r"[\\`*_\[\]|~$]", r"\\\g<0>", clean(text))
+    text = re.sub(r"[<>&]", lambda match: _ENTITIES[match[0]], text)
+    return re.sub(r"([@#]|www|:(?=//))", r"\1&#8203;", text)
+
+
+def _table(table: tables.Table) -> list[str]:
+    if not table.rows:
+        return []
+    lines = ["", f"**{escape(table.title)}**", "", "| " + " | ".join(header.strip() for header in table.headers) + " |"]
+    lines.append("|" + "|".join("---" if header.startswith(" ") else "--:" for header in table.headers) + "|")
+    for number, row in enumerate(table.rows):
+        cells = [escape(cell if len(cell) <= 90 else cell[:89] + "…") for cell in row]
+        cells[-1] = "; ".join([cells[-1], *map(escape, table.notes.get(number, ()))])
+        lines.append("| " + " | ".join(cells) + " |")
+    return lines
+
+
+def summary(profile: Profile) -> str:
+    view = View(profile)
+    first, *rest = map(escape, answer.sentences(view))
+    lines = ["### syncprof", "", " ".join([f"**{first}**", *rest])]
+    if items := answer.advice(view)[:3]:
+        lines.append("")
+        for number, item in enumerate(items, 1):
+            where = f" at {view.place(item.file, item.line)}" if item.file else ""
+            lines.append(f"{number}. " + escape(f"Save {answer.saving_text(view, item)}{where}: {item.text}"))
+    for table in (tables.stragglers(view, 3), tables.top_lines(view, 5), tables.syncs(view, profile.syncs[:5], 3)):
+        lines += _table(table)
+    for notice in profile.warnings:
+        lines += ["", f"> Warning ({escape(notice.code)}): {escape(notice.message)}"]
+    return "\n".join([*lines, "", escape(answer.method_note(view)), ""])

@@ -1,0 +1,195 @@
+"""A profile as reports see it: statements, short names for places, and numbers for people."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import PureWindowsPath
+
+from syncprof.analysis.source import statements
+from syncprof.profile import Function, Line, Profile, Sync
+
+DASH = "-"
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_IMPORT = re.compile(r"\s*(import\s|from\s+[\w.]+\s+import\b)")
+
+
+def clean(text: str) -> str:
+    """Control characters are shown, not obeyed."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.expandtabs(4))
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return DASH
+    size = abs(seconds)
+    if size >= 1:
+        return f"{seconds:.2f}s" if size < 10 else f"{seconds:.1f}s" if size < 1000 else f"{seconds:.0f}s"
+    if size >= 1e-4:
+        return f"{seconds * 1e3:.{int(size < 0.01)}f}ms"
+    return f"{seconds * 1e6:.0f}us" if size >= 5e-7 else "0"
+
+
+def percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def size(count: int | None) -> str:
+    if count is None:
+        return DASH
+    unit, name = next((pair for pair in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")) if count >= pair[0]), (1, "B"))
+    return f"{count / unit:.{int(count < 10 * unit and unit > 1)}f}{name}"
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.10g} {noun}{'' if count == 1 else 's'}"
+
+
+@dataclass
+class Statement:
+    """One or more source lines, shown as one."""
+
+    function: Function
+    line: int
+    texts: list[str]
+    rows: list[Line] = field(default_factory=list)
+    syncs: list[Sync] = field(default_factory=list)
+
+    def total(self, figure: str) -> float | None:
+        values = [value for row in self.rows if (value := getattr(row, figure)) is not None]
+        return sum(values) if values else None
+
+    def amount(self, figure: str) -> float:
+        return self.total(figure) or 0.0
+
+    @property
+    def own_s(self) -> float:
+        return sum(row.own_s for row in self.rows)
+
+    @property
+    def own_wall_s(self) -> float:
+        return sum(row.wall_s if row.self_wall_s is None else row.self_wall_s for row in self.rows)
+
+    @property
+    def hits(self) -> int:
+        """The first line of a statement that spans lines is hit twice each time it runs."""
+        return min((row.hits for row in self.rows if row.hits), default=0)
+
+    @property
+    def main_row(self) -> Line:
+        return max(self.rows, key=lambda row: row.adjusted_s)
+
+    @property
+    def kernels(self) -> list[tuple[str, int, float]]:
+        seconds: dict[str, float] = defaultdict(float)
+        counts: Counter[str] = Counter()
+        for kernel in (kernel for row in self.rows for kernel in row.kernels):
+            seconds[kernel.name] += kernel.seconds
+            counts[kernel.name] += kernel.count
+        return sorted(((name, counts[name], total) for name, total in seconds.items()), key=lambda row: -row[2])
+
+    @property
+    def text(self) -> str:
+        if self.function.kind != "lines" or not self.texts:
+            return clean(self.function.name)
+        joined = " ".join(text.strip() for text in self.texts)
+        return clean(re.sub(r",? ([)\]}])", r"\1", re.sub(r"([(\[{]) ", r"\1", joined)) if self.texts[1:] else joined)
+
+    @property
+    def is_import(self) -> bool:
+        return bool(self.texts and _IMPORT.match(self.texts[0]))
+
+
+def statements_of(function: Function) -> list[Statement]:
+    texts = function.source.replace("\r\n", "\n").removesuffix("\n").split("\n") if function.source else []
+    last_of = dict(statements(function.source))
+    found, owner, offset = [], {}, 1
+    while offset <= len(texts):
+        last = last_of.get(offset, offset)
+        found.append(Statement(function, function.first_line + offset - 1, texts[offset - 1 : last]))
+        owner.update({function.first_line + n - 1: found[-1] for n in range(offset, last + 1)})
+        offset = last + 1
+    for row in function.lines:
+        if row.line not in owner:
+            owner[row.line] = Statement(function, row.line, [])
+            found.append(owner[row.line])
+        owner[row.line].rows.append(row)
+    return sorted(found, key=lambda statement: statement.line)
+
+
+class View:
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
+        self.has_gpu = profile.blocked_s is not None and profile.verdict != "cpu-only"
+        self.listings = [(function, statements_of(function)) for function in profile.functions]
+        self.timed = [statement for _, listing in self.listings for statement in listing if statement.rows]
+        self.at = {(s.function.file, row.line): s for s in self.timed for row in s.rows}
+        for sync in profile.syncs:
+            if statement := self.at.get((sync.file, sync.line)):
+                statement.syncs.append(sync)
+        # Under `syncprof run`, `import torch` would otherwise dwarf a short program.
+        self.imports_s = sum(statement.own_s for statement in self.timed if statement.is_import)
+        self.ranked = sorted((s for s in self.timed if not s.is_import), key=lambda statement: -statement.own_s)
+        self.total_s = max(sum(s.own_s for s in self.ranked), sum(s.own_wall_s for s in self.ranked)) or 1e-9
+        self.span_s = (profile.evidence.span_s if profile.evidence else profile.wall_s) or 1e-9
+        self._files = {function.file for function in profile.functions}
+
+    @cached_property
+    def _name_counts(self) -> Counter[str]:
+        return Counter(PureWindowsPath(file).name for file in self._files)
+
+    def file_name(self, file: str) -> str:
+        if file.startswith("<"):
+            return clean(file)
+        parts = PureWindowsPath(file).parts  # understands both kinds of slash
+        if library := re.split(r"(?:site|dist)-packages[/\\]", file)[1:]:
+            return clean(library[-1])
+        return clean("/".join(parts[-2:] if parts and self._name_counts[parts[-1]] > 1 else parts[-1:]))
+
+    def place(self, file: str, line: int) -> str:
+        if not line:
+            return clean(file[1:-1] if file.startswith("<") else file) or "outside profiled code"
+        statement = self.at.get((file, line))
+        return f"{self.file_name(file)}:{statement.line if statement else line}"
+
+    def where(self, statement: Statement) -> str:
+        return self.place(statement.function.file, statement.line)
+
+    def mention(self, file: str, line: int, seen_from: str | None = None) -> str:
+        """In a sentence: just "line 7" where the file goes without saying."""
+        statement = self.at.get((file, line))
+        if line and (file == seen_from or self._files == {file}) and statement and statement.function.kind == "lines":
+            return f"line {statement.line}"
+        return self.place(file, line)
+
+    def causes(self, sync: Sync) -> list[tuple[str, int, float]]:
+        """The statements that a sync waited for, with their shares of its wait."""
+        seconds: dict[tuple[str, int], float] = defaultdict(float)
+        for share in sync.waited_on:
+            statement = self.at.get((share.file, share.line))
+            seconds[share.file, statement.line if statement else share.line] += share.seconds
+        outside = sync.blocked_s - sum(seconds.values())
+        if outside > 0 and len(sync.waited_on) < 20:
+            seconds["", 0] = outside
+        shares = [(*place, value / sync.blocked_s) for place, value in seconds.items() if sync.blocked_s > 0]
+        return sorted((share for share in shares if share[2] >= 0.005), key=lambda share: -share[2])
+
+    def waited_for(self, sync: Sync, most: int = 3) -> str:
+        if sync.blocked_s < 5e-5 * sync.count:
+            return "had next to nothing to wait for"
+        parts = []
+        for file, line, share in self.causes(sync)[:most]:
+            is_own = self.at.get((file, line)) is self.at.get((sync.file, sync.line), False)
+            name = "its own work" if is_own else self.mention(file, line, sync.file) if file else "unprofiled work"
+            parts.append(f"{name} ({percent(share)})")
+        return "waited for " + ", ".join(parts)
+
+    def library_site(self, sync: Sync) -> str | None:
+        site, own = sync.site, self.at.get((sync.file, sync.line))
+        if site is None or not site.file or (own and self.at.get((site.file, site.line)) is own):
+            return None
+        if (site.file, site.line) == (sync.file, sync.line):
+            return clean(site.expression) or None
+        return f"in {self.place(site.file, site.line)}  {clean(site.expression)}".rstrip()

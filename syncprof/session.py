@@ -1,0 +1,243 @@
+"""One recording, from its start, through its window of steps, to its profile."""
+
+from __future__ import annotations
+
+import copy
+import socket
+from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from syncprof import engine, environment, process
+from syncprof.analysis.totals import Totals
+from syncprof.errors import SyncprofError
+from syncprof.options import Options
+from syncprof.stacks import Scope
+from syncprof.steps import Steps, StepSeries
+
+if TYPE_CHECKING:
+    from syncprof.device.memory import MemoryTracker
+    from syncprof.profile import Profile
+    from syncprof.timeline import Timeline
+
+KEPT_ROWS = 150_000  # of timelines, for the trace export and the excerpt
+
+
+class Session:
+    """`profile` is the result, once the block or the window has ended. It is None before that."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.profile: Profile | None = None
+        self.timelines: list[Timeline] = []
+        self.calls: Counter[Scope] = Counter()
+        self.is_recording = self.is_finished = False
+        self.lists_outside_syncs = False
+        self.step_sources = {"calls", "optimizer", "explicit"}
+        self.on_finish: list[Callable[[Session], None]] = []
+        self.ticker: Callable[[int], None] | None = None
+        self.publishes: Callable[[Session], bool] = lambda session: True
+        self.remote_profiles: list[Profile] = []
+        self.is_suspended = False
+        self.ticks_on_call = False
+        self.outer_calls = 0
+        self._warnings: dict[str, str] = {}
+        self._memory: MemoryTracker | None = None
+        self._all_steps = Steps(0, 0)
+        self._steps: Steps | None = None
+        self._series: StepSeries | None = None
+        self._is_resuming = False
+        self._first_step: int | None = None
+
+    def start(self) -> None:
+        self.engine = engine.get()
+        self.totals = Totals(self.engine.stacks)
+        process.guard_exit()
+        self.engine.guarded(self.engine.cut)(lambda: self.engine.sessions.append(self))
+
+    def reconfigure(self, options: Options) -> None:
+        """Inside a cut. What was recorded before a window was asked for lies outside it."""
+        if options.has_window and not self.options.has_window:
+            self.totals, self.timelines, self.calls = Totals(self.engine.stacks), [], Counter()
+            self._steps = self._series = self._first_step = None
+            self.is_recording = False
+        self.options = options
+
+    def warn(self, code: str, message: str, is_printed: bool = True) -> None:
+        if code not in self._warnings:
+            self._warnings[code] = message
+            if is_printed:
+                process.say(f"warning [{code}]: {message}")
+
+    # The window
+
+    @property
+    def counts_calls(self) -> bool:
+        """Whether the end of a call may open or close the window."""
+        best = self._all_steps.best
+        is_by_calls = "calls" in self.step_sources and (best is None or best.source == "calls")
+        return self.ticks_on_call or (self.options.has_window and is_by_calls)
+
+    def _should_record(self) -> bool:
+        return not self.is_suspended and self.options.records_step(self._all_steps.count)
+
+    def wants_change(self) -> bool:
+        if not self.options.has_window:
+            return False
+        is_idly_attached = self.engine.recorder.active and not self.engine.recording and not self.counts_calls
+        return self.is_recording != self._should_record() or is_idly_attached
+
+    def apply_change(self) -> None:
+        """Inside a cut, with everything up to now folded in."""
+        should = self._should_record()
+        self._is_resuming |= should and not self.is_recording
+        if should and self._first_step is None:
+            self._first_step = self._all_steps.count
+        has_ended = self.is_recording and not should and not self.is_suspended
+        self.is_recording = should
+        if has_ended and not self.options.records_after(self._all_steps.count):
+            self._leave()
+            self.engine.after_cut.append(self._conclude)
+
+    def begin_steps(self, now: int) -> None:
+        if self._is_resuming:
+            self._is_resuming = False
+            self._steps = self._steps or Steps(now, self.engine.paused_ns)
+            self._steps.resume(now, self.engine.paused_ns)
+
+    def note_step(self, source: str, key: object, start: int, end: int) -> None:
+        self.outer_calls += source == "calls"
+        if source in self.step_sources and not self.is_suspended:
+            if self.options.has_window:
+                self._all_steps.note(source, key, start or -1, end, 0)
+                self._all_steps.forget_before(end)
+            if self.is_recording and self._steps:
+                self._steps.note(source, key, start, end, self.engine.paused_ns)
+
+    def forget_steps(self, before: int) -> None:
+        if self._steps:
+            self._steps.forget_before(before)
+
+    def on_tick(self, now: int) -> None:
+        if self.ticker:
+            self.ticker(now)
+
+    # Folding
+
+    def _with_steps(self, timeline: Timeline) -> Timeline:
+        import numpy as np
+
+        timeline = copy.copy(timeline)
+        series = self._steps.best if self._steps else None
+        if self._series not in (None, series):
+            self.totals.restart_steps()
+        self._series = series
+        if series:
+            edges = np.array(series.edges, np.int64)
+            timeline.step_edges = edges[: max(int(np.searchsorted(edges, timeline.end, side="right")), 1)]
+            timeline.first_step = series.first_kept
+        self.forget_steps(timeline.end)
+        return timeline
+
+    def add_timeline(self, timeline: Timeline, mode: str) -> None:
+        from syncprof.analysis.figures import measure
+
+        timeline = self._with_steps(timeline)
+        figures = measure(timeline, self.engine.stacks)
+        self.totals.add_figures(figures, mode, self._series.rows if self._series else (), mode in ("kernels", "off"))
+        self._keep(timeline)
+
+    def wants_host_timeline(self) -> bool:
+        return not self.totals.mode_spans and not self.timelines and self.is_finished | self.options.has_window
+
+    def keep(self, timeline: Timeline) -> None:
+        self._keep(self._with_steps(timeline))
+
+    def _keep(self, timeline: Timeline) -> None:
+        def size(item: Timeline) -> int:
+            return len(item.calls) + len(item.work) + sum(len(spans.times) for spans in item.lines.values())
+
+        # The latest are kept, since they are past warm-up. The closing one is often a mere stub.
+        self.timelines.append(timeline)
+        while len(self.timelines) > 2 and sum(map(size, self.timelines)) > KEPT_ROWS:
+            del self.timelines[0]
+
+    # The end
+
+    def _leave(self) -> None:
+        self.is_finished, self.is_recording = True, False
+        self._memory = self.engine.gpu.memory
+        if self in self.engine.sessions:
+            self.engine.sessions.remove(self)
+
+    def finish(self) -> None:
+        if self.is_finished or self.engine is not engine.current():
+            return
+        self.is_finished = True
+        try:
+            self.collect_remote()
+            self.engine.cut(self._leave)
+        except Exception as error:
+            self.warn("internal-error", f"the end of the recording is lost: {process.describe_error(error)}")
+            self._leave()
+        finally:
+            self._conclude()
+
+    def collect_remote(self) -> None:
+        from syncprof.integrations.ray import collect
+
+        self.remote_profiles += collect(self.warn)
+
+    def snapshot(self) -> Profile:
+        """The profile so far. Recording goes on."""
+        self.engine.cut(lambda: None)
+        return self.build()
+
+    def _conclude(self) -> None:
+        from syncprof.publish import publish
+
+        self.engine.release()
+        if engine.current() is None:
+            process.release_termination()
+        try:
+            self.profile = self.build()
+            if self.publishes(self):
+                publish(self, already_said=set(self._warnings))
+            for callback in self.on_finish:
+                callback(self)
+        except SyncprofError as error:
+            process.say(f"warning [not-saved]: {error}")
+        except Exception as error:
+            process.say(f"warning [internal-error]: the report failed: {process.describe_error(error)}")
+
+    def build(self) -> Profile:
+        from syncprof.analysis.build import Builder, Context
+        from syncprof.profile import Loader, Notice
+
+        running, series = self.engine, self._steps.best if self._steps else None
+        context = Context(running.selection.sources, self.calls, series, hidden=running.selection.hidden_scopes())
+        context.starts_clean = bool(self._first_step) or (series is not None and series.source == "calls")
+        context.has_operators = bool(self.totals.tables["operator_count"])
+        context.lists_outside_syncs = self.lists_outside_syncs
+        profile = Builder(self.totals, context).build()
+        if profile.gpu_mode == "off" and running.gpu.has_cuda:
+            profile.verdict = None
+        if self.timelines:
+            from syncprof.analysis.slices import excerpt
+
+            profile.excerpt = excerpt(self.timelines, running.stacks, profile, context.hidden, self._first_step or 0)
+        for step in profile.steps:
+            step.index += self._first_step or 0
+        if memory := self._memory or running.gpu.memory:
+            memory.add_to(profile)
+        profile.loaders = [Loader(*loader) for loader in sorted(running.probes.loaders)]
+        profile.environment = environment.describe()
+        running.rank.refresh()
+        if running.rank.world_size > 1:
+            profile.rank, profile.world_size = running.rank.number, running.rank.world_size
+            profile.host = socket.gethostname()
+        notices = dict(self._warnings)
+        if self._first_step is None and not self.is_suspended:
+            notices["window-missed"] = f"the program ended after {self._all_steps.count} steps, before the window began"
+        profile.warnings += [Notice(code, message) for code, message in notices.items()]
+        return profile
