@@ -15,7 +15,7 @@ from syncprof.lines.targets import PACKAGE
 from syncprof.timeline import NONE, Site
 
 # These only pass a call on, so the site is their caller.
-_WRAPPERS = re.compile(
+WRAPPERS = re.compile(
     r"[/\\]torch[/\\](_tensor|_tensor_str|_utils|_ops|_jit_internal|functional|overrides|utils[/\\]_device"
     r"|nn[/\\]functional|(cuda|accelerator)[/\\](__init__|streams|memory))\.py$"
 )
@@ -43,7 +43,7 @@ class Sites:
 
     def _skips(self, file: str) -> bool:
         if file not in self._is_wrapper:
-            self._is_wrapper[file] = file.startswith(PACKAGE) or bool(_WRAPPERS.search(file))
+            self._is_wrapper[file] = file.startswith(PACKAGE) or bool(WRAPPERS.search(file))
         return self._is_wrapper[file]
 
     def here(self) -> int:

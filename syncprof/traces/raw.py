@@ -1,0 +1,33 @@
+"""What a reader takes from a trace, before any of it is attributed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from syncprof.timeline import Calls, Ints, Names, Operators, Ranges, Work
+
+
+@dataclass
+class Frames(Ranges):
+    """Python calls, or operators that carry their Python stack."""
+
+    origin: Ints  # the name of the call site, or of the whole stack
+
+
+@dataclass
+class RawTrace:
+    path: str
+    names: Names = field(default_factory=Names)
+    calls: Calls = field(default_factory=Calls.of)
+    work: Work = field(default_factory=Work.of)
+    operators: Operators = field(default_factory=Operators.of)
+    annotations: Ranges = field(default_factory=Ranges.of)
+    frames: Frames = field(default_factory=Frames.of)
+    stacked: Frames = field(default_factory=Frames.of)
+    phases: Ranges = field(default_factory=Ranges.of)  # only our own exports have them
+    is_ours: bool = False
+    is_torch: bool = True
+    rank: int | None = None
+    world_size: int | None = None
+    environment: dict[str, str] = field(default_factory=dict)
+    warnings: dict[str, str] = field(default_factory=dict)
