@@ -109,7 +109,7 @@ def mark_section(frame: FrameType, is_open: bool) -> None:
         running.guarded(running.reselect)()
 
 
-def open_session(session: Session, targets: Iterable[object] = (), frame: FrameType | None = None) -> None:
+def open_session(session: Session, targets: Iterable[object] = (), frame: FrameType | None = None, everything: bool = False) -> None:
     """Start a session with an end of its own: a block, a cell or a trainer's callback."""
     if not is_enabled() or _is_left_out(session.options):
         return
@@ -117,8 +117,8 @@ def open_session(session: Session, targets: Iterable[object] = (), frame: FrameT
     running = engine.get()
     for code, name in [*functions, *_decorated.values()]:
         running.selection.choose(code, name)
+    running.selection.everything = everything
     if frame:
-        running.selection.everything = False
         running.selection.open_block(frame.f_code)
     if process.is_child(frame.f_code.co_filename if frame else ""):
         session.publishes = lambda finished: bool(finished.profile and finished.profile.rank is not None)
@@ -143,6 +143,7 @@ def close_session(session: Session, frame: FrameType | None = None) -> None:
     if session.is_finished and running is engine.current():
         running.guarded(running.cut)(lambda: None)
     session.finish()
+    running.selection.everything = False
     running.guarded(running.reselect)()
 
 

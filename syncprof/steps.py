@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable
 
-SOURCES = ("calls", "optimizer", "explicit")  # a later one displaces an earlier one
+MARKED = ("trainer", "explicit", "optimizer")  # the first of these that is seen wins; failing all, calls count
 FIRST_ROWS = 100  # always kept, since warm-up shows there
 MAX_ROWS = 1000
 PATIENCE = 16  # steps of other optimizers before the one being counted is taken to be retired
@@ -62,7 +62,7 @@ class Steps:
                 return
             self._optimizer, self._other_optimizer_steps = key, 0
         if source == "calls":
-            if start < self._start[0] or "optimizer" in self._series or "explicit" in self._series:
+            if start < self._start[0] or any(marked in self._series for marked in MARKED):
                 return
             self._time_in_calls[key] += end - start
         else:
@@ -73,7 +73,7 @@ class Steps:
 
     @property
     def best(self) -> StepSeries | None:
-        for source in ("explicit", "optimizer"):
+        for source in MARKED:
             if source in self._series:
                 return self._series[source]
         # Of several outermost functions, the step is the one that the time goes to.

@@ -17,6 +17,8 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import Struct
+
 from syncprof import timeline as tl
 from syncprof.timeline import NONE, Timeline, Waits, Work
 
@@ -26,10 +28,11 @@ WAKE_NS = 12_000
 LAUNCH_NS = 10_000  # host time for one launch, to estimate how many a line made
 DEEP_QUEUE = 600  # estimated commands; NVIDIA blocks at about 1,022
 STALL_NS = 25_000
+FEW_COMMANDS = 6
 
 
-@dataclass(slots=True, eq=False)
-class Bracket:
+# There are many of these, and the garbage collector's passes over them would land on the program's lines.
+class Bracket(Struct, eq=False, gc=False):
     start: int
     end: int
     lane: Lane
@@ -37,6 +40,7 @@ class Bracket:
     thread: int
     stack: int
     after: Bracket | None
+    commands: float = 1
 
 
 @dataclass(slots=True, eq=False)
@@ -53,19 +57,18 @@ class Lane:
     queued: float = 0
 
 
-@dataclass(slots=True, eq=False)
-class Marker:
+class Marker(Struct, eq=False, gc=False):
     event: Any
     lane: Lane
     since: int  # when the host began what this closes
     before: int  # the host clock around the call that recorded it
     after: int
     thread: int
-    stack: int
     node: int
-    tag: str
     blamed: int  # the node that is held up if recording it stalls
-    awaits: list[Marker] | None
+    tag: str = ""
+    stack: int = NONE  # the node's, unless one of autograd's threads recorded it
+    awaits: list[Marker] | None = None
     is_main: bool = True  # with several devices, only one marker speaks for the host's time
     sync: tuple[int, int, list[Marker]] | None = None  # kind, site, and what the call waits for
     reached: int = 0
@@ -87,6 +90,8 @@ class Brackets:
         """In the order of recording, with `reached` on the host's clock."""
         lane = marker.lane
         self._lanes[lane] = None
+        if marker.stack == NONE:
+            marker.stack = self._stack_of(marker.node)
         cause = lane.last
         for awaited in marker.awaits or ():
             if cause is None or awaited.reached > cause.reached:
@@ -132,19 +137,28 @@ class Brackets:
         length = marker.before - marker.since
         quickest = self._quickest[key] = min(self._quickest.get(key, length), length)
         commands = 1 + has_work * max(1, quickest / LAUNCH_NS)
+        if has_work and marker.work:
+            marker.work.commands = commands
         if lane.queued + commands * (lane.queued > 0) >= DEEP_QUEUE and not (previous and previous.sync):
             if has_work and length - quickest > STALL_NS + 0.3 * quickest:
                 self._add_stall(marker, marker.since + int(1.1 * quickest), marker.before, marker.stack)
             if marker.after - marker.before > STALL_NS:
-                self._add_stall(marker, marker.before, marker.after, self._stack_of(marker.blamed))
-                self.stalled_nodes[marker.blamed] += marker.after - marker.before
+                if self._add_stall(marker, marker.before, marker.after, self._stack_of(marker.blamed)):
+                    self.stalled_nodes[marker.blamed] += marker.after - marker.before
         lane.queue.append((marker.reached, commands))
         lane.queued += commands
 
-    def _add_stall(self, marker: Marker, start: int, end: int, stack: int) -> None:
+    def _add_stall(self, marker: Marker, start: int, end: int, stack: int) -> bool:
+        """A stall ends when a command retires. While one long kernel runs, a slow line is only noise."""
         brackets = marker.lane.brackets
-        running = min(bisect_left(brackets, end, key=lambda bracket: bracket.end), len(brackets) - 1)
-        self._wait(marker, start, end, tl.ON_QUEUE, brackets[running] if brackets else None, stack=stack)
+        running = bisect_left(brackets, end, key=lambda bracket: bracket.end)
+        if running == len(brackets):
+            return False
+        has_retired = running > 0 and brackets[running - 1].end > max(start, end - 4 * STALL_NS)
+        if not has_retired and brackets[running].commands <= FEW_COMMANDS:
+            return False
+        self._wait(marker, start, end, tl.ON_QUEUE, brackets[running], stack=stack)
+        return True
 
     def _find_pageable_copy(self, marker: Marker, cause: Marker | None) -> None:
         """torch announces no such wait. The sign is a copying line that lasts until the GPU has drained."""

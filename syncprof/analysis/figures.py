@@ -118,8 +118,11 @@ def _add_idle(figures: Figures, timeline: Timeline, work: Work, busy: Coverage) 
     edges = timeline.step_edges[max(1 - timeline.first_step, 0) :]
     if len(edges) > 1:
         windows["starving_stepped"] = max(int(edges[0]), timeline.start), min(int(edges[-1]), timeline.end)
-    for spans in timeline.lines.values():
+    launching = set(np.unique(work.thread).tolist())
+    for thread, spans in timeline.lines.items():
         for table, (start, end) in windows.items():
+            if table != "idle" and thread not in launching:
+                continue  # a logging thread that sleeps holds nothing up
             times = np.clip(np.append(spans.times, end), start, max(start, end))
             for stack, total, _ in sums(np.diff(times) - np.diff(busy.until(times)), spans.values):
                 figures.tables[table][stack,] += total

@@ -110,6 +110,19 @@ def callers(timeline: Timeline, stacks: Stacks, threads: Ints, times: Ints) -> t
     return threads, own
 
 
+def _count_lost(timeline: Timeline, call_rows: Ints) -> int:
+    """An empty memset leaves no record, and nor does a launch into a graph that is being captured."""
+    calls, phases = timeline.calls, timeline.phases
+
+    def named(part: str) -> tl.Mask:
+        return np.array([part in text for text in [*timeline.names.texts, ""]])[calls.name]
+
+    is_lost = (calls.kind == tl.LAUNCH) & ~named("Memset") & (np.cumsum(named("BeginCapture")) <= np.cumsum(named("EndCapture")))
+    is_lost[call_rows[call_rows != NONE]] = False
+    captures = phases.take(phases.name == timeline.names.ids.get("capture", NONE))
+    return int((tl.Coverage(captures.start, captures.end).within(calls.start[is_lost], calls.start[is_lost] + 1) == 0).sum())
+
+
 def join(timeline: Timeline, stacks: Stacks) -> Ints:
     """Complete the timeline's work and find its waits. Returns the thread that really made each wait."""
     calls = timeline.calls = _distinct_calls(timeline.calls)
@@ -118,9 +131,7 @@ def join(timeline: Timeline, stacks: Stacks) -> Ints:
     call_rows = rows_by_correlation(calls, work.correlation)
     _correct_skew(work, calls, call_rows)
     work.launched = _launch_times(work, calls, call_rows, timeline.start)
-    launches = calls.kind == tl.LAUNCH
-    launches[call_rows[call_rows != NONE]] = False
-    timeline.lost_launches = int(launches.sum())
+    timeline.lost_launches = _count_lost(timeline, call_rows)
 
     streams = Streams(work, calls, call_rows)
     _link(work, streams, calls, call_rows)

@@ -9,6 +9,7 @@ from syncprof.lines.python_recorder import Recorder
 from syncprof.stacks import Stacks
 
 if TYPE_CHECKING:
+    from syncprof.lines.probes import Probes
     from syncprof.timeline import Timeline
 
 # Fills in the work and waits of a timeline that has its lines. It may take long, and makes no CUDA call.
@@ -20,6 +21,7 @@ class Host(Protocol):
 
     recorder: Recorder
     stacks: Stacks
+    probes: Probes
 
     def stack_of(self, node: int) -> int: ...
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict, deque
 from threading import RLock, get_ident
@@ -16,8 +17,38 @@ from syncprof.device.sites import Sites
 from syncprof.device.torch_private import Unavailable
 from syncprof.timeline import NONE, Timeline
 
-FOLD_NS = 500_000_000
-FOLD_MARKERS = 4000
+FOLD_NS = 2_000_000_000
+FOLD_MARKERS = 16_000
+LATE_ANCHOR_NS = 100_000  # an offset this far below an anchor's came from a busy GPU
+ANCHOR_NS = 50_000_000  # the two clocks drift apart by about 1 µs in this time
+
+
+class DeviceClock:
+    """Puts one device's events on the host's clock. No event is reached before it was recorded."""
+
+    def __init__(self) -> None:
+        self._last: Any = None
+        self._time = 0.0
+        self._offset = -math.inf
+        self._stretch: list[tuple[Marker, float]] = []  # since the last anchor
+
+    def add(self, marker: Marker, pool: list[Any]) -> None:
+        if self._last is not None:
+            # Milliseconds in float32: only neighbours can be subtracted without loss.
+            self._time += self._last.elapsed_time(marker.event) * 1e6
+            pool.append(self._last)
+        self._last, marker.event = marker.event, None
+        if marker.tag == "anchor" and self._offset > marker.before - self._time - LATE_ANCHOR_NS:
+            self.settle()
+        if marker.tag == "anchor":
+            self._offset = marker.before - self._time
+        self._offset = max(self._offset, marker.before - self._time)
+        self._stretch.append((marker, self._time))
+
+    def settle(self) -> None:
+        for marker, time in self._stretch:
+            marker.reached = int(time + self._offset)
+        self._stretch = []
 
 
 class EventsMode:
@@ -29,6 +60,7 @@ class EventsMode:
         self._current_device = torch_private.current_device_reader()
         self._raw_stream = torch_private.raw_stream_reader()
         self._event_type = torch_private.plain_event_type()
+        self._probes, self._stream_is_capturing = host.probes, self._cuda.is_current_stream_capturing
         self._sites = Sites()
         self._brackets = Brackets(host.stack_of, self._may_copy)
         self._lanes: dict[tuple[int, int], Lane] = {}
@@ -41,9 +73,9 @@ class EventsMode:
         self._recording: set[int] = set()  # threads inside a call of ours, which torch reports too
         self._order = RLock()
         self._anchors: dict[int, Lane] = {}
-        self._clocks: dict[int, tuple[Any, float, float]] = {}  # device: last event, its time, the offset
+        self._clocks: dict[int, DeviceClock] = defaultdict(DeviceClock)
         self._freeing: list[Marker] = []
-        self._fold_at = self._fold_count = self._started = self._reserved = 0
+        self._anchor_at = self._fold_at = self._fold_count = self._started = self._reserved = 0
         callbacks: dict[str, Any] = {
             "StreamSynchronization": self._on_stream_sync,
             "DeviceSynchronization": self._on_device_sync,
@@ -103,25 +135,19 @@ class EventsMode:
         return lane
 
     def _record(self, lane: Lane, node: int, blamed: int, tag: str, since: int) -> Marker:
-        ident = thread = get_ident()
-        stack, pool = self._host.stack_of(node), self._pools[lane.device]
-        if caller := self._host.backward_caller():
-            thread, stack = caller[0], self._host.stacks.graft(self._host.stack_of(caller[1]), stack)
-            node = blamed = node or caller[1]
+        thread, pool = get_ident(), self._pools[lane.device]
         event = pool.pop() if pool else self._event_type(enable_timing=True)
-        self._recording.add(ident)
+        self._recording.add(thread)
         try:
             with self._order:
                 before = monotonic_ns()
                 event.record(lane.stream)
-                after = monotonic_ns()
-                since = max(since, self._marked_until.get(thread, self._started))
-                marker = Marker(event, lane, since, before, after, thread, stack, node, tag, blamed, lane.awaits or None)
+                marker = Marker(event, lane, since, before, monotonic_ns(), thread, node, blamed, tag)
                 if lane.awaits:
-                    lane.awaits = []
+                    marker.awaits, lane.awaits = lane.awaits, []
                 self._pending.append(marker)
         finally:
-            self._recording.discard(ident)
+            self._recording.discard(thread)
         return marker
 
     def _mark_current(self, node: int, blamed: int, tag: str, since: int, *also: Lane) -> list[Marker]:
@@ -134,11 +160,17 @@ class EventsMode:
                 self._devices, self._is_guessed = [current], True
         lanes = [self._lane(device, self._raw_stream(device)) for device in self._devices]
         lanes += [lane for lane in also if lane not in lanes]
+        thread, stack = get_ident(), NONE
+        if caller := self._host.backward_caller():
+            thread, stack = caller[0], self._host.stacks.graft(self._host.stack_of(caller[1]), self._host.stack_of(node))
+            node = blamed = node or caller[1]
+        since = max(since, self._marked_until.get(thread, self._started))
         markers = [self._record(lane, node, blamed, tag, since) for lane in lanes]
-        for marker in markers[1:]:
-            marker.is_main = False
-        if markers:
-            self._marked_until[markers[0].thread] = markers[-1].after
+        for marker in markers:
+            marker.thread, marker.stack, marker.is_main = thread, stack, marker is markers[0]
+            self._marked_until[thread] = marker.after
+        if markers and markers[0].after > self._anchor_at:
+            self._anchor()
         return markers
 
     def _mark_here(self, tag: str, *also: Lane) -> list[Marker]:
@@ -146,7 +178,16 @@ class EventsMode:
         return self._mark_current(node, node, tag, since, *also)
 
     def on_boundary(self, previous: int, node: int, is_line: bool, start: int) -> None:
-        self._mark_current(previous, node if is_line else previous, "", start)
+        blamed, devices = node if is_line else previous, self._devices
+        # This runs for every line, so the usual case takes a short cut.
+        if len(devices) == 1 and start < self._anchor_at and not (self._probes.is_capturing or self._probes.backward_callers):
+            lane = self._lanes.get((devices[0], self._raw_stream(devices[0])))
+            if lane and self._current_device() == devices[0] and not self._stream_is_capturing():
+                thread = get_ident()
+                since = max(start, self._marked_until.get(thread, self._started))
+                self._marked_until[thread] = self._record(lane, previous, blamed, "", since).after
+                return
+        self._mark_current(previous, blamed, "", start)
 
     def mark(self, tag: str) -> None:
         self._mark_here(tag)
@@ -208,6 +249,7 @@ class EventsMode:
 
     def _finish(self) -> None:
         self._mark_here("end")
+        self._anchor()
         if self._callbacks:
             torch_private.remove_trace_callbacks(self._callbacks)
         for device in {lane.device for lane in self._lanes.values()}:
@@ -215,6 +257,7 @@ class EventsMode:
 
     def _anchor(self) -> None:
         """An event on an idle stream is reached at once, which ties the device's clock to the host's."""
+        self._anchor_at = monotonic_ns() + ANCHOR_NS
         for device in self._devices:
             if device not in self._anchors:
                 self._anchors[device] = Lane(device, NONE, self._cuda.Stream(device, priority=-1))
@@ -223,33 +266,16 @@ class EventsMode:
     def _harvest(self) -> list[Marker]:
         """The markers that have been reached, up to the first that has not, with their times set."""
         done: list[Marker] = []
-        raw: list[float] = []
-        lowest: dict[int, float] = {}
-        anchored = set()
         while self._pending and self._pending[0].event.query():
             marker = self._pending.popleft()
-            device = marker.lane.device
-            last, time, offset = self._clocks.get(device, (None, 0.0, -float("inf")))
-            if last is not None:
-                # Milliseconds in float32: only neighbours can be subtracted without loss.
-                time += last.elapsed_time(marker.event) * 1e6
-                self._pools[device].append(last)
-            self._clocks[device] = marker.event, time, offset
-            lowest[device] = max(lowest.get(device, -float("inf")), marker.before - time)
-            if marker.tag == "anchor":
-                anchored.add(device)
-            else:
+            self._clocks[marker.lane.device].add(marker, self._pools[marker.lane.device])
+            if marker.tag != "anchor":
                 done.append(marker)
-                raw.append(time)
-        for device, bound in lowest.items():
-            last, time, offset = self._clocks[device]
-            self._clocks[device] = last, time, bound if device in anchored else max(bound, offset)
-        for marker, time in zip(done, raw):
-            marker.reached = int(time + self._clocks[marker.lane.device][2])
+        for clock in self._clocks.values():
+            clock.settle()
         return done
 
     def cut(self, now: int, is_last: bool) -> tuple[int, Reading | None]:
-        self._anchor()
         if is_last:
             self._finish()
         drained_at = monotonic_ns() if is_last else 0

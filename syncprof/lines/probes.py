@@ -61,6 +61,7 @@ class Probes:
         self.intervals: dict[str, list[Interval]] = {"range": [], "phase": []}  # kept while there is a timeline
         self.loaders: set[tuple[int, bool]] = set()
         self.is_capturing = self._has_met_autograd = False
+        self._capture_start = 0
         self.backward_callers: dict[int, int] = {}  # thread: its node
         self._ranges: dict[int, tuple[int, int, str, int]] = {}
         self._phases: dict[int, list[tuple[str, int, int]]] = defaultdict(list)
@@ -185,10 +186,14 @@ class Probes:
             self._engine.mark("stream")
 
     def _on_capture_begins(self, entering: bool, frame: FrameType) -> None:
-        self.is_capturing = True
+        if entering:
+            self._engine.mark("capture")
+            self.is_capturing, self._capture_start = True, monotonic_ns()
 
     def _on_capture_ends(self, entering: bool, frame: FrameType) -> None:
         self.is_capturing = entering
+        if not entering and self._engine.recorder.logging:
+            self.intervals["phase"].append((self._capture_start, monotonic_ns(), 0, "capture"))
 
     def _on_empty_cache(self, entering: bool, frame: FrameType) -> None:
         if (mode := self._engine.gpu.mode) and torch_private.cuda_is_started():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from statistics import median
+from statistics import mean, median
 from typing import NamedTuple
 
 from syncprof.profile import Sync
@@ -55,7 +55,7 @@ def _hotspot(view: View) -> list[str]:
         return [f"{_capital(name[0])} takes the most time ({percent(s.own_s / view.total_s)})." for s in top]
     file, line, _ = causes[0]
     waiter, is_own = _capital(view.mention(sync.file, sync.line)), view.at.get((file, line)) is statement
-    cause = "its own GPU work" if is_own else view.mention(file, line) if file else "work outside profiled code"
+    cause = "the GPU, with no other line behind it" if is_own else view.mention(file, line) if file else "work outside profiled code"
     if statement is max(view.ranked, key=lambda other: other.own_wall_s, default=None) and not is_own:
         sentences = [f"{waiter} looks like the hotspot ({percent(statement.own_wall_s / view.total_s)}), but it waits for {cause}."]
     else:
@@ -66,7 +66,7 @@ def _hotspot(view: View) -> list[str]:
     elif sync.saving_s is not None:
         share = sync.saving_s / view.span_s
         amount = "next to nothing" if share < 0.005 else f"about {percent(share)}"
-        ending = f": make {cheaper} cheaper instead." if share < 0.05 and view.profile.verdict == "gpu-bound" else "."
+        ending = f": make {cheaper} cheaper instead." if share < 0.1 and view.profile.verdict == "gpu-bound" else "."
         sentences.append(f"Removing that sync would save {amount}{ending}")
     return sentences
 
@@ -82,7 +82,13 @@ def sentences(view: View) -> list[str]:
     for straggler in profile.stragglers[:1]:
         where = view.mention(straggler.file, straggler.line)
         found.append(f"The other ranks wait for rank {straggler.rank}, which takes {duration(straggler.seconds)} longer at {where}.")
-    found += _hotspot(view)
+    if split := [rank for rank in profile.ranks if rank.transfer_s is not None]:
+        waiting, last = mean(rank.peer_wait_s or 0 for rank in split), min(split, key=lambda rank: rank.peer_wait_s or 0)
+        found.append(
+            f"Collectives spend {duration(last.transfer_s)} in transfer and {duration(waiting)} waiting for peers"
+            + (f"; rank {last.rank} waits least, so it arrives last." if waiting > 0.05 * view.span_s else ".")
+        )
+    found += _hotspot(view) if not profile.stragglers else []
     if profile.gpu_mode == "sync":
         found.append("The GPU was synchronized after every line, which destroys overlap: the real run is faster.")
     return found
@@ -114,7 +120,8 @@ def advice(view: View) -> list[Advice]:
         found.append(Advice(profile.saving_all_s or 0, False, "Remove all the syncs together: each one hides the next."))
     for statement in view.ranked:
         place = statement.function.file, statement.line
-        if saving := statement.total("halved_saving_s"):
+        is_compute = statement.amount("self_communication_s") < statement.amount("self_gpu_s") / 2
+        if is_compute and (saving := statement.total("halved_saving_s")):
             kernel = "".join(f", mostly {clean(name)}," for name, *_ in statement.kernels[:1])
             found.append(Advice(saving, False, f"Make its GPU work{kernel} twice as fast.", *place))
         starving = statement.amount("starving_s") - statement.amount("blocked_s")
@@ -126,7 +133,8 @@ def advice(view: View) -> list[Advice]:
         place = (top.function.file, top.line) if top and profile.verdict == "input-bound" else ("", 0)
         found.append(Advice(evidence.input_idle * view.span_s, True, _loader_advice(view), *place))
     if evidence and evidence.communication >= 0.1:
-        text = "Overlap communication with compute, or even out the ranks: merge their profiles to see who is late."
+        text = "Overlap communication with compute, and even out the ranks."
+        text += "" if profile.ranks else " Merge their profiles to see which one is late."
         found.append(Advice(evidence.communication * view.span_s, True, text))
     return sorted((item for item in found if item.saving_s >= WORTH_IT * view.span_s), reverse=True)
 

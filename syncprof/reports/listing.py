@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from rich.text import Text
 
 from syncprof.profile import Function
-from syncprof.reports.view import DASH, Statement, View, clean, counted, duration, percent, size
+from syncprof.reports.view import Statement, View, clean, counted, duration, percent, size
 
 MOST_FUNCTIONS = 10
 LONG_FUNCTION = 40  # statements; in a longer one the cold stretches are left out
@@ -103,7 +103,7 @@ def _listing(view: View, function: Function, every: list[Statement], width: int,
         line.append(_bar(share, bar_width) + " ", "red" if share >= 0.2 else "yellow")
         first = clean(statement.texts[0]) if statement.texts else ""
         source = " " * ((len(first) - len(first.lstrip()) - margin) // (1 if width >= 100 else 2)) + statement.text
-        source = (source if statement.texts or function.kind != "lines" else DASH)[: 2 * width]
+        source = source[: 2 * width] if statement.texts or function.kind != "lines" else ""
         line.append(_highlight(source) if colour else source)
         line.truncate(width, overflow="ellipsis")
         line.rstrip()

@@ -93,7 +93,7 @@ class Statement:
     @property
     def text(self) -> str:
         if self.function.kind != "lines" or not self.texts:
-            return clean(self.function.name)
+            return f"in {clean(self.function.name)}" if self.line else clean(self.function.name)
         joined = " ".join(text.strip() for text in self.texts)
         return clean(re.sub(r",? ([)\]}])", r"\1", re.sub(r"([(\[{]) ", r"\1", joined)) if self.texts[1:] else joined)
 
@@ -182,7 +182,7 @@ class View:
         parts = []
         for file, line, share in self.causes(sync)[:most]:
             is_own = self.at.get((file, line)) is self.at.get((sync.file, sync.line), False)
-            name = "its own work" if is_own else self.mention(file, line, sync.file) if file else "unprofiled work"
+            name = "its own line" if is_own else self.mention(file, line, sync.file) if file else "unprofiled work"
             parts.append(f"{name} ({percent(share)})")
         return "waited for " + ", ".join(parts)
 

@@ -119,6 +119,10 @@ class Analysis:
     def add(self, trace: RawTrace) -> None:
         tables = [t for t in (trace.calls, trace.work, trace.operators, trace.annotations, trace.frames) if len(t)]
         start, end = min(int(t.start.min()) for t in tables), max(int(t.end.max()) for t in tables)
+        # with_stack also records threads that never touch torch, and sleep throughout.
+        busy_threads = np.concatenate([trace.calls.thread, trace.operators.thread])
+        if len(busy_threads):
+            trace.frames = trace.frames.take(np.isin(trace.frames.thread, busy_threads))
         attributor = Attributor(trace, self._stacks, self._library_frames)
         attribution = attributor.attribute()
         timeline = Timeline(start, end, trace.names, attribution.lines, calls=trace.calls, work=trace.work)

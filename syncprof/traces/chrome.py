@@ -138,7 +138,8 @@ class _Columns:
         # Until 2022, record_function ranges were filed as operators.
         is_range = by_name(lambda text: bool(re.match(r"ProfilerStep#|Optimizer\.|enumerate\(", text)), columns["name"]) > 0
         if not (extra[0] == ANNOTATION).any():
-            is_range |= (by_name(lambda text: "::" not in text, columns["name"]) > 0) & (extra[4] < 0) & (is_backward == 0)
+            is_plain = (by_name(lambda text: "::" not in text, columns["name"]) > 0) & (extra[4] < 0) & (is_backward == 0)
+            is_range |= is_plain & (columns["end"] - columns["start"] > 100_000)
         is_range |= extra[0] == ANNOTATION
         trace.annotations = Ranges.of(**columns).take(is_range)
         trace.operators = Operators.of(**columns, sequence=np.maximum(extra[4], NONE), is_backward=is_backward).take(~is_range)

@@ -1,0 +1,106 @@
+"""`%syncprof` and `%%syncprof`, after `%load_ext syncprof`."""
+
+from __future__ import annotations
+
+import ast
+import html
+import re
+import shlex
+import sys
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
+
+from syncprof import api
+from syncprof.cli.arguments import Parser, recording_options
+from syncprof.errors import SyncprofError
+from syncprof.options import Options
+from syncprof.profile import Profile
+from syncprof.session import Session
+
+_WORD = re.compile(r"""\s*("[^"]*"|'[^']*'|\S+)""")
+
+
+def _parser() -> Parser:
+    parser = Parser("magic", "Profile a statement or a cell.", "%syncprof [options] statement, or %%syncprof [options]")
+    parser.add_argument("-f", dest="functions", action="append", default=[], help="a function, class or module to profile")
+    parser.add_argument("-r", dest="returns", action="store_true", help="return the profile")
+    parser.add_output_options()
+    parser.add_recording_options()
+    return parser
+
+
+def _split(parser: Parser, line: str) -> tuple[list[str], str]:
+    """Our options, and the statement exactly as it was typed."""
+    words = list(_WORD.finditer(line))
+    count = len(parser.split_at_program([word[1] for word in words])[0])
+    statement = line[words[count].start(1) :] if count < len(words) else ""
+    return [word[1] if word[1][0] not in "\"'" else shlex.split(word[1])[0] for word in words[:count]], statement
+
+
+class _Report:
+    """A notebook shows the page, in a frame so that neither's styles reach the other. A terminal shows the text."""
+
+    def __init__(self, profile: Profile, details: bool) -> None:
+        self._profile, self._details = profile, details
+
+    def __repr__(self) -> str:
+        from syncprof.reports.terminal import plain
+
+        return plain(self._profile, self._details)
+
+    def _repr_html_(self) -> str:
+        from syncprof.reports.html import page
+
+        style = "width:100%;height:720px;border:0;resize:vertical"
+        return f'<iframe title="syncprof" sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page(self._profile))}"></iframe>'
+
+
+@magics_class
+class SyncprofMagics(Magics):
+    @no_var_expand
+    @needs_local_scope
+    @line_cell_magic
+    def syncprof(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Profile | None:
+        """Profile by line, with each GPU wait given back to its cause.
+
+        %syncprof [-f function]... [options] statement
+        %%syncprof [-f function]... [options]
+
+        Without -f, all of your own code that runs is profiled. -r returns the profile. The other
+        options are those of `syncprof run`.
+        """
+        from IPython.display import display
+
+        shell, parser = self.shell, _parser()
+        namespaces = shell.user_global_ns, shell.user_ns if local_ns is None else local_ns
+        try:
+            words, statement = _split(parser, line)
+            parsed = parser.parse_args(words)
+            source = "\n".join(filter(None, (statement, cell)))
+            if not source.strip():
+                raise SyncprofError("give a statement to run, as in: %syncprof -f train_step train_step(batch)")
+            session = Session(Options.checked(**recording_options(parsed), output=parsed.output, quiet=True))
+            targets = [self._evaluate(name, namespaces) for name in parsed.functions]
+            source = shell.transform_cell(source)
+            file = shell.compile.cache(source, shell.execution_count, raw_code=source)
+            code = compile(shell.transform_ast(ast.parse(source, file)), file, "exec")
+            api.open_session(session, targets, everything=not targets)
+        except SyncprofError as error:
+            raise UsageError(str(error)) from None
+        try:
+            exec(code, *namespaces)
+        finally:
+            api.close_session(session)
+            if session.profile and not parsed.quiet:
+                sys.stdout.flush()
+                display(_Report(session.profile, parsed.details))
+        return session.profile if parsed.returns else None
+
+    @staticmethod
+    def _evaluate(name: str, namespaces: tuple[dict[str, Any], dict[str, Any]]) -> object:
+        try:
+            return eval(name, *namespaces)
+        except Exception as error:
+            raise SyncprofError(f"cannot find -f {name}: {error}") from None

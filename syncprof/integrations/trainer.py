@@ -1,0 +1,65 @@
+"""What the trainers' callbacks share: a window of the framework's own steps."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+from syncprof import api, process
+from syncprof.lines.targets import functions_of, is_users_file
+from syncprof.options import Options
+from syncprof.session import Session
+
+if TYPE_CHECKING:
+    from syncprof.profile import Profile
+
+
+def model_code(model: Any) -> list[FunctionType]:
+    """The user's own methods, and the `forward` of every module that is not one of torch's building blocks."""
+    functions = functions_of(model)
+    for owner in dict.fromkeys(type(module) for module in model.modules()):
+        if not owner.__module__.startswith(("torch.", "lightning.", "pytorch_lightning.")) and hasattr(owner, "forward"):
+            functions += functions_of(owner.forward)
+    is_torchs = f"{os.sep}torch{os.sep}"
+    return [f for f in functions if is_users_file(f.__code__.co_filename) or is_torchs not in f.__code__.co_filename]
+
+
+class TrainerWindow:
+    """`profile` is the result, once the window or the training has ended."""
+
+    def __init__(self, skip: int = 2, steps: int | None = 10, targets: Iterable[object] = (), **options: Any) -> None:
+        window = {} if options.get("schedule") else {"skip": skip, "steps": steps}
+        self._options, self._targets = Options.checked(**window, **options), list(targets)
+        self._session: Session | None = None
+
+    @property
+    def session(self) -> Session | None:
+        return self._session
+
+    @property
+    def profile(self) -> Profile | None:
+        return self._session.profile if self._session else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_session": None}  # launchers pickle their callbacks
+
+    def _open(self, model: Any, *targets: object) -> None:
+        self._close()
+        self._session = Session(self._options)
+        self._session.step_sources, self._session.lists_outside_syncs = {"trainer"}, True
+        try:
+            api.open_session(self._session, [*model_code(model), *targets, *self._targets])
+        except Exception as error:
+            process.say(f"warning [internal-error]: syncprof did not start: {process.describe_error(error)}")
+
+    def _end_step(self) -> None:
+        if self._session and not self._session.is_finished:
+            process.step("trainer")
+        if self._session and self._session.is_finished:
+            self._close()
+
+    def _close(self) -> None:
+        if self._session:
+            api.close_session(self._session)

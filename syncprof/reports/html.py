@@ -1,0 +1,129 @@
+"""The HTML report: one file that needs no network. Jinja2 escapes all text; the script only sets textContent."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import msgspec
+from pygments.lexers import PythonLexer
+from pygments.token import Comment, Keyword, Name, Number, String
+
+from syncprof.profile import Function, Profile
+from syncprof.reports import answer, tables
+from syncprof.reports.listing import gpu_text, notes_for
+from syncprof.reports.view import Statement, View, clean, counted, duration, percent, size
+
+_FOLDER = Path(__file__).with_name("page")
+_TOKEN_CLASSES = ((Comment, "c"), (Keyword, "k"), (String, "s"), (Number, "n"), (Name.Function, "f"), (Name.Decorator, "f"))
+OPEN_FUNCTIONS = 6
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    loader = jinja2.FileSystemLoader(_FOLDER)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters.update(duration=duration, percent=percent, clean=clean)
+    return environment.get_template("report.html")
+
+
+class _Page:
+    def __init__(self, profile: Profile) -> None:
+        self.view = View(profile)
+        self._ids = {id(statement): f"L{number}" for number, statement in enumerate(self.view.timed)}
+        self._lexer = PythonLexer(stripnl=False, ensurenl=False)
+
+    def anchor(self, file: str, line: int) -> str:
+        return self._ids.get(id(self.view.at.get((file, line))), "")
+
+    def _tokens(self, statement: Statement, margin: int) -> list[tuple[str, str]]:
+        if statement.function.kind != "lines" or not statement.texts:
+            return [("", statement.text)]
+        text = "\n".join(clean(line)[margin:][:500] if clean(line)[:margin].isspace() else clean(line)[:500] for line in statement.texts)
+        tokens = self._lexer.get_tokens(text)
+        return [(next((name for kind, name in _TOKEN_CLASSES if token in kind), ""), value) for token, value in tokens]
+
+    def function(self, function: Function, listing: list[Statement]) -> dict[str, Any]:
+        listing = listing if function.kind == "lines" else [statement for statement in listing if statement.rows]
+        first = clean(listing[0].texts[0]) if listing and listing[0].texts else ""
+        totals = {figure: sum(s.amount(figure) for s in listing) or 1e-9 for figure in ("adjusted_s", "wall_s")}
+        rows = [
+            {
+                "id": self._ids.get(id(s), ""),
+                "statement": s,
+                "gpu": gpu_text(s) if s.rows and gpu_text(s) != "0" else "",
+                "shares": {figure: s.amount(figure) / total for figure, total in totals.items()},
+                "tokens": self._tokens(s, len(first) - len(first.lstrip())),
+            }
+            for s in listing
+        ]
+        where = f"{self.view.file_name(function.file)}:{function.first_line}" if function.first_line else ""
+        facts = [where, counted(function.calls, "call"), "compiled region" * (function.kind == "compiled")]
+        return {"name": clean(function.name), "facts": " · ".join(filter(None, facts)), "rows": rows, "total": totals["adjusted_s"]}
+
+    def _line_data(self, statement: Statement) -> dict[str, Any]:
+        view = self.view
+        labels = {"wall_s": "Measured", "blocked_s": "Waited", "caused_s": "Caused waits", "adjusted_s": "Adjusted",
+                  "backward_s": "Backward", "idle_s": "GPU idle", "halved_saving_s": "Saved if 2x faster"}  # fmt: skip
+        figures = [(label, duration(value)) for name, label in labels.items() if (value := statement.total(name))]
+        if kept := statement.amount("allocated_bytes"):
+            figures.append(("Memory kept", size(int(kept))))
+        causes: dict[str, float] = {}
+        for sync in statement.syncs:
+            for file, line, share in view.causes(sync):
+                causes[self.anchor(file, line)] = causes.get(self.anchor(file, line), 0) + share * sync.blocked_s
+        notes = [note for note in notes_for(view, statement, True) if not note.startswith("kernels: ")]
+        notes += [note for sync in statement.syncs for note in (answer.sync_outlook(view, sync), sync.fix) if note]
+        return {
+            "where": view.where(statement),
+            "figures": figures,
+            "kernels": [(clean(name), f"{count:,}", duration(seconds)) for name, count, seconds in statement.kernels],
+            "notes": notes,
+            "causes": {anchor: duration(seconds) for anchor, seconds in causes.items() if anchor},
+        }
+
+    def data(self) -> dict[str, Any]:
+        view, excerpt = self.view, self.view.profile.excerpt
+        syncs = [
+            {self.anchor(file, line): percent(share) for file, line, share in view.causes(sync)} for sync in view.profile.syncs
+        ]
+        timeline = msgspec.to_builtins(excerpt)
+        if excerpt:
+            timeline["places"] = [(self.anchor(at.file, at.line), view.place(at.file, at.line)) for at in excerpt.places]
+        return {
+            "lines": {self._ids[id(statement)]: self._line_data(statement) for statement in view.timed},
+            "syncs": syncs,
+            "timeline": timeline,
+            "steps": [(step.index, step.wall_s, step.blocked_s, step.gpu_s, step.warm_up) for step in view.profile.steps],
+        }
+
+
+def page(profile: Profile) -> str:
+    built = _Page(profile)
+    view = built.view
+    listings = sorted(view.listings, key=lambda pair: -sum(s.own_s for s in pair[1] if not s.is_import))
+    first = [tables.stragglers(view, 10), tables.ranks(view, 16), tables.spread(view, 10)]
+    more = [
+        tables.top_lines(view, 10),
+        tables.starving(view, 5),
+        tables.communication(view, 10),
+        tables.memory(view, 10),
+        tables.ranges("Phases", profile.phases),
+        tables.ranges("Ranges", profile.ranges[:20]),
+        tables.syncs(view, profile.outside_syncs[:20], 0, "Syncs outside profiled code"),
+        tables.environment(view),
+    ]
+    return _template().render(
+        profile=profile,
+        view=view,
+        answer=answer,
+        anchor=built.anchor,
+        sync_notes=tables.sync_notes,
+        functions=[built.function(*pair) for pair in listings if pair[0].lines],
+        open_functions=OPEN_FUNCTIONS,
+        first_tables=[table for table in first if table.rows],
+        more_tables=[table for table in more if table.rows],
+        data=built.data(),
+    )
