@@ -106,6 +106,8 @@ class Brackets:
         if has_work:
             marker.work = Bracket(start, marker.reached, lane, marker.before - 1, marker.thread, marker.stack, marker.work)
             lane.brackets.append(marker.work)
+        else:
+            self._settle_race(marker, lane.last)
         if marker.is_main and host_part > 0 and (not has_work or start > ready):
             self._bounds[marker.stack] += host_part
         if marker.is_main:
@@ -116,6 +118,13 @@ class Brackets:
             self._add_sync(marker, *marker.sync)
             self._previous[marker.thread] = marker
         lane.last, self._keep_from = marker, marker.before
+
+    @staticmethod
+    def _settle_race(marker: Marker, rival: Marker | None) -> None:
+        """Two threads share the stream, and both lines were running. The shorter is the likelier to have launched."""
+        if rival and rival.thread != marker.thread and rival.work and rival.work.end == rival.reached:
+            if marker.since < rival.before and marker.before - marker.since < rival.before - rival.since:
+                rival.work.thread, rival.work.stack = marker.thread, marker.stack
 
     def _wait(self, marker: Marker, start: int, end: int, kind: int, target: Bracket | None, **changes: int) -> None:
         stack, site = changes.get("stack", marker.stack), changes.get("site", NONE)
@@ -135,8 +144,9 @@ class Brackets:
             lane.queued -= lane.queue.popleft()[1]
         key = (previous.stack, previous.tag, marker.stack, marker.tag) if previous else ()
         length = marker.before - marker.since
+        is_known = key in self._quickest  # a first run may be slow for loading modules
         quickest = self._quickest[key] = min(self._quickest.get(key, length), length)
-        commands = 1 + has_work * max(1, quickest / LAUNCH_NS)
+        commands = 1 + has_work * max(1, is_known * quickest / LAUNCH_NS)
         if has_work and marker.work:
             marker.work.commands = commands
         if lane.queued + commands * (lane.queued > 0) >= DEEP_QUEUE and not (previous and previous.sync):

@@ -223,6 +223,8 @@ class Builder:
                 for heir, value in heirs[sync_key].most_common(1):
                     if value / 1e9 > 0.25 * sync.blocked_s:
                         sync.moves_to = Share(*(_where(heir) if heir else ("", 0)), value / 1e9)
+            if sync.kind == "full-queue" and profile.gpu_mode != "kernels" and sync.blocked_s < 0.001 * profile.wall_s:
+                continue  # too little to tell from noise
             is_listed = sync_key.location or self.context.lists_outside_syncs
             (profile.syncs if is_listed else profile.outside_syncs).append(sync)
         for syncs in (profile.syncs, profile.outside_syncs):

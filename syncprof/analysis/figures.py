@@ -165,6 +165,7 @@ def _add_operators(figures: Figures, timeline: Timeline, work: Work, stacks: Sta
 
     # Operators that make no node repeat the next one's number, so the last with a number made it.
     forward = operators.take((operators.is_backward == 0) & (operators.sequence != NONE))
+    forward = forward.take(tl.enclosing(top.take(top.is_backward == 1), forward.thread, forward.start) == NONE)
     forward = forward.take(np.lexsort((forward.start, forward.sequence)))
     nodes = np.flatnonzero((top.is_backward == 1) & (top.sequence != NONE))
     if len(forward) and len(nodes):

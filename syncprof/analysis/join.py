@@ -81,7 +81,7 @@ def _link(work: Work, streams: Streams, calls: Calls, call_rows: Ints) -> None:
     # Before CUPTI 12.9, the records name the awaited event, which beats any inference.
     named = calls.take((calls.kind == tl.STREAM_WAIT) & (calls.awaited != NONE) & (calls.stream != NONE))
     awaited = streams.behind_event(rows_by_correlation(calls, named.awaited), calls)
-    waiter = streams.first_launched(named.device, named.stream, named.start)
+    waiter = streams.first_launched(named.stream, named.start)
     for row, cause_row in zip(waiter.tolist(), awaited.tolist()):
         if NONE not in (row, cause_row) and ready[row] < work.end[cause_row] <= work.start[row]:
             if work.start[row] - work.end[cause_row] < 2 * HELD_UP_NS:

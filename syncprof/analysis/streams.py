@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 import numpy as np
 
 from syncprof import timeline as tl
@@ -49,11 +51,11 @@ class Streams:
     def later(self, first: Ints, second: Ints) -> Ints:
         return np.where(self.end_of(second) > self.end_of(first), second, first)
 
-    def first_launched(self, devices: Ints, streams: Ints, times: Ints) -> Ints:
+    def first_launched(self, streams: Ints, times: Ints) -> Ints:
         """The first work launched on each given stream after each time."""
         found = np.full(len(times), NONE, np.int64)
-        for (device, stream), rows in self.rows.items():
-            own = np.flatnonzero((streams == stream) & np.isin(devices, (device, NONE)))
+        for (_, stream), rows in self.rows.items():
+            own = np.flatnonzero(streams == stream)
             following = np.maximum(self.last_launched(rows, times[own]) + 1, rows[0])
             found[own] = np.where(following <= rows[-1], following, NONE)
         return found
@@ -88,11 +90,13 @@ class Streams:
 
     def drained_by(self, calls: Calls) -> Ints:
         """For each sync, the last work of the streams that it can have covered."""
-        found = np.full(len(calls), NONE, np.int64)
+        found, numbers = np.full(len(calls), NONE, np.int64), Counter(stream for _, stream in self.rows)
         for (device, stream), rows in self.rows.items():
             row = self.last_launched(rows, calls.start - 1)
-            is_named = (calls.stream == stream) & np.isin(calls.device, (device, NONE))
-            is_possible = (calls.stream == NONE) & np.isin(calls.device, (device, NONE))
+            # A sync record's device can be wrong, so it only tells apart streams of the same number.
+            is_named, is_possible = calls.stream == stream, calls.stream == NONE
+            if numbers[stream] > 1:
+                is_named &= np.isin(calls.device, (device, NONE))
             is_done = self.end_of(row) <= calls.end + np.where(is_named, 100 * EARLY_NS, EARLY_NS)
             # Another thread's launch may have been under way when the sync began.
             racing = ~is_done & (row > rows[0]) & (self._launching_thread[row] != calls.thread)

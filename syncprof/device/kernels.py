@@ -42,9 +42,21 @@ class KernelsMode:
         """The profiler must stop in the thread that started it, and sees only that one's operators."""
         return job() if self._operators else self._host.in_background(job)
 
+    def _try_a_recording(self) -> None:
+        """Better to fall back now than after a window of nothing. It needs a device that is in use."""
+        if devices := self._devices():
+            self._on_profiler_thread(torch_private.prepare_kineto(True, False))
+            cuda = torch_private.torch().cuda
+            with cuda.device(devices[0]):
+                cuda.current_stream().query()
+                cuda.Event().record()
+            if not self._on_profiler_thread(torch_private.stop_kineto).events():
+                raise kineto.NoRecords("CUPTI gave no records; it is missing, or another tool holds it")
+
     def start(self) -> None:
         if self._cuda and not self._is_verified:
             kineto.check_cupti()
+            self._try_a_recording()
             self._is_verified = True
         self._owner = threading.get_ident()
         self._on_profiler_thread(torch_private.prepare_kineto(self._cuda, self._operators))

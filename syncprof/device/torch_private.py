@@ -166,9 +166,11 @@ def prepare_kineto(cuda: bool, operators: bool) -> Callable[[], None]:
     profiler, autograd = find("torch._C", "_profiler"), torch().autograd
     try:
         kinds = profiler.ProfilerActivity
-        if cuda and kinds.CUDA not in autograd._supported_activities():
+        # Asked for even before CUDA starts: after a first session without it, no later one has it.
+        activities = {kinds.CUDA} & autograd._supported_activities()
+        if cuda and not activities:
             raise Unavailable("this torch was built without CUPTI")
-        activities = {kind for kind, wanted in ((kinds.CUDA, cuda), (kinds.CPU, operators)) if wanted}
+        activities |= {kinds.CPU} if operators else set()
         extras = profiler._ExperimentalConfig(enable_cuda_sync_events=True)
         config = profiler.ProfilerConfig(profiler.ProfilerState.KINETO, False, False, False, False, False, extras)
         with _quiet_kineto():

@@ -31,7 +31,9 @@ def verdict_sentence(view: View) -> str:
         if profile.verdict:
             return f"{clean(profile.verdict)}: {duration(profile.wall_s)} recorded."
         return f"Host time only: the GPU was not measured in these {duration(profile.wall_s)}."
-    busy = f"the GPU was busy for {percent(evidence.busy)} of {duration(evidence.span_s)}"
+    # Event brackets cannot see kernels that end before their line does.
+    floor = "at least " if profile.gpu_mode in ("events", "sync") and profile.verdict != "gpu-bound" else ""
+    busy = f"the GPU was busy for {floor}{percent(evidence.busy)} of {duration(evidence.span_s)}"
     if profile.verdict == "gpu-bound":
         stalls = f", and the host stalled on a full launch queue for {percent(evidence.full_queue)}"
         return f"GPU-bound: {busy}{stalls if evidence.full_queue >= 0.05 else ''}."
@@ -122,7 +124,7 @@ def advice(view: View) -> list[Advice]:
         place = statement.function.file, statement.line
         is_compute = statement.amount("self_communication_s") < statement.amount("self_gpu_s") / 2
         if is_compute and (saving := statement.total("halved_saving_s")):
-            kernel = "".join(f", mostly {clean(name)}," for name, *_ in statement.kernels[:1])
+            kernel = "".join(f" (mostly {clean(name)})" for name, *_ in statement.kernels[:1])
             found.append(Advice(saving, False, f"Make its GPU work{kernel} twice as fast.", *place))
         starving = statement.amount("starving_s") - statement.amount("blocked_s")
         if profile.verdict == "host-bound" and starving >= 0.1 * view.span_s:

@@ -142,7 +142,7 @@ function makeSteps(canvas, steps) {
       const x = LEFT + position * slot, size = Math.min(slot * (gpu === null ? 0.8 : 0.5), 48);
       context.globalAlpha = isWarmUp ? 0.45 : 1;
       context.fillStyle = wait;
-      context.fillRect(x, yOf(wall), size, yOf(0) - yOf(wall));
+      context.fillRect(x, yOf(wall), size, yOf(wall - (blocked || 0)) - yOf(wall));
       context.fillStyle = host;
       context.fillRect(x, yOf(wall - (blocked || 0)), size, yOf(0) - yOf(wall - (blocked || 0)));
       context.fillStyle = gpuFill;

@@ -1,0 +1,119 @@
+"""Runs programs under syncprof: on a real GPU if there is one, else on the simulated device."""
+
+import functools
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+CASES = TESTS / "cases"
+PROGRAMS = TESTS / "programs"
+EXAMPLES = TESTS.parent / "examples"
+
+_spec = importlib.util.spec_from_file_location("truth", TESTS / "simgpu" / "truth.py")
+truth = sys.modules["truth"] = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(truth)
+
+
+@functools.cache
+def real_gpus():
+    probe = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
+    return int(subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True).stdout or 0)
+
+
+def launcher(needs_simulator=False):
+    """`needs_simulator` is for tests of its truth log or of its faults, which run on it anywhere."""
+    return [sys.executable, str(TESTS / "simgpu" / "simgpu")] if needs_simulator or not real_gpus() else []
+
+
+@dataclass
+class Run:
+    done: subprocess.CompletedProcess
+    folder: Path
+
+    @functools.cached_property
+    def profile(self):
+        return json.loads((self.folder / "p.json").read_text())
+
+    @property
+    def score(self):
+        return truth.score(self.folder / "truth.jsonl", self.profile)
+
+    @property
+    def codes(self):
+        return {warning["code"] for warning in self.profile["warnings"]}
+
+    def line(self, text):
+        return line_of(self.profile, text)
+
+    def sync(self, text):
+        place = self.line(text)
+        return next(sync for sync in self.profile["syncs"] if (sync["file"], sync["line"]) == (place["file"], place["line"]))
+
+
+def line_of(profile, text):
+    """The figures of the first recorded line that holds this text."""
+    for function in profile["functions"]:
+        source = function["source"].split("\n")
+        for row in function["lines"]:
+            if text in source[row["line"] - function["first_line"]]:
+                return {**row, "file": function["file"]}
+    raise AssertionError(f"no recorded line holds {text!r}")
+
+
+def write(folder, source, name="program.py"):
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(source).lstrip("\n"))
+    return path
+
+
+def python(folder, *arguments, prefix=(), status=0, **environment):
+    environment = {**os.environ, "COLUMNS": "80", "SYNCPROF_DEBUG": "1", **environment}
+    environment.pop("SYNCPROF_PARENT", None)
+    command = [*prefix, sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=400)
+    assert status is None or done.returncode == status, done.stdout[-2000:] + done.stderr[-4000:]
+    assert "internal-error" not in done.stderr or environment.get("EXPECTS_FAILURE"), done.stderr
+    return Run(done, folder)
+
+
+def cli(folder, *arguments, **options):
+    return python(folder, "-m", "syncprof", *arguments, **options)
+
+
+def run(folder, program, *flags, **options):
+    """`syncprof run` on a path or on source text."""
+    path = program if isinstance(program, Path) else write(folder, program)
+    return cli(folder, "run", "-o", "p.json", *flags, path, **options)
+
+
+def run_on_gpu(folder, program, *flags, **options):
+    needs_simulator = any(name.startswith("SIMGPU_") for name in options)
+    return run(folder, program, *flags, prefix=launcher(needs_simulator), **options)
+
+
+def run_with_truth(folder, program, *flags, **options):
+    return run_on_gpu(folder, program, *flags, SIMGPU_TRUTH=str(folder / "truth.jsonl"), **options)
+
+
+# Starts GPU programs in tests: work of a known length on any device, whatever its clock rate.
+GPU_PRELUDE = """
+import time
+import torch
+
+x = torch.ones(16, device="cuda")
+first, last = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+torch.cuda._sleep(5_000_000); first.record(); torch.cuda._sleep(10_000_000); last.record(); last.synchronize()
+MS = int(10_000_000 / first.elapsed_time(last))
+x.sum().item()
+"""
+
+
+def gpu_program(source):
+    return GPU_PRELUDE + textwrap.dedent(source)
