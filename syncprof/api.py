@@ -127,7 +127,10 @@ def open_session(session: Session, targets: Iterable[object] = (), frame: FrameT
     if _main and not _is_run and not _main.options.output:
         _main.is_suspended = True
     _open_blocks.append(session)
-    running.guarded(running.reselect)()
+    caller: FrameType | None = sys._getframe()
+    while everything and caller:
+        running.selection.left_out.add(id(caller.f_code))
+        caller = caller.f_back
     session.start()
 
 
@@ -140,10 +143,12 @@ def close_session(session: Session, frame: FrameType | None = None) -> None:
     running = session.engine
     if frame:
         running.selection.close_block(frame.f_code)
+        running.guarded(running.reselect)()
     if session.is_finished and running is engine.current():
         running.guarded(running.cut)(lambda: None)
     session.finish()
     running.selection.everything = False
+    running.selection.left_out.clear()
     running.guarded(running.reselect)()
 
 

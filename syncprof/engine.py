@@ -57,7 +57,8 @@ class Engine:
         self.recording: list[Session] = []
         self.selection, self.stacks, self.rank = Selection(), Stacks(), Rank()
         self.paused_ns = 0
-        self.is_cutting = self.has_failed = False
+        self.has_failed = False
+        self._cutter: int | None = None
         classify = self.guarded(self._classify, (IGNORED, 0, 0))
         callbacks = map(self.guarded, (self._on_probe, self._on_tick, self._on_boundary))
         self.recorder = recorder_type()(classify, *callbacks, DISABLE)  # type: ignore[call-arg, arg-type]
@@ -70,6 +71,10 @@ class Engine:
         self._lock = threading.RLock()
         self._node_stacks = {0: 0}
         self._since = self._ticked_at = 0
+
+    @property
+    def is_cutting_here(self) -> bool:
+        return self._cutter == threading.get_ident()
 
     # Failure
 
@@ -161,7 +166,7 @@ class Engine:
     def _on_tick(self) -> None:
         now = self._ticked_at = monotonic_ns()
         self.recorder.deadline = now + TICK_NS
-        if self.is_cutting or not self._lock.acquire(blocking=False):
+        if self.is_cutting_here or not self._lock.acquire(blocking=False):
             return
         try:
             self._take_calls()
@@ -192,7 +197,7 @@ class Engine:
                 session.note_step("calls", code_id, start, end)
 
     def step(self, source: str, key: object = None) -> None:
-        if not self.sessions or self.is_cutting:
+        if not self.sessions or self.is_cutting_here:
             return
         self.mark("step")
         now = monotonic_ns()
@@ -257,9 +262,10 @@ class Engine:
     def cut(self, change: Callable[[], None] | None = None) -> None:
         """With `change`, the GPU mode ends, `change` runs, and everything starts again as the sessions ask."""
         with self._lock:
-            self.is_cutting, now = True, monotonic_ns()
+            self._cutter, now = threading.get_ident(), monotonic_ns()
             self.recorder.pause()
             try:
+                self.hook.check()
                 self._take_calls()
                 waited = self._fold(now, is_last=change is not None)
                 if change:
@@ -272,7 +278,7 @@ class Engine:
                 self._since = monotonic_ns()
                 self.paused_ns += self._since - now
                 self.recorder.resume()
-                self.is_cutting = False
+                self._cutter = None
             for session in self.recording:
                 session.begin_steps(self._since)
         while self.after_cut:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import atexit
+import contextlib
 import functools
 import os
 import signal
@@ -22,6 +23,7 @@ SAVE_S = 20.0  # for saving, which a hung GPU would block for ever
 
 _is_forked = _is_terminating = False
 _handles_termination = False
+_watcher_is_saving = threading.Event()
 
 
 def say(message: str) -> None:
@@ -128,9 +130,18 @@ def finish_sessions() -> None:
         session.finish()
 
 
+def _at_exit() -> None:
+    finish_sessions()
+    if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        # CPython ends by SIGINT after an unhandled Ctrl-C, but forgets that when code runs from a
+        # string, as it does in our imports. Raising one from a string reminds it.
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
+
+
 @functools.cache
 def _register() -> None:
-    atexit.register(finish_sessions)
+    atexit.register(_at_exit)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_after_fork)
 
@@ -159,11 +170,15 @@ def _on_termination(*_: Any) -> None:
     global _is_terminating
     from syncprof import engine
 
-    if signal.getsignal(signal.SIGTERM) is not _on_termination or _is_terminating:
+    if signal.getsignal(signal.SIGTERM) is not _on_termination:
         return  # a later handler passes the signal on to us, and it decides whether the program ends
-    _is_terminating = True
     running = engine.current()
-    if running and running.is_cutting:
+    if _watcher_is_saving.is_set() and not (running and running.is_cutting_here):
+        time.sleep(2 * SAVE_S)  # the program must not run on meanwhile
+    if _is_terminating:
+        return
+    _is_terminating = True
+    if running and running.is_cutting_here:
         running.after_cut.append(_save_and_die)
     else:
         _save_and_die()
@@ -197,6 +212,7 @@ def _watcher_pipe() -> int:
             if signal.getsignal(signal.SIGTERM) is _on_termination:
                 if not _is_terminating:
                     _is_terminating = True
+                    _watcher_is_saving.set()
                     _thread.start_new_thread(_save_and_die, ())
                 time.sleep(SAVE_S)
                 _die()

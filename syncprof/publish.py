@@ -51,6 +51,13 @@ def _save(profile: Profile, paths: list[str], options: Options, session: Session
     return saved
 
 
+def save(profile: Profile, session: Session) -> list[str]:
+    options, outputs = session.options, list(session.options.output)
+    if profile.rank is not None and not outputs and not options.quiet:
+        outputs = [default_output(sys.argv[0])]  # only one rank prints, so the others would be lost
+    return _save(profile, [path_for_rank(path, profile.rank) for path in outputs], options, session)
+
+
 def publish(session: Session, already_said: set[str]) -> None:
     profile, options = session.profile, session.options
     assert profile
@@ -67,9 +74,7 @@ def publish(session: Session, already_said: set[str]) -> None:
             saved += _save(worker, paths, options, None)
         saved += _save(profile, outputs, options, None)
     else:
-        if profile.rank is not None and not outputs and not options.quiet:
-            outputs = [default_output(sys.argv[0])]  # only one rank prints, so the others would be lost
-        saved = _save(profile, [path_for_rank(path, profile.rank) for path in outputs], options, session)
+        saved = save(profile, session)
     is_printer = session.remote_profiles or (profile.rank or 0) == min(options.ranks or [0])
     if options.quiet or not is_printer:
         return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 import socket
 from collections import Counter
 from collections.abc import Callable
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from syncprof.timeline import Timeline
 
 KEPT_ROWS = 150_000  # of timelines, for the trace export and the excerpt
+TRIVIAL_NS = 2_000_000
+_TRAINS = re.compile(r"\.(step|fit|train)\(")
 
 
 class Session:
@@ -46,6 +49,8 @@ class Session:
         self._all_steps = Steps(0, 0)
         self._steps: Steps | None = None
         self._series: StepSeries | None = None
+        self._counted: StepSeries | None = None  # the steps on which the window opened or closed
+        self._late_by = 0
         self._is_resuming = False
         self._first_step: int | None = None
 
@@ -53,14 +58,16 @@ class Session:
         self.engine = engine.get()
         self.totals = Totals(self.engine.stacks)
         process.guard_exit()
-        self.engine.guarded(self.engine.cut)(lambda: self.engine.sessions.append(self))
+        self.engine.guarded(self.engine.cut)(self._join)
+
+    def _join(self) -> None:
+        self.engine.sessions.append(self)
+        self.engine.reselect()
 
     def reconfigure(self, options: Options) -> None:
         """Inside a cut. What was recorded before a window was asked for lies outside it."""
         if options.has_window and not self.options.has_window:
-            self.totals, self.timelines, self.calls = Totals(self.engine.stacks), [], Counter()
-            self._steps = self._series = self._first_step = None
-            self.is_recording = False
+            self._discard()
         self.options = options
 
     def warn(self, code: str, message: str, is_printed: bool = True) -> None:
@@ -78,26 +85,61 @@ class Session:
         is_by_calls = "calls" in self.step_sources and (best is None or best.source == "calls")
         return self.ticks_on_call or (self.options.has_window and is_by_calls)
 
+    @property
+    def _position(self) -> int:
+        return self._all_steps.count - self._late_by
+
     def _should_record(self) -> bool:
-        return not self.is_suspended and self.options.records_step(self._all_steps.count)
+        return not self.is_suspended and self.options.records_step(self._position)
 
     def wants_change(self) -> bool:
         if not self.options.has_window:
             return False
         is_idly_attached = self.engine.recorder.active and not self.engine.recording and not self.counts_calls
-        return self.is_recording != self._should_record() or is_idly_attached
+        return self.is_recording != self._should_record() or is_idly_attached or self._counted_the_wrong_thing()
+
+    def _counted_the_wrong_thing(self) -> bool:
+        """A window that was opened or closed on calls of a set-up helper, before the real steps began."""
+        return self._counted is not None and self._counted is not self._all_steps.best
+
+    def _discard(self) -> None:
+        self.totals, self.timelines, self.calls = Totals(self.engine.stacks), [], Counter()
+        self._steps = self._series = self._first_step = self._counted = None
+        self.is_recording = False
+
+    def _may_have_better_steps(self) -> bool:
+        """With nothing chosen, any function of the script may have been taken for the step."""
+        series, selection = self._all_steps.best, self.engine.selection
+        if not selection.everything or series is None or series.source != "calls":
+            return False
+        texts = (line for lines in selection.sources.values() for line in lines)
+        return series.total_ns < TRIVIAL_NS or any(map(_TRAINS.search, texts))
 
     def apply_change(self) -> None:
         """Inside a cut, with everything up to now folded in."""
+        if self._counted_the_wrong_thing():
+            self._discard()
+            self._late_by = 0 if self.options.schedule else max(self._all_steps.count - self.options.skip, 0)
         should = self._should_record()
+        if should != self.is_recording and self.options.has_window:
+            self._counted = self._all_steps.best
         self._is_resuming |= should and not self.is_recording
         if should and self._first_step is None:
             self._first_step = self._all_steps.count
         has_ended = self.is_recording and not should and not self.is_suspended
         self.is_recording = should
-        if has_ended and not self.options.records_after(self._all_steps.count):
+        if not has_ended or self.options.records_after(self._position):
+            return
+        if self._may_have_better_steps():
+            self.engine.after_cut.append(self._save_for_now)
+        else:
             self._leave()
             self.engine.after_cut.append(self._conclude)
+
+    def _save_for_now(self) -> None:
+        from syncprof.publish import save
+
+        save(self.build(), self)
 
     def begin_steps(self, now: int) -> None:
         if self._is_resuming:

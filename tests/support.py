@@ -78,8 +78,8 @@ def python(folder, *arguments, prefix=(), status=0, **environment):
     environment.pop("SYNCPROF_PARENT", None)
     command = [*prefix, sys.executable, *map(str, arguments)]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=400)
-    assert status is None or done.returncode == status, done.stdout[-2000:] + done.stderr[-4000:]
-    assert "internal-error" not in done.stderr or environment.get("EXPECTS_FAILURE"), done.stderr
+    assert status is None or done.returncode == status, done.stdout[-500:] + done.stderr[:2500]
+    assert "internal-error" not in done.stderr or environment.get("EXPECTS_FAILURE"), done.stderr[:2500]
     return Run(done, folder)
 
 

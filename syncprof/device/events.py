@@ -287,7 +287,7 @@ class EventsMode:
             for marker in done:
                 self._brackets.add(marker)
             self._brackets.fill(timeline)
-            timeline.sites, timeline.drained_at = list(self._sites.found), drained_at
+            timeline.sites, timeline.drained_at = self._sites.described(), drained_at
             while self._brackets.stalled_nodes:
                 self._host.recorder.add_time(*self._brackets.stalled_nodes.popitem())
 

@@ -156,7 +156,7 @@ class KernelsMode:
             latest = np.searchsorted(times, np.maximum(waits.called[own], waits.returned[own] - 1000), "right") - 1
             is_near = (latest >= 0) & (np.diff(latest, prepend=-1) > 0)
             waits.site[own[is_near]] = sites[latest[is_near]]
-        timeline.sites = list(self._sites.found)
+        timeline.sites = self._sites.described()
         # x[mask] and x[scalar] look alike, but only a mask is counted by a kernel just before the copy.
         counts = np.array(["DeviceReduce" in text or "flag_kernel" in text for text in timeline.names.texts] + [False])
         reads = np.flatnonzero((waits.kind == tl.ON_DOWNLOAD) & (waits.target > 0) & (waits.site != NONE))

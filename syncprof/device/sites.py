@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import functools
 import itertools
 import linecache
 import re
@@ -35,46 +36,48 @@ def _expression(code: CodeType, offset: int, line: int) -> str:
     return linecache.getline(code.co_filename, line).strip()[:200]
 
 
-class Sites:
-    def __init__(self) -> None:
-        self.found: list[Site] = []
-        self._index: dict[tuple[object, ...], int] = {}
-        self._is_wrapper: dict[str, bool] = {}
+def _describe(code: CodeType, offset: int, line: int, wrapper: CodeType | None, callers: list[str]) -> Site:
+    bytecode = code.co_code
+    while offset > 0 and dis.opname[bytecode[offset]] == "CACHE":
+        offset -= 2
+    hints = [dis.opname[bytecode[offset]]]
+    if "torch" in re.split(r"[/\\]", code.co_filename):  # a user's name for a function tells nothing
+        hints += [code.co_name, *filter(_TELLING_CALLERS.search, callers)]
+    if wrapper and not wrapper.co_filename.startswith(PACKAGE):
+        hints.append(wrapper.co_name)
+    if ALLOW.search(linecache.getline(code.co_filename, line)):
+        hints.append("allowed")
+    return Site(absolute(code.co_filename), line, _expression(code, offset, line), ";".join(hints))
 
-    def _skips(self, file: str) -> bool:
-        if file not in self._is_wrapper:
-            self._is_wrapper[file] = file.startswith(PACKAGE) or bool(WRAPPERS.search(file))
-        return self._is_wrapper[file]
+
+class Sites:
+    """`here` runs on the program's time, just before a wait that it would shorten. The source is read later."""
+
+    def __init__(self) -> None:
+        self._seen: list[tuple[CodeType, int, int, CodeType | None, list[str]]] = []
+        self._described: list[Site] = []
+        self._index: dict[tuple[int, ...], int] = {}
+        self._skips = functools.cache(lambda file: file.startswith(PACKAGE) or bool(WRAPPERS.search(file)))
 
     def here(self) -> int:
         """NONE in a thread with no Python code, such as autograd's."""
         frame: FrameType | None = sys._getframe(1)
-        innermost = None
+        wrapper = None
         while frame and self._skips(frame.f_code.co_filename):
-            innermost, frame = frame.f_code, frame.f_back
+            wrapper, frame = frame.f_code, frame.f_back
         if frame is None:
             return NONE
         caller = frame.f_back
-        key = id(frame.f_code), frame.f_lasti, id(innermost), id(caller and caller.f_code), frame.f_code.co_name
+        key = id(frame.f_code), frame.f_lasti, id(wrapper), id(caller and caller.f_code)
         if key not in self._index:
-            self._index[key] = len(self.found)
-            self.found.append(self._describe(frame, innermost))
+            callers: list[str] = []
+            while caller and len(callers) < 3:
+                callers.append(caller.f_code.co_name)
+                caller = caller.f_back
+            self._index[key] = len(self._seen)
+            self._seen.append((frame.f_code, max(frame.f_lasti, 0), frame.f_lineno or 0, wrapper, callers))
         return self._index[key]
 
-    def _describe(self, frame: FrameType, wrapper: CodeType | None) -> Site:
-        code, line = frame.f_code, frame.f_lineno or frame.f_code.co_firstlineno
-        steps = [step for step in dis.get_instructions(code) if step.offset <= frame.f_lasti]
-        hints = [step.opname for step in steps[-1:]]
-        if "torch" in re.split(r"[/\\]", code.co_filename):  # a user's name for a function tells nothing
-            hints.append(code.co_name)
-        if wrapper and "torch" in wrapper.co_filename and not wrapper.co_filename.startswith(PACKAGE):
-            hints.append(wrapper.co_name)
-        caller = frame.f_back
-        for _ in range(3):
-            if caller and "distributed" in code.co_filename and _TELLING_CALLERS.search(caller.f_code.co_name):
-                hints.append(caller.f_code.co_name)
-            caller = caller and caller.f_back
-        if ALLOW.search(linecache.getline(code.co_filename, line)):
-            hints.append("allowed")
-        expression = _expression(code, steps[-1].offset if steps else 0, line)
-        return Site(absolute(code.co_filename), line, expression, ";".join(hints))
+    def described(self) -> list[Site]:
+        self._described += [_describe(*seen) for seen in self._seen[len(self._described) :]]
+        return list(self._described)

@@ -259,5 +259,11 @@ static int leave(Recorder *self, const Code *code) {
     if (!is_function || thread->function_depth) return 0;
     if (!HAS_ROOM(self->outer_calls)) return give_up(self);
     self->outer_calls.items[self->outer_calls.count++] = (Call){frame.id, frame.started, now};
-    return self->tick_on_call || now >= self->deadline ? tick(self, thread) : 0;
+    if (!self->tick_on_call && now < self->deadline) return 0;
+    int status = tick(self, thread);
+    /* A tick that starts recording adopts the running frames, and this one is among them still. */
+    if (!(top = unwind_to(thread, code->code))) return status;
+    thread->frames.count--;
+    thread->function_depth--;
+    return status < 0 ? status : move_to(self, thread, top->caller, now_ns(), 0);
 }

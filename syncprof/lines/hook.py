@@ -70,6 +70,9 @@ class MonitoringHook:
     def reach_new_threads(self) -> None:
         """Monitoring covers every thread by itself."""
 
+    def check(self) -> None:
+        """No other tool can displace this one."""
+
     def detach(self) -> None:
         if self._tool is None:
             return
@@ -120,12 +123,14 @@ class TraceHook:
         """Threads that C++ starts, such as autograd's, do not go through threading.settrace."""
         self._recorder.install(False)
 
-    def detach(self) -> None:
+    def check(self) -> None:
         if self._thread == threading.get_ident() and sys.gettrace() is not self._recorder:
             self._warn(
                 "tracer-conflict",
                 "a debugger or another tool replaced the trace function; lines after that were not recorded",
             )
+
+    def detach(self) -> None:
         self._thread = None
         if threading.gettrace() is self._recorder:
             threading.settrace(None)  # type: ignore[arg-type]

@@ -341,3 +341,7 @@ class Recorder:
             self._outer_calls.extend((top.code_id, top.started, now))
             if self.tick_on_call or now >= self.deadline:
                 self._tick()
+                # A tick that starts recording adopts the running frames, and this one is among them still.
+                if adopted := self._unwind_to(thread, frame.f_code):
+                    thread.frames.pop()
+                    self._move_to(thread, adopted.caller, False)

@@ -28,6 +28,7 @@ class Recorded:
     scope: Scope
     is_inline: bool
     scope_lines: frozenset[int]
+    outermost: CodeType  # itself, unless it is inline
 
     def location(self, line: int) -> Location:
         if self.scope.kind == "compiled":
@@ -60,7 +61,9 @@ class Selection:
         self._names: dict[int, str] = {}
         self._owners: dict[int, tuple[CodeType, Recorded]] = {}
         self._ids: dict[int, int] = {}
-        self._wanted_anyway: set[Scope] = set()
+        self._wanted_anyway: set[Scope] = set()  # chosen, or a block at some time
+        self._chosen_scopes: set[Scope] = set()
+        self.left_out: set[int] = set()  # ids of running code that is only the way to what is profiled
 
     def choose(self, code: CodeType, name: str) -> None:
         self.everything = False
@@ -116,8 +119,9 @@ class Selection:
             self._chosen.setdefault(-id(child), child)  # keeps its id from being reused
 
     def classify(self, code: CodeType, frame: FrameType) -> CodeClass:
-        if code.co_name.startswith("torch_dynamo_resume_in"):
-            return _UNRECORDED  # the rest of a compiled region, and called by it
+        # A resume function is the rest of a compiled region, and is called by it.
+        if code.co_name.startswith("torch_dynamo_resume_in") or id(code) in self.left_out:
+            return _UNRECORDED
         original = torch_private.code_before_compiling(code)
         source = original or code
         self._name_children(source)
@@ -126,7 +130,8 @@ class Selection:
         is_function = bool(source.co_flags & inspect.CO_OPTIMIZED)
         if id(code) in self._owners and id(code) not in self._chosen and not is_block:
             owner = self._owners[id(code)][1]
-            if self.everything or owner.scope in self._wanted_anyway:
+            is_in_block = any(block is owner.outermost for block in self._blocks)
+            if self.everything or is_in_block or owner.scope in self._chosen_scopes:
                 return INLINE, self._register(code, owner.scope, owner), _first_offset(code)
         if not (is_chosen or is_block or (self.everything and is_users_file(source.co_filename))):
             return _UNRECORDED
@@ -137,13 +142,15 @@ class Selection:
         )
         if is_chosen or is_block:
             self._wanted_anyway.add(scope)
+        if is_chosen:
+            self._chosen_scopes.add(scope)
         kind = REGION if original else FUNCTION if is_function and not is_block else BODY
         return kind, self._register(code, scope, None), _first_offset(code)
 
     def _register(self, code: CodeType, scope: Scope, owner: Recorded | None) -> int:
         if id(code) not in self._ids:
             lines = owner.scope_lines if owner else frozenset(n for *_, n in code.co_lines() if n)
-            entry = Recorded(code, scope, owner is not None, lines)
+            entry = Recorded(code, scope, owner is not None, lines, owner.outermost if owner else code)
             self._ids[id(code)] = len(self.recorded)
             self.recorded.append(entry)
             for child in nested_code(code):

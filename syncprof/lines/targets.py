@@ -25,6 +25,8 @@ def is_users_file(file: str) -> bool:
     if file.startswith("<"):
         return bool(_CELL.match(file))
     path = os.path.realpath(file)
+    if os.path.basename(path) in ("sitecustomize.py", "usercustomize.py"):
+        return False
     if _NOT_THE_USERS.search(path) or path.startswith((_STANDARD_LIBRARY, os.path.realpath(PACKAGE) + os.sep)):
         return False
     torch = sys.modules.get("torch")  # it may be a source checkout

@@ -13,14 +13,15 @@ ROWS = {
     "pageable-copy": ["large.to('cuda', non_blocking=True)"],
     "data-dependent-shape": [
         "x.nonzero()", "x[chosen]", "x.masked_select(chosen)", "torch.where(chosen)", "index.unique()",
-        "torch.bincount(index)", "x.repeat_interleave(index)", "torch.nn.functional.one_hot(index)",
+        "torch.bincount(index)", "with tolerant: x.repeat_interleave(index)",
+        "with tolerant: torch.nn.functional.one_hot(index)",
     ],
     "tensor-as-number": ["x[n]", "x[:n]", "torch.zeros(n)"],
     "library-check": [
-        "tolerant(torch.distributions.Normal, x, y)", "scaler.step(optimizer)", "encoder(sequence, mask=causal)",
+        "with tolerant: torch.distributions.Normal(x, y)", "scaler.step(optimizer)", "encoder(sequence, mask=causal)",
     ],
     "allocator": ["torch.empty(1 << 26, device='cuda'); torch.cuda.empty_cache()"],
-    "distributed": ["dist.barrier()", "tolerant(dist.all_gather_object, [None], 1)"],
+    "distributed": ["dist.barrier()", "with tolerant: dist.all_gather_object([None], 1)"],
     None: [
         "x[chosen] = 1.0", "x[index]", "torch.zeros(4, device='cuda')", "event.record(); event.wait()",
         "stream.wait_stream(torch.cuda.current_stream())", "pinned.to('cuda', non_blocking=True)", "event.query()",
@@ -28,6 +29,7 @@ ROWS = {
     ],
 }  # fmt: skip
 SET_UP = """
+import contextlib
 import torch.distributed as dist
 dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=torch.device("cuda:0"))
 y, s, chosen = x + 1, x.sum(), x > 0
@@ -40,12 +42,7 @@ scaler.scale(weight.sum()).backward()
 layer = torch.nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)
 encoder, sequence = torch.nn.TransformerEncoder(layer, 1).cuda(), torch.ones(1, 4, 16, device="cuda")
 causal = torch.nn.Transformer.generate_square_subsequent_mask(4, device="cuda")
-
-def tolerant(function, *arguments):
-    try:
-        function(*arguments)
-    except Exception:  # the simulated device computes nothing, so checks on values fail
-        pass
+tolerant = contextlib.suppress(Exception)  # the simulated device computes nothing, so checks on values fail
 
 @profile
 def every_row():

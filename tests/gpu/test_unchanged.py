@@ -1,0 +1,100 @@
+"""torch's compilers and autograd behave as they do without the decorator."""
+
+import pytest
+
+from support import launcher, python, write
+
+
+@pytest.mark.parametrize("recorder", ["c", "python"])
+def test_compile_adds_no_break_and_no_recompile(tmp_path, recorder):
+    program = write(tmp_path, """
+    import sys, torch, syncprof
+    from torch._dynamo.testing import CompileCounter
+
+    counter = CompileCounter()
+
+    @syncprof(gpu=sys.argv[1], output="p.json")
+    def inner(x):
+        return x.sin()
+
+    @torch.compile(fullgraph=True, backend=counter)
+    @syncprof
+    def below(x):
+        return inner(x) + 1
+
+    @syncprof
+    @torch.compile(backend=counter)
+    def above(x):
+        x = x.cos()
+        torch._dynamo.graph_break()
+        return x * 2
+
+    model = torch.nn.Linear(4, 4).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    update = torch.compile(lambda: (optimizer.step(), syncprof.step()), backend=counter)
+
+    @syncprof
+    def step(x):
+        below(x), above(x)
+        model(x).sum().backward()
+        update()
+
+    for _ in range(5):
+        step(torch.ones(4, device="cuda"))
+    print(counter.frame_count, len(torch._dynamo.utils.counters["graph_break"]))
+    """)
+    bare = python(tmp_path, program, "off", prefix=launcher(), SYNCPROF="0")
+    for mode in ("auto", "events"):
+        run = python(tmp_path, program, mode, prefix=launcher(), SYNCPROF_RECORDER=recorder)
+        assert run.done.stdout == bare.done.stdout
+        regions = {f["name"]: (f["calls"], len(f["lines"])) for f in run.profile["functions"] if f["kind"] == "compiled"}
+        assert regions == {"below": (5, 1), "above": (5, 1)}
+        assert "compiled region" in run.done.stderr
+
+
+def test_modules_torchscript_hooks_and_cloudpickle(tmp_path):
+    run = python(tmp_path, write(tmp_path, """
+    import copy, pickle, cloudpickle, torch
+    from syncprof import syncprof
+
+    class Block(torch.nn.Module):
+        def forward(self, x):
+            return x.relu()  # block
+
+    @torch.jit.script
+    @syncprof(output="p.json")
+    def scripted(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+    @syncprof
+    @torch.no_grad()
+    def evaluate(x):
+        return model(x)  # evaluate
+
+    @syncprof
+    def hook(gradient):
+        return gradient * 2  # hook
+
+    model = syncprof(torch.nn.Sequential(torch.nn.Linear(2, 2), Block()).cuda())
+    x = torch.ones(2, device="cuda", requires_grad=True)
+    x.register_hook(hook)
+    model(x).sum().backward()
+    assert not evaluate(x).requires_grad and scripted(torch.ones(1)).item() == 2
+    assert pickle.loads(cloudpickle.dumps(hook))(2) == 4
+    torch.jit.script(copy.deepcopy(model))
+    """), prefix=launcher())
+    assert [run.line(f"# {name}")["hits"] for name in ("block", "evaluate", "hook")] == [2, 1, 1]
+    assert all(function["file"].endswith("program.py") for function in run.profile["functions"])
+
+
+def test_torch_without_a_gpu_is_a_plain_line_profile(tmp_path):
+    run = python(tmp_path, write(tmp_path, """
+    import torch, syncprof
+
+    with syncprof(ops=True, output=["p.json", "p.html"]):
+        torch.ones(200, 200) @ torch.ones(200, 200)  # product
+    print(torch.cuda.is_initialized())
+    """), CUDA_VISIBLE_DEVICES="")
+    assert (run.done.stdout, run.profile["verdict"], run.line("# product")["gpu_s"]) == ("False\n", "cpu-only", None)
+    assert "aten::matmul" in {operator["name"] for operator in run.line("# product")["operators"]}
+    assert "Waited" not in run.done.stderr

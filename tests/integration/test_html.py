@@ -1,0 +1,74 @@
+"""The HTML report in a real browser."""
+
+import shutil
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver import Keys
+from selenium.webdriver.chrome.service import Service
+
+import syncprof
+from support import TESTS
+from syncprof.profile import Kernel
+
+HOSTILE = "</script><img src=x onerror=\"document.title='broken'\">"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    for flag in ("headless=new", "no-sandbox", "disable-dev-shm-usage", "window-size=1300,1000", "disable-background-networking"):
+        options.add_argument(f"--{flag}")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, Service(shutil.which("chromedriver"))) as driver:
+        yield driver
+
+
+@pytest.fixture
+def find(browser, tmp_path):
+    profile = syncprof.load(TESTS / "fixtures" / "version1.json")
+    function = profile.functions[0]
+    function.source = function.source.replace("sum(-1)", f"sum(-1)  # {HOSTILE}")
+    function.lines[0].kernels.append(Kernel(HOSTILE, 1, 1e-6))
+    function.name += HOSTILE
+    profile.excerpt.labels[0] = HOSTILE
+    profile.save(tmp_path / "report.html")
+    browser.get((tmp_path / "report.html").as_uri())
+    yield lambda selector: browser.find_element("css selector", selector)
+    assert browser.get_log("browser") == []
+
+
+def test_it_opens_on_the_answer_and_loads_nothing(browser, find):
+    assert find("#verdict").text.startswith("GPU-bound") and "twice as fast" in find("#advice li").text
+    assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
+
+
+def test_the_time_switch(find):
+    adjusted = find("#L0 .time").text
+    find("button[data-time=measured]").click()
+    assert find("#L0 .time").text not in ("", adjusted)
+
+
+def test_a_sync_lights_up_its_causes_by_keyboard(find):
+    find("#syncs tbody tr").send_keys(Keys.ENTER)
+    assert "matmul" in find("tr.cause").text and "of the wait" in find("tr.cause").text
+
+
+def test_a_line_shows_its_kernels_and_text_stays_text(browser, find):
+    find("#L0").click()
+    assert "gemm" in find("#detail").text
+    assert all(HOSTILE in find(selector).text for selector in ("#detail", "#L1", "summary"))
+    assert not browser.find_elements("tag name", "img") and browser.title != "broken"
+
+
+def test_the_timeline_zooms_and_the_theme_redraws_it(browser, find):
+    def picture(name):
+        return browser.execute_script("return arguments[0].toDataURL()", find(name))
+
+    whole, steps = float(find("#timeline").get_attribute("data-span")), picture("#steps")
+    find("#timeline").send_keys("+")
+    assert float(find("#timeline").get_attribute("data-span")) == pytest.approx(whole / 2)
+    background = find("body").value_of_css_property("background-color")
+    find("#theme").click()
+    assert find("body").value_of_css_property("background-color") != background and picture("#steps") != steps

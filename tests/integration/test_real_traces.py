@@ -1,0 +1,55 @@
+"""Traces from real GPUs. They belong to other projects, so SYNCPROF_TRACES names the folder that holds them."""
+
+import csv
+import os
+from pathlib import Path
+
+import pytest
+
+from syncprof.reports.terminal import plain
+from syncprof.traces import import_traces
+
+FOLDER = Path(os.environ.get("SYNCPROF_TRACES") or "unset")
+pytestmark = pytest.mark.skipif(FOLDER.name == "unset", reason="SYNCPROF_TRACES does not name a folder of real traces")
+EXPECTED = [] if FOLDER.name == "unset" else list(csv.DictReader((FOLDER / "expected.tsv").read_text().splitlines(), delimiter="\t"))
+
+
+def imported(pattern):
+    return import_traces(sorted(map(str, FOLDER.glob(pattern))))[0]
+
+
+@pytest.mark.parametrize("row", EXPECTED, ids=lambda row: row["file"])
+def test_expected_figures(row):
+    profile, busy = imported(row["file"]), float(row["gpu_busy_ms"])
+    assert profile.gpu_busy_s * 1e3 == pytest.approx(busy, abs=0.002 * busy + 0.01)
+    assert float(row["blocked_ms_least"]) * 0.9 - 0.5 <= profile.blocked_s * 1e3 <= float(row["blocked_ms_most"]) * 1.1 + 0.5
+    assert "attributed to" in " ".join(plain(profile).split())
+
+
+def test_a_starved_gpu():
+    profile = imported("v100-old-resnet50-callstack-workers0*")
+    assert profile.verdict == "input-bound" and "num_workers=0" in plain(profile)
+
+
+def test_a_full_queue():
+    profile = imported("v100-queue-full-ns*")
+    assert profile.verdict == "gpu-bound" and profile.syncs[0].kind == "full-queue"
+
+
+def test_a_branch_waits_for_the_matrix_products():
+    sync = imported("a100-moe-stacks-item-stall*").syncs[0]
+    assert (Path(sync.file).name, sync.line, sync.count, round(sync.blocked_s, 3)) == ("model.py", 143, 20, 0.387)
+    cause = sync.waited_on[0]
+    assert (Path(cause.file).name, cause.line) == ("feedforward.py", 126) and cause.seconds > 0.3
+
+
+def test_a_cold_start_is_no_wait():
+    profile = imported("a100-alexnet-cuda-sync*")
+    assert profile.wall_s > 5 and profile.blocked_s < 0.07
+
+
+def test_ranks_merge_and_waiting_is_told_from_transfer():
+    merged = imported("v100-dlrm-nccl-rank*")
+    assert [rank.rank for rank in merged.ranks] == list(range(8))
+    assert min(merged.ranks, key=lambda rank: rank.peer_wait_s).rank == 7
+    assert merged.ranks[1].peer_wait_s > 0.01 > 0.001 > merged.ranks[1].transfer_s

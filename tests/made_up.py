@@ -1,0 +1,69 @@
+"""Made-up traces and profiles. Times are microseconds."""
+
+import json
+
+from syncprof.profile import Function, Line, Profile, Share, Sync
+from syncprof.traces import import_traces
+
+
+class Trace:
+    """Builds what torch.profiler would write, a line of a pretend program at a time."""
+
+    def __init__(self):
+        self.events, self.correlation = [], 0
+
+    def add(self, category, name, start, end, pid=1, tid=1, **args):
+        self.events.append({"ph": "X", "cat": category, "name": name, "pid": pid, "tid": tid, "ts": start, "dur": end - start, "args": args})
+
+    def line(self, number, start, end, tid=1):
+        self.add("user_annotation", f"train.py:{number} in step:1", start, end, tid=tid)
+
+    def call(self, name, start, end, tid=1):
+        self.correlation += 1
+        self.add("cuda_runtime", name, start, end, tid=tid, correlation=self.correlation)
+
+    def work(self, start, end, stream=7, name="kernel", category="kernel", device=0):
+        self.add(category, name, start, end, device, stream, correlation=self.correlation, device=device, stream=stream)
+
+    def launch(self, line, at, start, end, call_length=5, **where):
+        self.line(line, at - 1, at + call_length + 1)
+        self.call("cudaLaunchKernel", at, at + call_length)
+        self.work(start, end, **where)
+
+    def sync(self, line, start, end, stream=None, name="cudaStreamSynchronize"):
+        self.line(line, start - 1, end + 1)
+        self.call(name, start, end)
+        if stream:
+            self.add("cuda_sync", "Stream Sync", start, end, 0, stream, correlation=self.correlation, device=0, stream=stream)
+
+    def text(self, **header):
+        return json.dumps({"schemaVersion": 1, **header, "traceEvents": self.events, "traceName": "t"}, indent=1)
+
+    def profile(self, folder):
+        path = folder / "trace.json"
+        path.write_text(self.text())
+        return import_traces([str(path)])[0]
+
+
+def hotspot():
+    trace = Trace()
+    trace.launch(2, 10, 20, 10_020)
+    trace.sync(3, 100, 10_029)
+    return trace
+
+
+def by_line(profile, figure):
+    """In microseconds."""
+    return {line.line: round(getattr(line, figure) * 1e6) for _, line in profile.all_lines()}
+
+
+def profile_of(rows, steps=10, waits=(), file="/work/train.py", **fields):
+    """`rows` are (text, adjusted seconds); `waits` are (line, seconds, the line waited for)."""
+    lines = [Line(n, steps, seconds, seconds, 0.0, 0.0, 0.0, self_adjusted_s=seconds) for n, (_, seconds) in enumerate(rows, 2)]
+    source = "def step():\n" + "".join(f"    {text}\n" for text, _ in rows)
+    syncs = [Sync(file, n, "read", steps, seconds, waited_on=[Share(file, cause, seconds)], per_step=1.0) for n, seconds, cause in waits]
+    total = sum(seconds for _, seconds in rows)
+    return Profile(
+        gpu_mode="kernels", verdict="gpu-bound", wall_s=total, blocked_s=0.0, step_count=steps, step_s=total / steps,
+        functions=[Function(file, "step", 1, steps, lines, source=source)], syncs=syncs, **fields,
+    )  # fmt: skip

@@ -1,0 +1,68 @@
+"""Steps, windows and scaling, with made-up clocks."""
+
+import pytest
+
+from syncprof.analysis.totals import Figures, HostTime, Totals
+from syncprof.device.windows import Windows
+from syncprof.stacks import Location, Scope, Stacks
+from syncprof.steps import MAX_ROWS, Steps
+
+
+def test_the_best_source_of_steps_wins():
+    steps = Steps(0, 0)
+    for n in range(1, 4):
+        steps.note("calls", "helper", 100 * n, 100 * n + 1, 0)
+        steps.note("calls", "train", 100 * n + 2, 100 * n + 90, 0)
+    assert steps.best.edges == [102, 190, 290, 390]
+    for time, optimizer in enumerate("abab", 400):
+        steps.note("optimizer", optimizer, time, time, 0)
+    assert (steps.best.source, steps.count) == ("optimizer", 2)
+    steps.note("explicit", None, 500, 500, 40)
+    assert (steps.best.source, steps.best.rows) == ("explicit", {0: 460})
+
+
+def test_steps_take_bounded_memory():
+    steps = Steps(0, 0)
+    for time in range(1, 50_001):
+        steps.note("explicit", None, time, time, 0)
+        steps.forget_before(time)
+    assert (steps.count, len(steps.best.edges)) == (50_000, 1)
+    assert len(steps.best.rows) <= MAX_ROWS
+
+
+@pytest.mark.parametrize("records_a_second", [2_000, 200_000])
+def test_pauses_stay_under_five_percent(records_a_second):
+    windows, now, paused = Windows(samples=True), 0, []
+    windows.open(now)
+    opened = now
+    while now < 3600e9:
+        now += 20_000_000
+        records = int((now - opened) / 1e9 * records_a_second)
+        if windows.urge(now, records) >= 1:
+            if windows.is_open:
+                windows.close(now, records)
+                paused.append(records * 12_000)
+                now += paused[-1]
+                if not windows.goes_on(now, paused[-1]):
+                    continue
+            windows.open(opened := now)
+    assert 0.01 < sum(paused) / now < 0.05 and len(paused) > 100
+
+
+def test_scaling_conserves_time_and_leaves_unseen_lines_alone():
+    stacks, scope = Stacks(), Scope("a.py", "f", 1)
+    launcher, waiter, unseen = (stacks.child(0, Location(scope, line)) for line in (2, 3, 4))
+    totals, window, gap, figures = Totals(stacks), HostTime(1000), HostTime(9000), Figures(1000)
+    window.hits.update({launcher: 10, waiter: 10})
+    window.wall.update({launcher: 200, waiter: 800})
+    gap.hits.update({launcher: 100, waiter: 100, unseen: 1})
+    gap.wall.update({launcher: 1000, waiter: 7200, unseen: 800})
+    figures.tables["gpu"][launcher,] = 750
+    figures.tables["blocked"][waiter, "read"] = figures.tables["waited_on"][waiter, "read", launcher] = 700
+    totals.add_host(window, "kernels")
+    totals.add_figures(figures, "kernels", (), is_sample=True)
+    totals.add_host(gap, "unrecorded")
+    totals.settle()
+    assert totals.tables["gpu"] == {(launcher,): 8250}
+    assert sum(totals.tables["blocked"].values()) == sum(totals.tables["waited_on"].values()) == 7000
+    assert unseen not in totals.recorded_stacks
