@@ -1,6 +1,6 @@
 """The upload at the top of a step waits for the whole backward pass of the step before it.
 
-    syncprof run examples/blocking_upload.py
+syncprof run examples/blocking_upload.py
 """
 
 import torch

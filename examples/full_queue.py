@@ -1,6 +1,6 @@
 """Nothing synchronizes, yet cheap updates look slow: they stall on a full launch queue.
 
-    syncprof run examples/full_queue.py
+syncprof run examples/full_queue.py
 """
 
 import torch

@@ -1,6 +1,6 @@
 """No line of this step reads a tensor, but GradScaler does, inside `scaler.step`.
 
-    syncprof run --ops examples/hidden_sync.py        (needs a GPU)
+syncprof run --ops examples/hidden_sync.py        (needs a GPU)
 """
 
 import torch

@@ -1,6 +1,6 @@
 """One callback profiles a window of Lightning's steps, and finds the syncs that Lightning makes itself.
 
-    python examples/lightning_callback.py
+python examples/lightning_callback.py
 """
 
 import lightning

@@ -1,6 +1,6 @@
 """`.item()` looks like the hotspot, but it only waits for the attention scores.
 
-    syncprof run examples/misleading_item.py
+syncprof run examples/misleading_item.py
 """
 
 import torch

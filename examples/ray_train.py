@@ -1,6 +1,6 @@
 """Ray Train's workers send their profiles to the driver, which prints one merged report.
 
-    python examples/ray_train.py
+python examples/ray_train.py
 """
 
 import ray

@@ -1,8 +1,8 @@
 """Reading the loss keeps the host from preparing the next batch while the GPU works.
 
-    syncprof run examples/removable_sync.py
-    ACCUMULATE=1 syncprof run -o after.json examples/removable_sync.py
-    syncprof diff removable_sync.syncprof.json after.json
+syncprof run examples/removable_sync.py
+ACCUMULATE=1 syncprof run -o after.json examples/removable_sync.py
+syncprof diff removable_sync.syncprof.json after.json
 """
 
 import os

@@ -1,6 +1,6 @@
 """A wait goes to the stream that it depends on, not to whatever else is running.
 
-    syncprof run examples/side_stream.py        (needs a GPU)
+syncprof run examples/side_stream.py        (needs a GPU)
 """
 
 import torch

@@ -1,6 +1,6 @@
 """The GPU sits idle while the main process decodes samples.
 
-    syncprof run examples/slow_loader.py
+syncprof run examples/slow_loader.py
 """
 
 import time

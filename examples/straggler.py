@@ -1,7 +1,7 @@
 """Rank 1 reads from a slow disk, and every rank looks slow in backward().
 
-    torchrun --nproc-per-node 2 -m syncprof run examples/straggler.py [ddp|fsdp] [delay in seconds]
-    syncprof report straggler.syncprof.rank*.json
+torchrun --nproc-per-node 2 -m syncprof run examples/straggler.py [ddp|fsdp] [delay in seconds]
+syncprof report straggler.syncprof.rank*.json
 """
 
 import os

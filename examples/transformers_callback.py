@@ -1,6 +1,6 @@
 """One callback profiles the Trainer's step and the model's own forward methods.
 
-    python examples/transformers_callback.py
+python examples/transformers_callback.py
 """
 
 import torch

@@ -1,6 +1,6 @@
 """Logs the headline figures, the lines, the HTML report and the trace to Weights & Biases.
 
-    WANDB_MODE=offline python examples/wandb_logging.py
+WANDB_MODE=offline python examples/wandb_logging.py
 """
 
 import torch

@@ -109,7 +109,9 @@ def mark_section(frame: FrameType, is_open: bool) -> None:
         running.guarded(running.reselect)()
 
 
-def open_session(session: Session, targets: Iterable[object] = (), frame: FrameType | None = None, everything: bool = False) -> None:
+def open_session(
+    session: Session, targets: Iterable[object] = (), frame: FrameType | None = None, everything: bool = False
+) -> None:
     """Start a session with an end of its own: a block, a cell or a trainer's callback."""
     if not is_enabled() or _is_left_out(session.options):
         return

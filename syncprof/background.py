@@ -23,7 +23,8 @@ class Background:
         while True:
             self._jobs.get()()
 
-    def run(self, job: Callable[[], Any]) -> Any:
+    def run(self, job: Callable[[], Any], waits: bool = True) -> Any:
+        """Jobs run in order. One that is not waited for must keep its own result and errors."""
         if self._ident is None:
             try:
                 # Not a threading.Thread, which the program could see and try to join.
@@ -45,12 +46,12 @@ class Background:
             done.release()
 
         self._jobs.put(serve)
-        while not outcome:
+        while waits and not outcome:
             try:
                 done.acquire()
             except BaseException as interruption:  # from a signal handler
                 self.interruption = interruption
-        result, error = outcome.pop()
+        result, error = outcome.pop() if waits else (None, None)
         if error:
             raise error
         return result

@@ -6,23 +6,23 @@ is folded into the sessions' totals, and recording goes on.
 
 from __future__ import annotations
 
-import functools
 import sys
 import threading
 from array import array
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from time import monotonic_ns
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 from syncprof import process
 from syncprof.analysis.source import statement_at
-from syncprof.analysis.totals import HostTime
 from syncprof.background import Background
 from syncprof.chunks import Chunks
 from syncprof.device import torch_private
 from syncprof.device.control import Control
 from syncprof.environment import Rank
+from syncprof.folding import Folder
 from syncprof.imports import after_import
 from syncprof.lines import recorder_type
 from syncprof.lines.hook import DISABLE, hook_for
@@ -33,7 +33,6 @@ from syncprof.stacks import Stacks
 
 if TYPE_CHECKING:
     from syncprof.session import Session
-    from syncprof.timeline import Timeline
 
 TICK_NS = 20_000_000
 _current: Engine | None = None
@@ -47,7 +46,7 @@ def get() -> Engine:
     global _current
     if _current is None:
         _current = Engine()
-        after_import("torch", _current.guarded(_current.meet_torch))
+        after_import("torch", _current.guarded(_current.meet_torch), _current.untraced)
     return _current
 
 
@@ -60,8 +59,8 @@ class Engine:
         self.has_failed = False
         self._cutter: int | None = None
         classify = self.guarded(self._classify, (IGNORED, 0, 0))
-        callbacks = map(self.guarded, (self._on_probe, self._on_tick, self._on_boundary))
-        self.recorder = recorder_type()(classify, *callbacks, DISABLE)  # type: ignore[call-arg, arg-type]
+        on_probe, on_tick = self.guarded(self._on_probe), self.guarded(self._on_tick)
+        self.recorder = recorder_type()(classify, on_probe, on_tick, self.guarded(self._on_boundary), DISABLE)
         self.hook = hook_for(self.recorder, self.warn)
         self.probes, self.chunks = Probes(self), Chunks(self)
         self.gpu = Control(self, self.guarded(self._yield_profiler, False))
@@ -70,7 +69,8 @@ class Engine:
         self.in_background = self._background.run
         self._lock = threading.RLock()
         self._node_stacks = {0: 0}
-        self._since = self._ticked_at = 0
+        self._folder = Folder(self)
+        self._ticked_at = 0
 
     @property
     def is_cutting_here(self) -> bool:
@@ -208,6 +208,10 @@ class Engine:
         if now - self._ticked_at > TICK_NS or any(session.wants_change() for session in self.sessions):
             self._on_tick()
 
+    def untraced(self) -> AbstractContextManager[None]:
+        """For `import torch`, which a trace function makes twice as slow. The time stays on the importing line."""
+        return nullcontext() if self.selection.has_patterns else self.hook.suspended()
+
     def meet_torch(self) -> None:
         if _current is not self:
             return
@@ -267,91 +271,25 @@ class Engine:
             try:
                 self.hook.check()
                 self._take_calls()
-                waited = self._fold(now, is_last=change is not None)
+                self._folder.fold(now, is_last=change is not None)
                 if change:
                     self.gpu.forget_mode()
                     change()
                     self._restart()
                 elif self.gpu.mode:
-                    self._carry_on(monotonic_ns() - now - waited)
+                    self._folder.carry_on()
             finally:
-                self._since = monotonic_ns()
-                self.paused_ns += self._since - now
+                self._folder.since = monotonic_ns()
+                self.paused_ns += self._folder.since - now
                 self.recorder.resume()
                 self._cutter = None
             for session in self.recording:
-                session.begin_steps(self._since)
+                session.begin_steps(self._folder.since)
         while self.after_cut:
             self.after_cut.pop(0)()
         interruption, self._background.interruption = self._background.interruption, None
         if interruption:
             raise interruption
-
-    def _fold(self, now: int, is_last: bool) -> int:
-        """Returns how long it waited for the GPU."""
-        coverage, mode, timeline, waited = self.gpu.coverage, self.gpu.mode, None, 0
-        if mode:
-            try:
-                end, read = mode.cut(now, is_last)
-                waited = monotonic_ns() - now
-                timeline = self.in_background(functools.partial(self._read, read, end, now)) if read else None
-            except Exception as error:
-                if process.came_from_signal_handler(error):
-                    raise
-                coverage = "unrecorded"
-                self._lose_mode(error)
-        drained = max(timeline.drained_at - now, 0) if timeline else 0
-        self._fold_host_time(now + drained, "unrecorded" if coverage == "off" else coverage)
-        for session in self.recording:
-            if timeline and mode:
-                self.in_background(functools.partial(session.add_timeline, timeline, mode.name))
-            elif not mode and not self.gpu.cuda_is_starting and session.wants_host_timeline():
-                timeline = timeline or self.chunks.cut(self.chunks.stopped_at or now, now)
-                session.keep(timeline)
-            if is_last:
-                session.totals.settle()
-        return waited
-
-    def _read(self, read: Callable[[Timeline], None], end: int, now: int) -> Timeline:
-        timeline = self.chunks.cut(end, now)
-        read(timeline)
-        return timeline
-
-    def _lose_mode(self, error: Exception) -> None:
-        self.gpu.forget_mode()
-        if isinstance(error, torch_private.Unavailable) and not self.gpu.no_kernels:
-            self.gpu.no_kernels = "cupti-unavailable", str(error)
-            self.warn("cupti-unavailable", f"{error}, so GPU time comes from CUDA events")
-            self.after_cut.append(lambda: self.cut(lambda: None))
-        else:
-            self.gpu.has_failed = True
-            self.warn("gpu-failed", f"GPU recording stopped: {process.describe_error(error)}")
-
-    def _fold_host_time(self, until: int, coverage: str) -> None:
-        host, cpu_times = HostTime(until - self._since), []
-        for node, hits, wall, cpu, cpu_wall in self.recorder.take_counters():
-            stack = self.stack_of(node)
-            host.wall[stack] += wall
-            if not self.selection.recorded[self.recorder.describe_node(node)[1]].is_inline:
-                host.hits[stack] += hits
-            cpu_times.append((stack, cpu, cpu_wall))
-        calls = list(zip(self.selection.recorded, array("q", self.recorder.take_call_counts())))
-        for session in self.recording:
-            session.totals.add_host(host, coverage)
-            for stack, cpu, cpu_wall in cpu_times:
-                session.totals.tables["cpu"][stack,] += cpu
-                session.totals.tables["cpu_wall"][stack,] += cpu_wall
-            for entry, count in calls:
-                session.calls[entry.scope] += 0 if entry.is_inline else count
-
-    def _carry_on(self, pause_ns: int) -> None:
-        assert self.gpu.mode
-        try:
-            self.gpu.is_recording = self.recorder.logging = self.gpu.mode.carry_on(pause_ns)
-        except Exception as error:
-            self._lose_mode(error)
-        if not self.gpu.mode or self.gpu.mode.name in ("kernels", "off"):
-            self.chunks.restart(monotonic_ns())
 
     def _restart(self) -> None:
         for session in list(self.sessions):
@@ -377,7 +315,7 @@ class Engine:
             try:
                 self.gpu.start(self.recording[-1].options)
             except Exception as error:
-                self._lose_mode(error)
+                self._folder.lose_mode(error)
         self.chunks.restart(monotonic_ns())
 
     def release(self) -> None:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import importlib.util
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+Around = Callable[[], AbstractContextManager[Any]]  # entered for as long as the import runs
+
 
 class _Watcher:
-    def __init__(self, name: str, callback: Callable[[], None]) -> None:
-        self._name, self._callback = name, callback
+    def __init__(self, name: str, callback: Callable[[], None], around: Around) -> None:
+        self._name, self._callback, self._around = name, callback, around
         self._is_searching = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -30,7 +33,8 @@ class _Watcher:
 
         def execute_then_call(module: ModuleType) -> None:
             del loader.exec_module
-            execute(module)
+            with self._around():
+                execute(module)
             if self in sys.meta_path:
                 sys.meta_path.remove(self)
                 self._callback()
@@ -39,8 +43,8 @@ class _Watcher:
         return spec
 
 
-def after_import(name: str, callback: Callable[[], None]) -> None:
+def after_import(name: str, callback: Callable[[], None], around: Around = nullcontext) -> None:
     if sys.modules.get(name) is not None:
         callback()
     else:
-        sys.meta_path.insert(0, _Watcher(name, callback))
+        sys.meta_path.insert(0, _Watcher(name, callback, around))

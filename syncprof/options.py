@@ -70,7 +70,9 @@ class Options:
         names = [option.name for option in fields(cls)]
         if unknown := given.keys() - set(names):
             raise SyncprofError(f"syncprof has no option {min(unknown)!r}; it has {', '.join(names)}")
-        options = cls(**{**given, "output": check_outputs(given.get("output")), "ranks": parse_ranks(given.get("ranks"))})
+        options = cls(
+            **{**given, "output": check_outputs(given.get("output")), "ranks": parse_ranks(given.get("ranks"))}
+        )
         if options.gpu not in GPU_MODES:
             raise SyncprofError(f"gpu must be one of {', '.join(GPU_MODES)}, not {options.gpu!r}")
         if options.lprof_times not in ("adjusted", "measured"):
@@ -86,7 +88,8 @@ class Options:
 
     def merged(self, later: Options) -> tuple[Options, list[str]]:
         """With `later` filling in what was left at its default, and the names on which the two differ."""
-        changes, conflicts = {}, []
+        changes: dict[str, Any] = {}
+        conflicts = []
         for option in fields(self):
             mine, theirs = getattr(self, option.name), getattr(later, option.name)
             if option.name == "output":

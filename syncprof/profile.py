@@ -250,7 +250,9 @@ class Profile(Struct, kw_only=True):
         write_atomically(path, render(self, os.fspath(path)))
 
     def __repr__(self) -> str:
-        return f"<Profile {self.verdict}: {self.wall_s:.3g} s, {len(self.functions)} functions, {len(self.syncs)} syncs>"
+        return (
+            f"<Profile {self.verdict}: {self.wall_s:.3g} s, {len(self.functions)} functions, {len(self.syncs)} syncs>"
+        )
 
 
 class _Header(Struct):

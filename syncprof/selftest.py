@@ -55,7 +55,7 @@ def measure(mode: str) -> dict[str, Any]:
     per_cycle = median(_kernel_seconds(10_000_000) for _ in range(5)) / 10_000_000
     cycles = [int(seconds / per_cycle) for seconds in (LONG_S, SHORT_S)]
     true = [ROUNDS * median(_kernel_seconds(count) for _ in range(3)) for count in cycles] + [0.0]
-    workloads = [(known_work, ROUNDS, x, *cycles), (small_launches, 100, x)]
+    workloads: list[Any] = [(known_work, ROUNDS, x, *cycles), (small_launches, 100, x)]
     bare = [min(_timed(*workload) for _ in range(2)) for workload in workloads]
 
     session = Session(Options(gpu=mode, quiet=True))

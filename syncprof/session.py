@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import re
 import socket
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from syncprof import engine, environment, process
@@ -51,6 +52,7 @@ class Session:
         self._series: StepSeries | None = None
         self._counted: StepSeries | None = None  # the steps on which the window opened or closed
         self._late_by = 0
+        self._pinned: tuple[list[int], int] = [], 0
         self._is_resuming = False
         self._first_step: int | None = None
 
@@ -166,20 +168,21 @@ class Session:
 
     # Folding
 
-    def _with_steps(self, timeline: Timeline) -> Timeline:
-        import numpy as np
-
-        timeline = copy.copy(timeline)
+    def pin_steps(self, until: int) -> None:
+        """Set aside the steps of a timeline, which may be read much later."""
         series = self._steps.best if self._steps else None
         if self._series not in (None, series):
             self.totals.restart_steps()
         self._series = series
         if series:
-            edges = np.array(series.edges, np.int64)
-            timeline.step_edges = edges[: max(int(np.searchsorted(edges, timeline.end, side="right")), 1)]
-            timeline.first_step = series.first_kept
-        self.forget_steps(timeline.end)
-        return timeline
+            self._pinned = series.edges[: max(bisect_right(series.edges, until), 1)], series.first_kept
+        self.forget_steps(until)
+
+    def _with_steps(self, timeline: Timeline) -> Timeline:
+        import numpy as np
+
+        (edges, first), self._pinned = self._pinned, ([], 0)
+        return replace(timeline, step_edges=np.array(edges, np.int64), first_step=first)
 
     def add_timeline(self, timeline: Timeline, mode: str) -> None:
         from syncprof.analysis.figures import measure
@@ -190,9 +193,10 @@ class Session:
         self._keep(timeline)
 
     def wants_host_timeline(self) -> bool:
-        return not self.totals.mode_spans and not self.timelines and self.is_finished | self.options.has_window
+        return not self.totals.mode_spans and not self.timelines and (self.is_finished or self.options.has_window)
 
     def keep(self, timeline: Timeline) -> None:
+        self.pin_steps(timeline.end)
         self._keep(self._with_steps(timeline))
 
     def _keep(self, timeline: Timeline) -> None:

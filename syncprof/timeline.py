@@ -39,9 +39,9 @@ class Table:
         return type(self)(*(getattr(self, column.name)[rows] for column in fields(self)))
 
     @classmethod
-    def of(cls: type[T], count: int = 0, **columns: Any) -> T:
+    def of(cls: type[T], **columns: Any) -> T:
         """Columns that are not given are filled with NONE."""
-        count = len(columns["start"]) if "start" in columns else count
+        count = len(columns.get("start", ()))
         values = (columns.get(column.name, NONE) for column in fields(cls))
         return cls(*(np.array(np.broadcast_to(value, count), dtype=np.int64) for value in values))
 

@@ -13,7 +13,18 @@ class Trace:
         self.events, self.correlation = [], 0
 
     def add(self, category, name, start, end, pid=1, tid=1, **args):
-        self.events.append({"ph": "X", "cat": category, "name": name, "pid": pid, "tid": tid, "ts": start, "dur": end - start, "args": args})
+        self.events.append(
+            {
+                "ph": "X",
+                "cat": category,
+                "name": name,
+                "pid": pid,
+                "tid": tid,
+                "ts": start,
+                "dur": end - start,
+                "args": args,
+            }
+        )
 
     def line(self, number, start, end, tid=1):
         self.add("user_annotation", f"train.py:{number} in step:1", start, end, tid=tid)
@@ -34,7 +45,9 @@ class Trace:
         self.line(line, start - 1, end + 1)
         self.call(name, start, end)
         if stream:
-            self.add("cuda_sync", "Stream Sync", start, end, 0, stream, correlation=self.correlation, device=0, stream=stream)
+            self.add(
+                "cuda_sync", "Stream Sync", start, end, 0, stream, correlation=self.correlation, device=0, stream=stream
+            )
 
     def text(self, **header):
         return json.dumps({"schemaVersion": 1, **header, "traceEvents": self.events, "traceName": "t"}, indent=1)
@@ -59,9 +72,15 @@ def by_line(profile, figure):
 
 def profile_of(rows, steps=10, waits=(), file="/work/train.py", **fields):
     """`rows` are (text, adjusted seconds); `waits` are (line, seconds, the line waited for)."""
-    lines = [Line(n, steps, seconds, seconds, 0.0, 0.0, 0.0, self_adjusted_s=seconds) for n, (_, seconds) in enumerate(rows, 2)]
+    lines = [
+        Line(n, steps, seconds, seconds, 0.0, 0.0, 0.0, self_adjusted_s=seconds)
+        for n, (_, seconds) in enumerate(rows, 2)
+    ]
     source = "def step():\n" + "".join(f"    {text}\n" for text, _ in rows)
-    syncs = [Sync(file, n, "read", steps, seconds, waited_on=[Share(file, cause, seconds)], per_step=1.0) for n, seconds, cause in waits]
+    syncs = [
+        Sync(file, n, "read", steps, seconds, waited_on=[Share(file, cause, seconds)], per_step=1.0)
+        for n, seconds, cause in waits
+    ]
     total = sum(seconds for _, seconds in rows)
     return Profile(
         gpu_mode="kernels", verdict="gpu-bound", wall_s=total, blocked_s=0.0, step_count=steps, step_s=total / steps,

@@ -53,7 +53,9 @@ class Run:
 
     def sync(self, text):
         place = self.line(text)
-        return next(sync for sync in self.profile["syncs"] if (sync["file"], sync["line"]) == (place["file"], place["line"]))
+        return next(
+            sync for sync in self.profile["syncs"] if (sync["file"], sync["line"]) == (place["file"], place["line"])
+        )
 
 
 def line_of(profile, text):

@@ -1,9 +1,9 @@
 """Gives each moment of a wait to the work that it depended on at that moment.
 
-    stream 7   [ a ]              [ c  ]
-    stream 9      [      b       ]            c waited for b
-    stream 11  [        unrelated          ]
-    host         |-- wait for c --------|     goes to b, then c; a and unrelated get none
+stream 7   [ a ]              [ c  ]
+stream 9      [      b       ]            c waited for b
+stream 11  [        unrelated          ]
+host         |-- wait for c --------|     goes to b, then c; a and unrelated get none
 """
 
 from __future__ import annotations

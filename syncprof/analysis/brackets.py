@@ -104,7 +104,9 @@ class Brackets:
         start = ready if lag * 10 >= host_part else marker.before
         has_work = lag > LATE_NS and marker.reached - start > EMPTY_NS
         if has_work:
-            marker.work = Bracket(start, marker.reached, lane, marker.before - 1, marker.thread, marker.stack, marker.work)
+            marker.work = Bracket(
+                start, marker.reached, lane, marker.before - 1, marker.thread, marker.stack, marker.work
+            )
             lane.brackets.append(marker.work)
         else:
             self._settle_race(marker, lane.last)
@@ -128,7 +130,9 @@ class Brackets:
 
     def _wait(self, marker: Marker, start: int, end: int, kind: int, target: Bracket | None, **changes: int) -> None:
         stack, site = changes.get("stack", marker.stack), changes.get("site", NONE)
-        self._waits.append((start, max(end, start), start, max(end, start + 2), marker.thread, kind, target, stack, site))
+        self._waits.append(
+            (start, max(end, start), start, max(end, start + 2), marker.thread, kind, target, stack, site)
+        )
 
     def _add_sync(self, marker: Marker, kind: int, site: int, awaited: list[Marker]) -> None:
         last = max(awaited, key=lambda other: other.reached, default=None)

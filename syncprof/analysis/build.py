@@ -103,8 +103,8 @@ class Builder:
             if cpu_wall[location] >= max(seconds / 2, CORES_FROM_NS / 1e9):
                 line.cores = round(cpu[location] / cpu_wall[location], 2)
         for (stack,), value in self.tables["collective_wait"].items():
-            if line_found := lines.get(self.leaf(stack)):  # type: ignore[arg-type]
-                line_found.collective_wait_s = (line_found.collective_wait_s or 0) + value / 1e9
+            if (leaf := self.leaf(stack)) and leaf in lines:
+                lines[leaf].collective_wait_s = (lines[leaf].collective_wait_s or 0) + value / 1e9
         return lines
 
     def _functions(self, lines: dict[Location, Line]) -> list[Function]:

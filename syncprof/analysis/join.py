@@ -117,10 +117,16 @@ def _count_lost(timeline: Timeline, call_rows: Ints) -> int:
     def named(part: str) -> tl.Mask:
         return np.array([part in text for text in [*timeline.names.texts, ""]])[calls.name]
 
-    is_lost = (calls.kind == tl.LAUNCH) & ~named("Memset") & (np.cumsum(named("BeginCapture")) <= np.cumsum(named("EndCapture")))
+    is_lost = (
+        (calls.kind == tl.LAUNCH)
+        & ~named("Memset")
+        & (np.cumsum(named("BeginCapture")) <= np.cumsum(named("EndCapture")))
+    )
     is_lost[call_rows[call_rows != NONE]] = False
     captures = phases.take(phases.name == timeline.names.ids.get("capture", NONE))
-    return int((tl.Coverage(captures.start, captures.end).within(calls.start[is_lost], calls.start[is_lost] + 1) == 0).sum())
+    return int(
+        (tl.Coverage(captures.start, captures.end).within(calls.start[is_lost], calls.start[is_lost] + 1) == 0).sum()
+    )
 
 
 def join(timeline: Timeline, stacks: Stacks) -> Ints:

@@ -182,7 +182,10 @@ class Merger:
     def _split_communication(self) -> None:
         """The last rank to join a collective waits for nobody, so the quickest time is the transfer."""
         if not self._collectives_match:
-            self._notices["collectives-differ"] = "the ranks ran different collectives, so their time includes transfer", []
+            self._notices["collectives-differ"] = (
+                "the ranks ran different collectives, so their time includes transfer",
+                [],
+            )
         elif len(self._quickest):
             for summary in self._summaries:
                 summary.transfer_s = float(self._quickest.sum())
@@ -225,7 +228,9 @@ class Merger:
                     spread = map(float, (adjusted.min(), np.median(adjusted), adjusted.max()))
                     line.ranks = Spread(*spread, int(ranks[members][adjusted.argmax()]), len(across.ranks))  # type: ignore[call-arg, arg-type]
                     function.lines.append(line)
-                    candidates += find_stragglers(function.file, number, (working * scale)[members], ranks[members], merged)
+                    candidates += find_stragglers(
+                        function.file, number, (working * scale)[members], ranks[members], merged
+                    )
                 merged.functions.append(function)
         merged.stragglers = sorted(candidates, key=lambda straggler: -straggler.seconds)[:20]
         merged.ranks = sorted(self._summaries, key=lambda summary: summary.rank)

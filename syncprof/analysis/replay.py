@@ -67,7 +67,9 @@ def replay(
     is_stall = (waits.kind == tl.ON_QUEUE) & bool((work.correlation != NONE).any())
     stalls, waits, group = waits.take(is_stall), waits.take(~is_stall), group[~is_stall]
     launched = _without_stalls(work.launched, work.thread, stalls) - origin
-    called, returned = (_without_stalls(times, waits.thread, stalls) - origin for times in (waits.called, waits.returned))
+    called, returned = (
+        _without_stalls(times, waits.thread, stalls) - origin for times in (waits.called, waits.returned)
+    )
 
     firsts = _blocks(work, waits)
     lasts = np.append(firsts[1:], len(work)) - 1

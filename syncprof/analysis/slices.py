@@ -36,7 +36,9 @@ def line_slices(spans: Spans, stacks: Stacks, start: int, end: int) -> Iterator[
         opened += [(location, time) for location in path[shared:]]
 
 
-def _typical_window(timelines: Sequence[Timeline], profile: Profile, skipped: int) -> tuple[Timeline, int, int, str] | None:
+def _typical_window(
+    timelines: Sequence[Timeline], profile: Profile, skipped: int
+) -> tuple[Timeline, int, int, str] | None:
     warm_up = sum(step.warm_up for step in profile.steps)
     steps = [
         (end - start, number, start, position)
@@ -59,7 +61,9 @@ def _typical_window(timelines: Sequence[Timeline], profile: Profile, skipped: in
     return busiest, int(launches[0]) if len(launches) else busiest.start, busiest.end, "The recording"
 
 
-def excerpt(timelines: Sequence[Timeline], stacks: Stacks, profile: Profile, hidden: set[Scope], skipped: int = 0) -> Excerpt | None:
+def excerpt(
+    timelines: Sequence[Timeline], stacks: Stacks, profile: Profile, hidden: set[Scope], skipped: int = 0
+) -> Excerpt | None:
     window = _typical_window(timelines, profile, skipped)
     if window is None or window[2] <= window[1]:
         return None
@@ -72,20 +76,23 @@ def excerpt(timelines: Sequence[Timeline], stacks: Stacks, profile: Profile, hid
         begins, ends = max(begins, start), min(ends, end)
         place = places.setdefault((location.scope.file, location.line), len(places)) if location else NONE
         row = lanes.setdefault(lane, len(lanes))
-        slices.append((row, round((begins - start) / 1e3, 1), round((ends - begins) / 1e3, 1), labels.add(label), place))
+        slices.append(
+            (row, round((begins - start) / 1e3, 1), round((ends - begins) / 1e3, 1), labels.add(label), place)
+        )
 
-    host = []
+    host: list[tuple[int, int, Location, int, int]] = []
     for number, spans in enumerate(timeline.lines.values()):
         found = [item for item in line_slices(spans, stacks, start, end) if item[1].scope not in hidden]
         depths = sorted({depth for depth, *_ in found})[:MAX_DEPTH]
-        host += [(number, depths.index(depth), *rest) for depth, *rest in found if depth in depths]
-    longest = sorted(host, key=lambda item: item[3] - item[4])[:MAX_SLICES]  # type: ignore[operator]
+        host += [(number, depths.index(item[0]), *item[1:]) for item in found if item[0] in depths]
+    longest = sorted(host, key=lambda item: item[3] - item[4])[:MAX_SLICES]
     for number, depth, location, begins, ends in sorted(longest, key=lambda item: item[:2]):
-        assert isinstance(location, Location) and isinstance(begins, int) and isinstance(ends, int)
         name = f"{os.path.basename(location.scope.file)}:{location.line}" if location.line else location.scope.name
         add(("host", f"{number}.{depth}"), begins, ends, name, location)
 
-    waits = timeline.waits.take((timeline.waits.end > np.maximum(timeline.waits.start, start)) & (timeline.waits.start < end))
+    waits = timeline.waits.take(
+        (timeline.waits.end > np.maximum(timeline.waits.start, start)) & (timeline.waits.start < end)
+    )
     for row in np.argsort(waits.start - waits.end)[:MAX_SLICES].tolist():
         label = "full queue" if waits.kind[row] == tl.ON_QUEUE else "waiting for the GPU"
         add(("wait", "Waits"), int(waits.start[row]), int(waits.end[row]), label, stacks.leaves[waits.stack[row]])
@@ -99,7 +106,9 @@ def excerpt(timelines: Sequence[Timeline], stacks: Stacks, profile: Profile, hid
     firsts = np.flatnonzero(begins_slice)[: 3 * MAX_SLICES].tolist()
     for first, stop in zip(firsts, [*firsts[1:], len(work)]):
         main = first + int(np.argmax((work.end - work.start)[first:stop]))
-        label = readable(timeline.names[work.name[main]] or "GPU work") + (f" and {stop - first - 1} more" * (stop - first > 1))
+        label = readable(timeline.names[work.name[main]] or "GPU work") + (
+            f" and {stop - first - 1} more" * (stop - first > 1)
+        )
         lane = "gpu", f"GPU {work.device[first]} stream {work.stream[first]}"
         add(lane, int(work.start[first]), int(work.end[stop - 1]), label, stacks.leaves[work.stack[main]])
     if not slices:

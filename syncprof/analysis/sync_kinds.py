@@ -32,9 +32,7 @@ _LIBRARY_CHECKS = [
     (r"grad_scaler\.py", "Use a fused optimizer, or bf16 with no GradScaler."),
     (r"_detect_is_causal_mask", "Pass is_causal."),
 ]
-_SHAPE_CALLS = (
-    r"(nonzero|argwhere|masked_select|unique\w*|bincount|repeat_interleave|one_hot)(\(|$|;)|where\([^,]*\)"
-)
+_SHAPE_CALLS = r"(nonzero|argwhere|masked_select|unique\w*|bincount|repeat_interleave|one_hot)(\(|$|;)|where\([^,]*\)"
 _READS = r"\.(item|tolist)\(|^(float|int|print|str|repr|format)\(|^f?[\"']|\b(equal|allclose)\("
 _READ_HINTS = r"_tensor_str|__format__|FORMAT_|aten::(item|equal|_local_scalar_dense)"
 _BRANCH_HINTS = r"JUMP|TO_BOOL|UNARY_NOT|aten::is_nonzero"

@@ -106,6 +106,7 @@ class Totals:
         self._owed, self._window, self._sample = HostTime(), HostTime(), HostTime()
         self._sample_tables = new_tables()
         self._windows = 0
+        self._has_gap = False
 
     def add_host(self, host: HostTime, gpu: str) -> None:
         """`gpu` is the mode that recorded this time, "unused" before CUDA starts, or "unrecorded"."""
@@ -114,12 +115,18 @@ class Totals:
             self._owed.add(host)
             self.unrecorded_span += host.span
             return
-        self.recorded_stacks.update(host.wall)
         if gpu == "unused":
+            self.recorded_stacks.update(host.wall)
             for stack, wall in host.wall.items():
                 self.tables["idle"][stack,] += wall
         else:
             self._window.add(host)
+
+    def lose_window(self) -> None:
+        """Its records could not be read."""
+        self._owed.add(self._window)
+        self.unrecorded_span += self._window.span
+        self._window = HostTime()
 
     def add_range(self, table: str, name: str, count: int, nanoseconds: int) -> None:
         if name in self.tables[f"{table}_count"] or len(self.tables[f"{table}_count"]) < MAX_RANGE_NAMES:
@@ -135,13 +142,15 @@ class Totals:
 
     def add_figures(self, figures: Figures, mode: str, kept_steps: Container[int], is_sample: bool = False) -> None:
         self.mode_spans[mode] += figures.span
+        self.recorded_stacks.update(self._window.wall)
         for name, table in figures.tables.items():
             for key, value in table.items():
                 self.tables[name][key] += value
         self.launches += figures.launches
         self.lost_launches += figures.lost_launches
-        if not self.unrecorded_span:  # ranks are matched by position, which a gap would break
+        if not self._has_gap:  # ranks are matched by position, which a gap would break
             self.collectives = (self.collectives + figures.collectives)[:4096]
+        self._has_gap = self.unrecorded_span > 0
         self._add_activity(figures, kept_steps)
         if is_sample:
             self._add_to_sample(figures)

@@ -22,13 +22,17 @@ class Parser(argparse.ArgumentParser):
 
     def add_output_options(self) -> None:
         endings = ", ".join(ENDINGS)
-        self.add_argument("-o", "--output", action="append", default=[], metavar="FILE", help=f"save as {endings}; repeatable")
+        self.add_argument(
+            "-o", "--output", action="append", default=[], metavar="FILE", help=f"save as {endings}; repeatable"
+        )
         self.add_argument("--details", action="store_true", help="show every table, sync and function")
         self.add_argument("-q", "--quiet", action="store_true", help="print no report")
         self.add_lprof_option()
 
     def add_lprof_option(self) -> None:
-        self.add_argument("--lprof-times", choices=("adjusted", "measured"), default="adjusted", help="the times in a .lprof file")
+        self.add_argument(
+            "--lprof-times", choices=("adjusted", "measured"), default="adjusted", help="the times in a .lprof file"
+        )
 
     def add_recording_options(self) -> None:
         self.add_argument("--gpu", choices=GPU_MODES, default="auto", help="how GPU time is measured (default: auto)")
@@ -61,7 +65,10 @@ class Parser(argparse.ArgumentParser):
 
 
 def recording_options(parsed: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(parsed, name) for name in ("gpu", "skip", "steps", "ops", "memory", "nvtx", "ranks", "lprof_times")}
+    return {
+        name: getattr(parsed, name)
+        for name in ("gpu", "skip", "steps", "ops", "memory", "nvtx", "ranks", "lprof_times")
+    }
 
 
 def expand_folders(paths: Iterable[str], is_wanted: Callable[[str], bool], what: str) -> list[str]:

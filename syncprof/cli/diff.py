@@ -39,12 +39,15 @@ def _lines(result: Comparison, before: View, after: View, width: int) -> Iterato
         source, heir = result.moved_wait
         assert source.before and heir.after
         how = "only moved" if result.slowdown > -0.05 else "partly moved"
-        notes.append(f"The wait {how}: from {before.where(source.before)} to {after.where(heir.after)} ({duration(heir.wait_change_s)}).")
+        route = f"from {before.where(source.before)} to {after.where(heir.after)}"
+        notes.append(f"The wait {how}: {route} ({duration(heir.wait_change_s)}).")
     for what in ("verdict", "gpu_mode", "step_source"):
         first, second = (clean(getattr(view.profile, what) or "none") for view in (before, after))
         if first != second:
             caveat = "" if what == "verdict" else ", so the two may not compare"
-            notes.append(f"The {what.replace('_', ' ').replace('gpu', 'GPU')} changed from {first} to {second}{caveat}.")
+            notes.append(
+                f"The {what.replace('_', ' ').replace('gpu', 'GPU')} changed from {first} to {second}{caveat}."
+            )
     for note in notes:
         yield from wrapped(note, width)
     headers = ["Before", "After", *["Waited"] * (before.has_gpu or after.has_gpu), " Where", " Source"]

@@ -33,12 +33,18 @@ def _test(mode: str) -> tuple[str, list[str], bool]:
     """In a process of its own, since CUPTI can leave a process slower and a crash should cost one row."""
     command = [sys.executable, "-m", "syncprof.selftest", mode]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S, env={**os.environ, "SYNCPROF": "1"})
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=TIMEOUT_S, env={**os.environ, "SYNCPROF": "1"}
+        )
         result = json.loads(done.stdout.splitlines()[-1])
     except subprocess.TimeoutExpired:
         return f"{mode:<8} FAILED", [f"{mode}: no answer in {TIMEOUT_S} s"], False
     except (IndexError, ValueError):
-        return f"{mode:<8} FAILED", [f"{mode}: {''.join(done.stderr.strip().splitlines()[-1:]) or done.returncode}"], False
+        return (
+            f"{mode:<8} FAILED",
+            [f"{mode}: {''.join(done.stderr.strip().splitlines()[-1:]) or done.returncode}"],
+            False,
+        )
     limit, gpu_error = LIMITS[mode], DASH if result["gpu_error"] is None else f"{result['gpu_error']:.1%}"
     is_good = limit is None or result["adjusted_error"] <= limit
     outcome = "kernprof's view" if limit is None else "ok" if is_good else f"OVER {limit:.0%}"
@@ -64,7 +70,8 @@ def doctor() -> int:
     print("step, so it leaves out the pauses in which records are read.\n")
     print("         Time on the  Error in  Overhead:    Overhead:")
     print("Mode      wrong line  GPU time  GPU-bound  dispatch-bound", flush=True)
-    notes, status = [], 0
+    notes: list[str] = []
+    status = 0
     for mode in LIMITS:
         row, warnings, is_good = _test(mode)
         print(row, flush=True)

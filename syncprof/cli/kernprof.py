@@ -24,7 +24,9 @@ UNSUPPORTED = ("--config", "--no-config", "--preimports", "--no-preimports")
 
 
 def _parser() -> Parser:
-    parser = Parser("", "kernprof's command line, with adjusted times.", "syncprof -l [options] script.py|-m module|-c code [args]")
+    parser = Parser(
+        "", "kernprof's command line, with adjusted times.", "syncprof -l [options] script.py|-m module|-c code [args]"
+    )
     flag = parser.add_argument
     flag("-l", "--line-by-line", action="store_true", help="profile by line, as syncprof always does")
     flag("-b", "--builtin", action="store_true", help="provide the builtin `profile`, as syncprof always does")
@@ -38,7 +40,16 @@ def _parser() -> Parser:
     flag("-u", "--unit", type=float, default=1e-6, help="the unit of printed times, in seconds")
     flag("-z", "--skip-zero", action="store_true", help="hide functions that were never called")
     flag("--summarize", action="store_true", help="print each function's total")
-    flag("-i", "--output-interval", type=float, nargs="?", const=1, default=0, metavar="S", help="also save every S seconds")
+    flag(
+        "-i",
+        "--output-interval",
+        type=float,
+        nargs="?",
+        const=1,
+        default=0,
+        metavar="S",
+        help="also save every S seconds",
+    )
     parser.add_lprof_option()
     parser.add_recording_options()
     return parser
@@ -80,7 +91,11 @@ class _Output:
         from syncprof.reports import lprof, render
 
         ending = next((ending for ending in ENDINGS if self._path.endswith(ending)), None)
-        path = path_for_rank(self._path, profile.rank) if ending else f"{self._path}{f'.rank{profile.rank}' * (profile.rank is not None)}"
+        path = (
+            path_for_rank(self._path, profile.rank)
+            if ending
+            else f"{self._path}{f'.rank{profile.rank}' * (profile.rank is not None)}"
+        )
         if ending in (None, ".lprof"):
             content = lprof.dump(profile, self._parsed.lprof_times, decorated_functions())
         else:

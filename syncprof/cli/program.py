@@ -54,13 +54,17 @@ class Program:
     def set_path(self) -> None:
         folder = {"-m": os.getcwd(), "-c": ""}.get(self.kind)
         if folder is None:
-            folder = os.path.abspath(self.target) if self._is_archive else os.path.dirname(os.path.realpath(self.target))
+            folder = (
+                os.path.abspath(self.target) if self._is_archive else os.path.dirname(os.path.realpath(self.target))
+            )
         if getattr(sys.flags, "safe_path", False):
             sys.path[:0] = [folder] * (self.kind == "script" and self._is_archive)
         else:
             sys.path[0] = folder
         # Only the top package: finding a submodule would import its parents.
-        if self.kind == "-m" and (self.target[:1] in ("", ".") or not importlib.util.find_spec(self.target.split(".")[0])):
+        if self.kind == "-m" and (
+            self.target[:1] in ("", ".") or not importlib.util.find_spec(self.target.split(".")[0])
+        ):
             raise SyncprofError(f"no module named {self.target}")
 
     def execute(self) -> None:
@@ -78,9 +82,15 @@ class Program:
         else:
             path = os.path.abspath(self.target)
             is_compiled = path.endswith(".pyc")
-            loader = (importlib.machinery.SourcelessFileLoader if is_compiled else importlib.machinery.SourceFileLoader)("__main__", path)
+            loader = (
+                importlib.machinery.SourcelessFileLoader if is_compiled else importlib.machinery.SourceFileLoader
+            )("__main__", path)
             vars(main).update(__file__=path, __cached__=None, __loader__=loader)
-            code = loader.get_code("__main__") if is_compiled else compile(loader.get_data(path), path, "exec", dont_inherit=True)
+            code = (
+                loader.get_code("__main__")
+                if is_compiled
+                else compile(loader.get_data(path), path, "exec", dont_inherit=True)
+            )
             exec(code or "", vars(main))
 
     def run(self) -> int:
@@ -95,7 +105,9 @@ class Program:
         return 0
 
 
-def _without_our_frames(hook: Any, kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+def _without_our_frames(
+    hook: Any, kind: type[BaseException], error: BaseException, frames: TracebackType | None
+) -> None:
     first = frames
     while frames:
         if frames.tb_frame.f_code is Program.execute.__code__:

@@ -18,7 +18,9 @@ from syncprof.reports.terminal import show
 def deliver(profile: Profile, parsed: argparse.Namespace, trace: Callable[[], bytes] | None = None) -> int:
     # Everything is rendered before anything is written, so a failure leaves earlier files as they were.
     contents = {
-        path: trace() if trace and ending_of(path) == TRACE_ENDING else render(profile, path, parsed.details, parsed.lprof_times)
+        path: trace()
+        if trace and ending_of(path) == TRACE_ENDING
+        else render(profile, path, parsed.details, parsed.lprof_times)
         for path in parsed.output
     }
     for path, content in contents.items():
@@ -36,7 +38,9 @@ def is_rank_profile(path: str) -> bool:
         return False
     try:
         with open(path, "rb") as file:
-            return bool(re.search(r"\.rank\d+\.json$", path) or re.search(rb'"format"\s*:\s*"syncprof"', file.read(4096)))
+            return bool(
+                re.search(r"\.rank\d+\.json$", path) or re.search(rb'"format"\s*:\s*"syncprof"', file.read(4096))
+            )
     except OSError:
         return True  # loading it says why
 

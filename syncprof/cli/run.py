@@ -19,7 +19,9 @@ def split_patterns(values: list[str]) -> list[str]:
     return patterns
 
 
-def run(program: Program, options: Options, patterns: list[str], configure: Callable[[Session], None] | None = None) -> int:
+def run(
+    program: Program, options: Options, patterns: list[str], configure: Callable[[Session], None] | None = None
+) -> int:
     """The session ends at exit, after the program's threads and exit handlers."""
     provide_profile(True)
     session = api.start_run(options, patterns)

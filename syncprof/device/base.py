@@ -37,12 +37,13 @@ class Host(Protocol):
 
     def backward_caller(self) -> tuple[int, int] | None: ...
 
-    def in_background(self, job: Callable[[], Any]) -> Any: ...
+    def in_background(self, job: Callable[[], Any], waits: bool = True) -> Any: ...
 
 
 class Mode(Protocol):
     name: str
     boundary_ns: int  # on_boundary is called after lines that took this long; -1 for never
+    is_resting: bool  # the last cut began a gap, so its reading can wait for the next cut
 
     def start(self) -> None:
         """Raises Unavailable."""
@@ -60,5 +61,5 @@ class Mode(Protocol):
     def cut(self, now: int, is_last: bool) -> tuple[int, Reading | None]:
         """Close what has been recorded so far. Returns where its timeline ends, and its reading."""
 
-    def carry_on(self, pause_ns: int) -> bool:
-        """After a cut that took this long. Says whether the GPU is being recorded."""
+    def carry_on(self) -> None:
+        """After a cut."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -50,6 +51,10 @@ class Control:
         self._start_extras(options)
         gpu = "off" if options.nvtx and options.gpu == "auto" else options.gpu
         uses_gpu = self.has_cuda and gpu != "off"
+        if uses_gpu or options.ops:
+            # Now, on this thread: the helper thread could deadlock on an import that the program has under way.
+            for module in ("syncprof.analysis.figures", "numpy.ma"):
+                importlib.import_module(module)
         if (uses_gpu and gpu in ("auto", "kernels")) or (options.ops and not uses_gpu):
             self.mode = self._start_kernels(options, uses_gpu)
         if uses_gpu and self.mode is None:
@@ -58,7 +63,9 @@ class Control:
             self.mode = SyncMode(self._host) if gpu == "sync" else EventsMode(self._host)
             self.mode.start()
             if options.ops:
-                self._host.warn("ops-unavailable", f"operator names need torch.profiler, which {self.mode.name} mode lacks")
+                self._host.warn(
+                    "ops-unavailable", f"operator names need torch.profiler, which {self.mode.name} mode lacks"
+                )
         self.is_recording = self.mode is not None
         self._listen()
 

@@ -53,6 +53,7 @@ class DeviceClock:
 
 class EventsMode:
     name = "events"
+    is_resting = False
     boundary_ns = 2500  # a quicker line cannot have launched anything
 
     def __init__(self, host: Host) -> None:
@@ -107,7 +108,7 @@ class EventsMode:
             self._callbacks = {}
             self._host.warn("syncs-unseen", f"{error}, so waits stay on the lines where they happen")
         self._started = monotonic_ns()
-        self.carry_on(0)
+        self.carry_on()
         if torch_private.cuda_is_started():
             for device in torch_private.devices_with_context():
                 if self._cuda.memory_reserved(device):
@@ -162,7 +163,10 @@ class EventsMode:
         lanes += [lane for lane in also if lane not in lanes]
         thread, stack = get_ident(), NONE
         if caller := self._host.backward_caller():
-            thread, stack = caller[0], self._host.stacks.graft(self._host.stack_of(caller[1]), self._host.stack_of(node))
+            thread, stack = (
+                caller[0],
+                self._host.stacks.graft(self._host.stack_of(caller[1]), self._host.stack_of(node)),
+            )
             node = blamed = node or caller[1]
         since = max(since, self._marked_until.get(thread, self._started))
         markers = [self._record(lane, node, blamed, tag, since) for lane in lanes]
@@ -180,7 +184,11 @@ class EventsMode:
     def on_boundary(self, previous: int, node: int, is_line: bool, start: int) -> None:
         blamed, devices = node if is_line else previous, self._devices
         # This runs for every line, so the usual case takes a short cut.
-        if len(devices) == 1 and start < self._anchor_at and not (self._probes.is_capturing or self._probes.backward_callers):
+        if (
+            len(devices) == 1
+            and start < self._anchor_at
+            and not (self._probes.is_capturing or self._probes.backward_callers)
+        ):
             lane = self._lanes.get((devices[0], self._raw_stream(devices[0])))
             if lane and self._current_device() == devices[0] and not self._stream_is_capturing():
                 thread = get_ident()
@@ -243,9 +251,8 @@ class EventsMode:
     def is_due(self, now: int) -> bool:
         return now >= self._fold_at or len(self._pending) >= self._fold_count
 
-    def carry_on(self, pause_ns: int) -> bool:
+    def carry_on(self) -> None:
         self._fold_at, self._fold_count = monotonic_ns() + FOLD_NS, len(self._pending) + FOLD_MARKERS
-        return True
 
     def _finish(self) -> None:
         self._mark_here("end")

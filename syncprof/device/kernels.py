@@ -6,6 +6,7 @@ import threading
 import time
 from array import array
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ class KernelsMode:
         self._callbacks = {f"{kind}Synchronization": sighted for kind in ("Stream", "Device", "Event")} if cuda else {}
         self._owner = threading.get_ident()
         self._marks: list[kineto.Mark] = []
-        self._started_busy = self._is_verified = self._wants_cut = self._ended_gap = False
+        self._started_busy = self._is_verified = self._wants_cut = self.is_resting = False
         self._allocations_before = self._allocations = self._polled_at = 0
         self._clock_offset = (0, 0)
 
@@ -96,13 +97,17 @@ class KernelsMode:
         cuda = torch_private.torch().cuda
         return all(cuda.current_stream(n).query() and cuda.default_stream(n).query() for n in self._devices())
 
+    @property
+    def _records_at_least(self) -> int:
+        """Most operators allocate once, and leave a call and a kernel."""
+        return (self._allocations - self._allocations_before) * (2 + 4 * self._operators)
+
     def is_due(self, now: int) -> bool:
         if self._operators and self._windows.is_open and threading.get_ident() != self._owner:
             return False
         if self._windows.is_open and now - self._polled_at > POLL_NS:
             self._polled_at, self._allocations = now, self._count_allocations()
-        # Most operators allocate once, and leave a call and a kernel.
-        urge = self._windows.urge(now, (self._allocations - self._allocations_before) * (2 + 4 * self._operators))
+        urge = self._windows.urge(now, self._records_at_least)
         self._wants_cut = urge >= 1
         return urge >= PATIENCE or (urge >= 1 and self._has_drained())
 
@@ -114,8 +119,8 @@ class KernelsMode:
             self._marks.append(kineto.Mark(before, time.monotonic_ns()))
 
     def cut(self, now: int, is_last: bool) -> tuple[int, Reading | None]:
-        self._wants_cut, self._ended_gap = False, not self._windows.is_open
-        if self._ended_gap:
+        self._wants_cut = self.is_resting = False
+        if not self._windows.is_open:
             if not is_last:
                 self._drain()
             return now, None
@@ -125,14 +130,22 @@ class KernelsMode:
             self._drain()
         except RuntimeError as error:  # a device-side assert, say: what finished before it is on record
             self._host.warn("gpu-failed", f"the GPU did not finish its work: {str(error).splitlines()[0]}")
-        self._windows.is_open = False
+        self.is_resting = self._windows.close(now, self._records_at_least) and not is_last
         drained_at, offsets = time.monotonic_ns(), (self._clock_offset, kineto.clock_offset())
-        result = torch_private.stop_kineto() if self._operators else None
+        result: Future[Any] = Future()
+
+        def stop() -> None:
+            try:
+                result.set_result(torch_private.stop_kineto())
+            except RuntimeError as error:
+                result.set_exception(error)
+
+        # Stopping is most of the cost, and releases the GIL, so the program need not wait for it.
+        stop() if self._operators else self._host.in_background(stop, False)
         marks, sightings, started_busy = self._marks, self._sightings, self._started_busy
 
         def read(timeline: Timeline) -> None:
-            count = kineto.read(result or torch_private.stop_kineto(), timeline, offsets, marks)
-            self._windows.close(now, count)
+            self._windows.learn(kineto.read(result.result(), timeline, offsets, marks))
             timeline.drained_at = drained_at
             if started_busy:
                 _add_unseen_work(timeline)
@@ -141,10 +154,9 @@ class KernelsMode:
 
         return now, read
 
-    def carry_on(self, pause_ns: int) -> bool:
-        if self._ended_gap or self._windows.goes_on(time.monotonic_ns(), pause_ns):
+    def carry_on(self) -> None:
+        if not self.is_resting:
             self.start()
-        return self._windows.is_open
 
     def _add_sites(self, timeline: Timeline, threads: tl.Ints, sightings: tl.Ints) -> None:
         waits, work = timeline.waits, timeline.work

@@ -151,7 +151,9 @@ def read(result: Any, timeline: Timeline, offsets: tuple[tuple[int, int], ...], 
     work.kind = np.array([work_kind(text) for text in names.texts], np.int64)[work.name]
     timeline.work = work
 
-    is_operator = ~on_device[name] & ~is_call & ~is_annotation[name] & where(lambda text: not text.startswith(_OVERHEAD))
+    is_operator = (
+        ~on_device[name] & ~is_call & ~is_annotation[name] & where(lambda text: not text.startswith(_OVERHEAD))
+    )
     timeline.operators = Operators.of(
         start=start[is_operator] + shift,
         end=end[is_operator] + shift,

@@ -1,16 +1,20 @@
 """When `kernels` mode cuts its recording, and in `auto`, when it records at all.
 
 Reading a record costs about as much as the launch that made it. So `auto` records without a
-break for the first 100,000 records or so, and then only as much as a small share of the run pays for.
+break for the first 100,000 records or so, and then only as much as a small share of the run pays
+for. The number of records is unknown until they are read, so it is estimated from the last window.
 """
 
 from __future__ import annotations
 
 FIRST_RECORDS = 100_000
 WINDOW_RECORDS = 16_000
-PAUSE_SHARE = 0.03
+PAUSE_SHARE = 0.015
+STOP_NS, READ_NS = 9000, 4000  # a record; stopping needs no pause when a gap follows
+RESTART_NS = 15_000_000
 SHORTEST_NS, LONGEST_NS = 50_000_000, 20_000_000_000
-FIRST_NS = 1_000_000_000  # the rate is unknown until something has been read
+FIRST_NS = 300_000_000
+TELLING_RECORDS = 1000  # a window with fewer may be followed by the training loop
 PATIENCE = 2.5  # window lengths that a cut waits for the GPU to drain by itself
 
 
@@ -19,12 +23,12 @@ class Windows:
         self.samples = samples
         self.is_open = False
         self._records = self._count = 0
+        self._rate = 0.0
         self._length = FIRST_NS
-        self._opened_at = self._next_start = 0
-        self._last_length = 0
+        self._opened_at = self._next_start = self._last_length = 0
 
     @property
-    def wanted_records(self) -> int:
+    def _wanted_records(self) -> int:
         return max(FIRST_RECORDS - self._records, WINDOW_RECORDS) if self.samples else FIRST_RECORDS
 
     def open(self, now: int) -> None:
@@ -34,20 +38,24 @@ class Windows:
         """From 1, cut if the GPU has drained. From PATIENCE, cut anyway."""
         if not self.is_open:
             return 0 if now < self._next_start else 1 + (now - self._next_start) / self._length
-        return max((now - self._opened_at) / self._length, records_at_least / self.wanted_records)
+        return max((now - self._opened_at) / self._length, records_at_least / self._wanted_records)
 
-    def close(self, now: int, records: int) -> None:
+    def close(self, now: int, records_at_least: int) -> bool:
+        """Says whether a gap follows."""
         self.is_open, self._last_length = False, max(now - self._opened_at, 1)
-        self._records += records
         self._count += 1
-        # Growth is limited, since a quiet window may be followed by the training loop.
-        length = self._last_length * min(self.wanted_records / max(records, 1), 3)
-        self._length = int(min(max(length, SHORTEST_NS), LONGEST_NS))
-
-    def goes_on(self, now: int, pause_ns: int) -> bool:
-        """After a pause for reading: whether the next window starts at once."""
+        records = max(self._rate * self._last_length, records_at_least)
         # The second window always follows the first, whose cold start is no basis for scaling.
-        if not self.samples or self._records < FIRST_RECORDS or self._count < 2:
-            return True
-        self._next_start = now + int(pause_ns / PAUSE_SHARE) - self._last_length
-        return self._next_start <= now
+        if not self.samples or self._records + records < 0.9 * FIRST_RECORDS or self._count < 2:
+            return False
+        if RESTART_NS + records * (STOP_NS + READ_NS) <= PAUSE_SHARE * self._last_length:
+            return False
+        self._next_start = now + int((RESTART_NS + records * READ_NS) / PAUSE_SHARE) - self._last_length
+        return True
+
+    def learn(self, records: int) -> None:
+        """How many records the last window held."""
+        self._records += records
+        self._rate = records / self._last_length
+        growth = min(self._wanted_records / max(records, 1), 40 if records >= TELLING_RECORDS else 3)
+        self._length = int(min(max(self._last_length * growth, SHORTEST_NS), LONGEST_NS))

@@ -24,7 +24,9 @@ _WORD = re.compile(r"""\s*("[^"]*"|'[^']*'|\S+)""")
 
 def _parser() -> Parser:
     parser = Parser("magic", "Profile a statement or a cell.", "%syncprof [options] statement, or %%syncprof [options]")
-    parser.add_argument("-f", dest="functions", action="append", default=[], help="a function, class or module to profile")
+    parser.add_argument(
+        "-f", dest="functions", action="append", default=[], help="a function, class or module to profile"
+    )
     parser.add_argument("-r", dest="returns", action="store_true", help="return the profile")
     parser.add_output_options()
     parser.add_recording_options()
@@ -53,8 +55,9 @@ class _Report:
     def _repr_html_(self) -> str:
         from syncprof.reports.html import page
 
+        content = html.escape(page(self._profile))
         style = "width:100%;height:720px;border:0;resize:vertical"
-        return f'<iframe title="syncprof" sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page(self._profile))}"></iframe>'
+        return f'<iframe title="syncprof" sandbox="allow-scripts" style="{style}" srcdoc="{content}"></iframe>'
 
 
 @magics_class

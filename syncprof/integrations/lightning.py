@@ -16,7 +16,7 @@ else:
 
 
 class SyncprofCallback(TrainerWindow, Callback):
-    """Profiles the LightningModule and its model over `steps` batches, after `skip`. It takes the decorator's options."""
+    """Profiles the LightningModule over `steps` batches, after `skip`. It takes the decorator's options."""
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._open(module)

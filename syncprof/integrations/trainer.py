@@ -20,7 +20,9 @@ def model_code(model: Any) -> list[FunctionType]:
     """The user's own methods, and the `forward` of every module that is not one of torch's building blocks."""
     functions = functions_of(model)
     for owner in dict.fromkeys(type(module) for module in model.modules()):
-        if not owner.__module__.startswith(("torch.", "lightning.", "pytorch_lightning.")) and hasattr(owner, "forward"):
+        if not owner.__module__.startswith(("torch.", "lightning.", "pytorch_lightning.")) and hasattr(
+            owner, "forward"
+        ):
             functions += functions_of(owner.forward)
     is_torchs = f"{os.sep}torch{os.sep}"
     return [f for f in functions if is_users_file(f.__code__.co_filename) or is_torchs not in f.__code__.co_filename]

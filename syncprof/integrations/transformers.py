@@ -16,7 +16,11 @@ def _step_code() -> list[object]:
     frame: FrameType | None = sys._getframe()
     while frame:
         if frame.f_code.co_name == "train" and isinstance(trainer := frame.f_locals.get("self"), Trainer):
-            return [trainer.training_step, trainer.compute_loss, *filter(None, [getattr(trainer, "compute_loss_func", None)])]
+            return [
+                trainer.training_step,
+                trainer.compute_loss,
+                *filter(None, [getattr(trainer, "compute_loss_func", None)]),
+            ]
         frame = frame.f_back
     return []
 

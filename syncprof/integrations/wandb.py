@@ -30,7 +30,10 @@ def log(result: Any, run: Any = None) -> None:
     if run is None:
         raise SyncprofError("there is no W&B run to log to; call wandb.init() first")
     view = View(profile)
-    headline = {name: getattr(profile, name) for name in ("verdict", "wall_s", "blocked_s", "gpu_busy_s", "step_s", "saving_all_s")}
+    headline = {
+        name: getattr(profile, name)
+        for name in ("verdict", "wall_s", "blocked_s", "gpu_busy_s", "step_s", "saving_all_s")
+    }
     if view.has_gpu:
         headline["syncs_per_step"] = sum(rate(profile, sync) for sync in gated_syncs(profile))
     rows = [

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import CodeType, FrameType
 from typing import Any
 
@@ -73,6 +75,9 @@ class MonitoringHook:
     def check(self) -> None:
         """No other tool can displace this one."""
 
+    def suspended(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def detach(self) -> None:
         if self._tool is None:
             return
@@ -123,6 +128,17 @@ class TraceHook:
         """Threads that C++ starts, such as autograd's, do not go through threading.settrace."""
         self._recorder.install(False)
 
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        is_ours = self._thread == threading.get_ident() and sys.gettrace() is self._recorder
+        if is_ours:
+            self._recorder.uninstall()
+        try:
+            yield
+        finally:
+            if is_ours and self._recorder.active:
+                self._recorder.install(True)
+
     def check(self) -> None:
         if self._thread == threading.get_ident() and sys.gettrace() is not self._recorder:
             self._warn(
@@ -133,7 +149,7 @@ class TraceHook:
     def detach(self) -> None:
         self._thread = None
         if threading.gettrace() is self._recorder:
-            threading.settrace(None)  # type: ignore[arg-type]
+            threading.settrace(None)
         self._recorder.uninstall()
 
 

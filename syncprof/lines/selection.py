@@ -76,6 +76,10 @@ class Selection:
             self.everything = False
             self._patterns[os.path.realpath(pattern) if os.path.exists(pattern) else pattern] = pattern
 
+    @property
+    def has_patterns(self) -> bool:
+        return bool(self._patterns)
+
     def open_block(self, code: CodeType) -> None:
         self._blocks.append(code)
 

@@ -57,9 +57,16 @@ def _hotspot(view: View) -> list[str]:
         return [f"{_capital(name[0])} takes the most time ({percent(s.own_s / view.total_s)})." for s in top]
     file, line, _ = causes[0]
     waiter, is_own = _capital(view.mention(sync.file, sync.line)), view.at.get((file, line)) is statement
-    cause = "the GPU, with no other line behind it" if is_own else view.mention(file, line) if file else "work outside profiled code"
+    cause = (
+        "the GPU, with no other line behind it"
+        if is_own
+        else view.mention(file, line)
+        if file
+        else "work outside profiled code"
+    )
     if statement is max(view.ranked, key=lambda other: other.own_wall_s, default=None) and not is_own:
-        sentences = [f"{waiter} looks like the hotspot ({percent(statement.own_wall_s / view.total_s)}), but it waits for {cause}."]
+        seeming = percent(statement.own_wall_s / view.total_s)
+        sentences = [f"{waiter} looks like the hotspot ({seeming}), but it waits for {cause}."]
     else:
         sentences = [f"{waiter} spends {percent(sync.blocked_s / view.total_s)} of the time waiting for {cause}."]
     cheaper = "that work" if is_own or not file else cause
@@ -82,10 +89,13 @@ def sentences(view: View) -> list[str]:
         found += [f"The memory is held by {holders}."] if holders else []
     found.append(verdict_sentence(view))
     for straggler in profile.stragglers[:1]:
-        where = view.mention(straggler.file, straggler.line)
-        found.append(f"The other ranks wait for rank {straggler.rank}, which takes {duration(straggler.seconds)} longer at {where}.")
+        where, excess = view.mention(straggler.file, straggler.line), duration(straggler.seconds)
+        found.append(f"The other ranks wait for rank {straggler.rank}, which takes {excess} longer at {where}.")
     if split := [rank for rank in profile.ranks if rank.transfer_s is not None]:
-        waiting, last = mean(rank.peer_wait_s or 0 for rank in split), min(split, key=lambda rank: rank.peer_wait_s or 0)
+        waiting, last = (
+            mean(rank.peer_wait_s or 0 for rank in split),
+            min(split, key=lambda rank: rank.peer_wait_s or 0),
+        )
         found.append(
             f"Collectives spend {duration(last.transfer_s)} in transfer and {duration(waiting)} waiting for peers"
             + (f"; rank {last.rank} waits least, so it arrives last." if waiting > 0.05 * view.span_s else ".")
@@ -119,7 +129,9 @@ def advice(view: View) -> list[Advice]:
     found += [Advice(s.saving_s or 0, False, _sync_advice(view, s), s.file, s.line) for s in syncs if s.per_step != 0]
     best = max((sync.saving_s or 0 for sync in syncs), default=0)
     if len(syncs) > 1 and (profile.saving_all_s or 0) > 1.3 * best + WORTH_IT * view.span_s:
-        found.append(Advice(profile.saving_all_s or 0, False, "Remove all the syncs together: each one hides the next."))
+        found.append(
+            Advice(profile.saving_all_s or 0, False, "Remove all the syncs together: each one hides the next.")
+        )
     for statement in view.ranked:
         place = statement.function.file, statement.line
         is_compute = statement.amount("self_communication_s") < statement.amount("self_gpu_s") / 2

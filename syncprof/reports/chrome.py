@@ -18,7 +18,12 @@ HOST = 1000  # a process id above every device's
 SIDE_TRACKS = {"ranges": 1000, "phases": 2000}  # they cross line boundaries, so they cannot nest under lines
 STEP_TRACK = 999
 MAX_CALLS = 100_000
-_CATEGORIES = {tl.UPLOAD: "gpu_memcpy", tl.DOWNLOAD: "gpu_memcpy", tl.DEVICE_COPY: "gpu_memcpy", tl.MEMSET: "gpu_memset"}
+_CATEGORIES = {
+    tl.UPLOAD: "gpu_memcpy",
+    tl.DOWNLOAD: "gpu_memcpy",
+    tl.DEVICE_COPY: "gpu_memcpy",
+    tl.MEMSET: "gpu_memset",
+}
 _SYNC_NAMES = {
     tl.STREAM_SYNC: "Stream Sync", tl.DEVICE_SYNC: "Context Sync", tl.EVENT_SYNC: "Event Sync",
     tl.STREAM_WAIT: "Stream Wait Event",
@@ -67,7 +72,9 @@ class _Exporter:
             label = "CPU" if process == HOST else f"GPU {process}"
             self.events.append({**common, "name": "process_name", "args": {"name": label}})
             self.events.append({**common, "name": "process_labels", "args": {"labels": label}})
-            self.events.append({**common, "name": "process_sort_index", "args": {"sort_index": process % HOST + (process != HOST)}})
+            self.events.append(
+                {**common, "name": "process_sort_index", "args": {"sort_index": process % HOST + (process != HOST)}}
+            )
         self._tracks.add((process, track))
         self.events.append({**common, "name": "thread_name", "args": {"name": name}})
 
@@ -78,7 +85,9 @@ class _Exporter:
 
     def _slice(self, category: str, name: str, track: tuple[int, int], start: int, end: int, **args: Any) -> None:
         times = {"ts": self._time(start), "dur": (end - start) / 1000}
-        self.events.append({"ph": "X", "cat": category, "name": name, "pid": track[0], "tid": track[1], **times, "args": args})
+        self.events.append(
+            {"ph": "X", "cat": category, "name": name, "pid": track[0], "tid": track[1], **times, "args": args}
+        )
 
     def _arrow(self, category: str, number: int, *ends: tuple[tuple[int, int], int]) -> None:
         for phase, ((process, track), time) in zip("sf", ends):
@@ -110,7 +119,13 @@ class _Exporter:
                     owner = self._thread(thread)
                     self._track(HOST, owner + offset, f"{table} of thread {owner}")
                     times = max(start, timeline.start), min(stop, end)
-                    self._slice("user_annotation", timeline.names[name], (HOST, owner + offset), *times, **{f"{table} of": owner})
+                    self._slice(
+                        "user_annotation",
+                        timeline.names[name],
+                        (HOST, owner + offset),
+                        *times,
+                        **{f"{table} of": owner},
+                    )
         edges = timeline.step_edges.tolist()
         for number, (start, stop) in enumerate(zip(edges, edges[1:]), timeline.first_step):
             if timeline.start <= start and stop <= end:
@@ -126,7 +141,16 @@ class _Exporter:
             launchers[correlation] = track, start
             if kind in _SYNC_NAMES and device != NONE:
                 self._track(device, 10_000 + track[1], f"syncs of thread {track[1]}")
-                self._slice("cuda_sync", _SYNC_NAMES[kind], (device, 10_000 + track[1]), start, end, device=device, stream=stream, **ids)
+                self._slice(
+                    "cuda_sync",
+                    _SYNC_NAMES[kind],
+                    (device, 10_000 + track[1]),
+                    start,
+                    end,
+                    device=device,
+                    stream=stream,
+                    **ids,
+                )
         return launchers
 
     def _add_work(self, timeline: Timeline, correlations: tl.Ints, launchers: dict[int, Any], until: int) -> None:
@@ -136,7 +160,14 @@ class _Exporter:
         for (start, end, device, stream, kind, name), correlation in zip(columns, correlations[is_shown].tolist()):
             self._track(device, stream, f"stream {stream}")
             args = {"External id": correlation, "correlation": correlation, "device": device, "stream": stream}
-            self._slice(_CATEGORIES.get(kind, "kernel"), timeline.names[name] or "GPU work", (device, stream), start, end, **args)
+            self._slice(
+                _CATEGORIES.get(kind, "kernel"),
+                timeline.names[name] or "GPU work",
+                (device, stream),
+                start,
+                end,
+                **args,
+            )
             if correlation in launchers:
                 self._arrow("ac2g", correlation, launchers[correlation], ((device, stream), start))
         waits = timeline.waits.take((timeline.waits.end > timeline.waits.start) & (timeline.waits.target != NONE))

@@ -88,7 +88,11 @@ def compare(before: View, after: View) -> Comparison:
     pairs = []
     # What runs once is set-up, and no part of a step.
     chosen = [
-        [s for s in view.timed if not s.is_import and (count < 4 or s.hits > 1 or s.own_s > view.total_s / 2 or s.syncs)]
+        [
+            s
+            for s in view.timed
+            if not s.is_import and (count < 4 or s.hits > 1 or s.own_s > view.total_s / 2 or s.syncs)
+        ]
         for view, count in zip(views, steps)
     ]
     for first, second in _match(*chosen):

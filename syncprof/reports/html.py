@@ -17,7 +17,14 @@ from syncprof.reports.listing import gpu_text, notes_for
 from syncprof.reports.view import Statement, View, clean, counted, duration, percent, size
 
 _FOLDER = Path(__file__).with_name("page")
-_TOKEN_CLASSES = ((Comment, "c"), (Keyword, "k"), (String, "s"), (Number, "n"), (Name.Function, "f"), (Name.Decorator, "f"))
+_TOKEN_CLASSES = (
+    (Comment, "c"),
+    (Keyword, "k"),
+    (String, "s"),
+    (Number, "n"),
+    (Name.Function, "f"),
+    (Name.Decorator, "f"),
+)
 OPEN_FUNCTIONS = 6
 
 
@@ -41,7 +48,10 @@ class _Page:
     def _tokens(self, statement: Statement, margin: int) -> list[tuple[str, str]]:
         if statement.function.kind != "lines" or not statement.texts:
             return [("", statement.text)]
-        text = "\n".join(clean(line)[margin:][:500] if clean(line)[:margin].isspace() else clean(line)[:500] for line in statement.texts)
+        text = "\n".join(
+            clean(line)[margin:][:500] if clean(line)[:margin].isspace() else clean(line)[:500]
+            for line in statement.texts
+        )
         tokens = self._lexer.get_tokens(text)
         return [(next((name for kind, name in _TOKEN_CLASSES if token in kind), ""), value) for token, value in tokens]
 
@@ -61,7 +71,12 @@ class _Page:
         ]
         where = f"{self.view.file_name(function.file)}:{function.first_line}" if function.first_line else ""
         facts = [where, counted(function.calls, "call"), "compiled region" * (function.kind == "compiled")]
-        return {"name": clean(function.name), "facts": " · ".join(filter(None, facts)), "rows": rows, "total": totals["adjusted_s"]}
+        return {
+            "name": clean(function.name),
+            "facts": " · ".join(filter(None, facts)),
+            "rows": rows,
+            "total": totals["adjusted_s"],
+        }
 
     def _line_data(self, statement: Statement) -> dict[str, Any]:
         view = self.view
@@ -87,16 +102,21 @@ class _Page:
     def data(self) -> dict[str, Any]:
         view, excerpt = self.view, self.view.profile.excerpt
         syncs = [
-            {self.anchor(file, line): percent(share) for file, line, share in view.causes(sync)} for sync in view.profile.syncs
+            {self.anchor(file, line): percent(share) for file, line, share in view.causes(sync)}
+            for sync in view.profile.syncs
         ]
         timeline = msgspec.to_builtins(excerpt)
         if excerpt:
-            timeline["places"] = [(self.anchor(at.file, at.line), view.place(at.file, at.line)) for at in excerpt.places]
+            timeline["places"] = [
+                (self.anchor(at.file, at.line), view.place(at.file, at.line)) for at in excerpt.places
+            ]
         return {
             "lines": {self._ids[id(statement)]: self._line_data(statement) for statement in view.timed},
             "syncs": syncs,
             "timeline": timeline,
-            "steps": [(step.index, step.wall_s, step.blocked_s, step.gpu_s, step.warm_up) for step in view.profile.steps],
+            "steps": [
+                (step.index, step.wall_s, step.blocked_s, step.gpu_s, step.warm_up) for step in view.profile.steps
+            ],
         }
 
 

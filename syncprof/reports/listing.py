@@ -62,7 +62,9 @@ def notes_for(view: View, statement: Statement, details: bool) -> Iterator[str]:
     cores, cpus = statement.main_row.cores, view.profile.environment.get("cpus", "")
     is_cpu_work = statement.amount("blocked_s") < 0.2 * statement.amount("wall_s") and not statement.is_import
     if cores is not None and is_cpu_work and matters and (details or statement.own_wall_s >= 0.1 * view.total_s):
-        yield f"used {cores:.1f} {f'of {clean(cpus)} ' if cpus else ''}cores" + ": mostly asleep or in I/O" * (cores < 0.3)
+        yield f"used {cores:.1f} {f'of {clean(cpus)} ' if cpus else ''}cores" + ": mostly asleep or in I/O" * (
+            cores < 0.3
+        )
     if (across := statement.main_row.ranks) and (matters or across.most_s - across.least_s >= 0.05 * view.total_s):
         least, middle, most = map(duration, (across.least_s, across.median_s, across.most_s))
         yield f"ranks: least {least}, median {middle}, most {most} (rank {across.worst_rank})"
@@ -76,7 +78,9 @@ def _highlight(text: str) -> Text:
     return highlighted
 
 
-def _listing(view: View, function: Function, every: list[Statement], width: int, details: bool, colour: bool) -> Iterator[Text]:
+def _listing(
+    view: View, function: Function, every: list[Statement], width: int, details: bool, colour: bool
+) -> Iterator[Text]:
     timed = [statement for statement in every if statement.rows]
     total = sum(statement.amount("adjusted_s") for statement in timed) or 1e-9
     label = f"   {_KINDS[function.kind]}" if function.kind in _KINDS else ""

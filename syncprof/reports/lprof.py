@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Sequence
-from typing import Any, TextIO
+from typing import Any
 
 from syncprof.profile import Profile
 
@@ -30,7 +30,7 @@ def dump(profile: Profile, times: str, chosen: Chosen = ()) -> bytes:
     return pickle.dumps(LineStats(_timings(profile, times, chosen), UNIT), protocol=4)
 
 
-def show(profile: Profile, times: str, stream: TextIO, chosen: Chosen, **options: Any) -> None:
+def show(profile: Profile, times: str, stream: Any, chosen: Chosen, **options: Any) -> None:
     from line_profiler import show_text
 
     show_text(_timings(profile, times, chosen), UNIT, stream=stream, **options)

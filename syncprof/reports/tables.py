@@ -52,7 +52,9 @@ def syncs(view: View, chosen: list[Sync], explained: int, title: str = "Syncs") 
 
 
 def ranges(title: str, chosen: list[Range]) -> Table:
-    rows = [[f"{r.count:,}", duration(r.wall_s), duration(r.blocked_s), duration(r.gpu_s), clean(r.name)] for r in chosen]
+    rows = [
+        [f"{r.count:,}", duration(r.wall_s), duration(r.blocked_s), duration(r.gpu_s), clean(r.name)] for r in chosen
+    ]
     return _table(title, ["Count", "Host", "Waited", "GPU", " Name"], rows)
 
 
@@ -60,7 +62,13 @@ def steps(view: View, most: int) -> Table:
     every = view.profile.steps
     spread = every[most // 2 :: max((len(every) - most // 2) // (most // 2), 1)]
     rows = [
-        [str(step.index), duration(step.wall_s), duration(step.blocked_s), duration(step.gpu_s), "warm-up" * step.warm_up]
+        [
+            str(step.index),
+            duration(step.wall_s),
+            duration(step.blocked_s),
+            duration(step.gpu_s),
+            "warm-up" * step.warm_up,
+        ]
         for step in (every if len(every) <= most else every[: most // 2] + spread)
     ]
     return _table(f"Steps (by {clean(view.profile.step_source or '')})", ["Step", "Host", "Waited", "GPU", " "], rows)
@@ -85,7 +93,12 @@ def communication(view: View, most: int) -> Table:
 def memory(view: View, most: int) -> Table:
     chosen = sorted(view.timed, key=lambda statement: -statement.amount("allocated_bytes"))[:most]
     rows = [
-        [size(int(s.amount("allocated_bytes"))), size(max(row.peak_bytes or 0 for row in s.rows)), view.where(s), s.text]
+        [
+            size(int(s.amount("allocated_bytes"))),
+            size(max(row.peak_bytes or 0 for row in s.rows)),
+            view.where(s),
+            s.text,
+        ]
         for s in chosen
         if s.amount("allocated_bytes")
     ]
@@ -97,14 +110,18 @@ def stragglers(view: View, most: int) -> Table:
     for straggler in view.profile.stragglers[:most]:
         statement = view.at.get((straggler.file, straggler.line))
         text = statement.text if statement and statement.line else ""
-        rows.append([str(straggler.rank), duration(straggler.seconds), view.place(straggler.file, straggler.line), text])
+        rows.append(
+            [str(straggler.rank), duration(straggler.seconds), view.place(straggler.file, straggler.line), text]
+        )
     return _table("Stragglers", ["Rank", "Longer by", " Where", " Source"], rows)
 
 
 def ranks(view: View, most: int) -> Table:
     every = view.profile.ranks
     # The rank that waits least for its peers is the one that they wait for.
-    chosen = every if len(every) <= most else sorted(every, key=lambda rank: (rank.peer_wait_s or 0, -rank.wall_s))[:most]
+    chosen = (
+        every if len(every) <= most else sorted(every, key=lambda rank: (rank.peer_wait_s or 0, -rank.wall_s))[:most]
+    )
     rows = [
         [str(r.rank), *map(duration, (r.wall_s, r.gpu_busy_s, r.transfer_s, r.peer_wait_s)), clean(r.host or DASH)]
         for r in chosen
@@ -115,7 +132,11 @@ def ranks(view: View, most: int) -> Table:
 
 def spread(view: View, most: int) -> Table:
     rows = [
-        [*map(duration, (across.least_s, across.median_s, across.most_s)), str(across.worst_rank), view.where(statement)]
+        [
+            *map(duration, (across.least_s, across.median_s, across.most_s)),
+            str(across.worst_rank),
+            view.where(statement),
+        ]
         for statement in view.ranked[:most]
         if (across := statement.main_row.ranks)
     ]

@@ -85,7 +85,9 @@ def _lines(profile: Profile, width: int, details: bool, colour: bool) -> Iterato
     outside = profile.outside
     notes = [*answer.step_notes(view), answer.method_note(view)]
     if max(outside.gpu_s or 0, outside.blocked_s or 0) >= 0.05 * view.span_s:
-        notes.append(f"Outside profiled code: {duration(outside.gpu_s)} of GPU work, {duration(outside.blocked_s)} of waits.")
+        notes.append(
+            f"Outside profiled code: {duration(outside.gpu_s)} of GPU work, {duration(outside.blocked_s)} of waits."
+        )
     if not profile.functions:
         notes.append("No profiled line ran.")
     for note in notes:

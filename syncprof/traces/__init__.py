@@ -35,7 +35,9 @@ def read(path: str) -> RawTrace:
         if stream.head.startswith(b"SQLite format 3"):
             trace = nsight.read(stream)
         elif path.endswith((".nsys-rep", ".qdrep")) or stream.head.startswith(b"NVIDIA"):
-            raise SyncprofError(f"{path} is in Nsight's own format; run `nsys export --type sqlite` on it and import that")
+            raise SyncprofError(
+                f"{path} is in Nsight's own format; run `nsys export --type sqlite` on it and import that"
+            )
         else:
             trace = chrome.read(stream)
     if trace.rank is None and (named := re.search(r"rank[-_]?(\d{1,6})", os.path.basename(path))):

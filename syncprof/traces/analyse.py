@@ -88,7 +88,9 @@ def _add_sites(trace: RawTrace, timeline: Timeline, attributor: Attributor, thre
     operators = trace.operators.take(tl.outermost(trace.operators))
     around = np.append(operators.name, NONE)[tl.enclosing(operators, threads[rows], waits.called[rows])]
     index: dict[Site, int] = {}
-    for row, frame, name in zip(rows.tolist(), attributor.innermost_frames(threads[rows], waits.called[rows]), around.tolist()):
+    for row, frame, name in zip(
+        rows.tolist(), attributor.innermost_frames(threads[rows], waits.called[rows]), around.tolist()
+    ):
         operator = trace.names[name]
         file, line, function = frame or ("", 0, "")
         hints = f"{function};{operator}" if "torch/" in file else operator
@@ -98,7 +100,10 @@ def _add_sites(trace: RawTrace, timeline: Timeline, attributor: Attributor, thre
     timeline.sites = list(index)
     # torch.profiler ends with a sync of its own.
     if trace.is_torch and not trace.is_ours and len(waits) and waits.kind[-1] == tl.ON_DEVICE:
-        if not (trace.operators.start > waits.called[-1]).any() and not (timeline.work.launched > waits.called[-1]).any():
+        if (
+            not (trace.operators.start > waits.called[-1]).any()
+            and not (timeline.work.launched > waits.called[-1]).any()
+        ):
             waits.kind[-1] = tl.ON_PROFILER
 
 

@@ -116,7 +116,9 @@ class _Columns:
             chosen = np.flatnonzero(is_valid & np.isin(numbers[:, 0], sorts))
             begins = np.rint((start[chosen] - np.floor(middle)) * 1000).astype(np.int64)
             ends = begins + np.rint(length[chosen] * 1000).astype(np.int64)
-            return {"start": begins, "end": ends, "thread": numbers[chosen, 1], "name": numbers[chosen, 2]}, numbers[chosen].T
+            return {"start": begins, "end": ends, "thread": numbers[chosen, 1], "name": numbers[chosen, 2]}, numbers[
+                chosen
+            ].T
 
         def by_name(function: Any, names: Ints) -> Ints:
             distinct, inverse = np.unique(names, return_inverse=True)
@@ -127,7 +129,9 @@ class _Columns:
         self._add_sync_records(rows(SYNC)[1])
         columns, extra = rows(KERNEL, COPY, MEMSET)
         kind = by_name(work_kind, columns["name"])
-        kind = np.select([extra[0] == MEMSET, (extra[0] == COPY) & (kind == tl.KERNEL)], [tl.MEMSET, tl.DEVICE_COPY], kind)
+        kind = np.select(
+            [extra[0] == MEMSET, (extra[0] == COPY) & (kind == tl.KERNEL)], [tl.MEMSET, tl.DEVICE_COPY], kind
+        )
         trace.work = Work.of(**columns, kind=kind, correlation=extra[3], device=extra[4], stream=extra[5])
         columns, extra = rows(FRAME)
         trace.frames = Frames.of(**columns, origin=extra[3])
@@ -136,13 +140,19 @@ class _Columns:
         trace.stacked = Frames.of(**columns, origin=extra[3]).take(extra[3] != NONE)
         is_backward = by_name(lambda text: bool(_BACKWARD.match(text)), columns["name"])
         # Until 2022, record_function ranges were filed as operators.
-        is_range = by_name(lambda text: bool(re.match(r"ProfilerStep#|Optimizer\.|enumerate\(", text)), columns["name"]) > 0
+        is_range = (
+            by_name(lambda text: bool(re.match(r"ProfilerStep#|Optimizer\.|enumerate\(", text)), columns["name"]) > 0
+        )
         if not (extra[0] == ANNOTATION).any():
-            is_plain = (by_name(lambda text: "::" not in text, columns["name"]) > 0) & (extra[4] < 0) & (is_backward == 0)
+            is_plain = (
+                (by_name(lambda text: "::" not in text, columns["name"]) > 0) & (extra[4] < 0) & (is_backward == 0)
+            )
             is_range |= is_plain & (columns["end"] - columns["start"] > 100_000)
         is_range |= extra[0] == ANNOTATION
         trace.annotations = Ranges.of(**columns).take(is_range)
-        trace.operators = Operators.of(**columns, sequence=np.maximum(extra[4], NONE), is_backward=is_backward).take(~is_range)
+        trace.operators = Operators.of(**columns, sequence=np.maximum(extra[4], NONE), is_backward=is_backward).take(
+            ~is_range
+        )
 
     def _add_sync_records(self, records: Ints) -> None:
         calls = self.trace.calls
@@ -175,9 +185,13 @@ def read(stream: Stream) -> RawTrace:
     _read_header(trace, reader.outside.decode(errors="replace"))
     if not any(map(len, (trace.calls, trace.work, trace.operators, trace.annotations, trace.frames))):
         cause = "is truncated before its first event" if reader.is_truncated else "holds no torch.profiler events"
-        raise SyncprofError(f"{stream.path} {cause}; record it again, and check that the schedule reaches an active step")
+        raise SyncprofError(
+            f"{stream.path} {cause}; record it again, and check that the schedule reaches an active step"
+        )
     if reader.is_truncated or stream.is_cut_short:
         trace.warnings["trace-truncated"] = f"{stream.path} is truncated; these figures cover what it holds"
     if columns.skipped:
-        trace.warnings["events-skipped"] = f"{columns.skipped:,} events in {stream.path} have unusable fields and are left out"
+        trace.warnings["events-skipped"] = (
+            f"{columns.skipped:,} events in {stream.path} have unusable fields and are left out"
+        )
     return trace

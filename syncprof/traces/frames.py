@@ -28,7 +28,10 @@ _LIBRARIES = set(
     einops numpy scipy pandas sklearn PIL cv2 tqdm wandb tensorboard triton sympy ray hydra omegaconf click fire absl
     apex flash_attn xformers vllm sglang IPython ipykernel tornado zmq traitlets psutil""".split()
 )
-_RUNTIME = (set(sys.stdlib_module_names) - {"test", "code", "profile", "trace", "parser"}) | {"torch", "typing_extensions"}
+_RUNTIME = (set(sys.stdlib_module_names) - {"test", "code", "profile", "trace", "parser"}) | {
+    "torch",
+    "typing_extensions",
+}
 _FRAME = re.compile(r"(.+?)\((-?\d{1,9})\): (.+)", re.DOTALL)
 # In a trace from Windows, a path's `\t` or `\n` is read as an escape.
 _UNESCAPE = str.maketrans({"\t": "\\t", "\n": "\\n", "\r": "\\r", "\b": "\\b", "\f": "\\f"})
@@ -71,7 +74,9 @@ def sweep(ranges: Ranges, enter: Callable[[int, int], int], hits: Counter[int] |
         times: list[int] = []
         values: list[int] = []
         opened = [(2**62, 0)]
-        for row, start, end in zip([*rows.tolist(), NONE], [*ranges.start[rows].tolist(), 2**62 - 1], [*ranges.end[rows].tolist(), 0]):
+        for row, start, end in zip(
+            [*rows.tolist(), NONE], [*ranges.start[rows].tolist(), 2**62 - 1], [*ranges.end[rows].tolist(), 0]
+        ):
             while opened[-1][0] <= start:
                 times.append(opened.pop()[0])
                 values.append(opened[-1][1])
@@ -107,7 +112,9 @@ class Attributor:
         for stack, count in result.hits.items():
             if leaf := stacks.leaves[stack]:
                 known = result.calls[leaf.scope]
-                result.calls[leaf.scope] = (min(known, count) if known else count) if leaf.scope.kind == "lines" else known + count
+                result.calls[leaf.scope] = (
+                    (min(known, count) if known else count) if leaf.scope.kind == "lines" else known + count
+                )
         return result
 
     def _by_labels(self) -> Attribution | None:
@@ -122,7 +129,9 @@ class Attributor:
     def _by_call_stacks(self) -> Attribution | None:
         stacked = self._trace.stacked
         paths = {
-            origin: [frame for text in re.split(r";|\n", self._texts[origin]) if (frame := parse_frame(text.strip()))][::-1]
+            origin: [frame for text in re.split(r";|\n", self._texts[origin]) if (frame := parse_frame(text.strip()))][
+                ::-1
+            ]
             for origin in np.unique(stacked.origin).tolist()
         }
         reach = self._reach({frame[0] for path in paths.values() for frame in path})
@@ -153,12 +162,18 @@ class Attributor:
         scopes = {name: Scope(f[0], f[2], f[1], "lines" if has_lines else "function") for name, f in chosen.items()}
         if has_lines:
             return self._by_call_sites(frames, scopes)
-        return self._nest("Python functions", frames, lambda n: Location(scopes[n], scopes[n].first_line) if n in scopes else None)
+        return self._nest(
+            "Python functions", frames, lambda n: Location(scopes[n], scopes[n].first_line) if n in scopes else None
+        )
 
     def _by_call_sites(self, frames: Frames, scopes: dict[int, Scope]) -> Attribution:
         """A call says which line of its caller it came from. Between calls, only the function is known."""
         result, stacks = Attribution("lines (CallFrom), else Python functions"), self._stacks
-        sites = {n: re.fullmatch(r"(.+?)[:(](\d{1,9})\)?", self._texts[n]) for n in np.unique(frames.origin).tolist() if n != NONE}
+        sites = {
+            n: re.fullmatch(r"(.+?)[:(](\d{1,9})\)?", self._texts[n])
+            for n in np.unique(frames.origin).tolist()
+            if n != NONE
+        }
 
         @functools.cache
         def inside(outer: int, name: int, origin: int) -> tuple[int, int]:
@@ -167,7 +182,9 @@ class Attributor:
             if caller and site and caller.line == caller.scope.first_line:
                 if site[1].endswith(caller.scope.file) or caller.scope.file.endswith(site[1]):
                     outer = moved = stacks.child(stacks.parents[outer], Location(caller.scope, int(site[2])))
-            return stacks.child(outer, Location(scopes[name], scopes[name].first_line)) if name in scopes else outer, moved
+            return stacks.child(
+                outer, Location(scopes[name], scopes[name].first_line)
+            ) if name in scopes else outer, moved
 
         names, origins = frames.name.tolist(), frames.origin.tolist()
 
@@ -185,7 +202,7 @@ class Attributor:
         trace = self._trace
         operators = trace.operators.take(tl.outermost(trace.operators))
         annotations = set(trace.annotations.name.tolist())
-        both = Ranges.concatenate([trace.annotations, operators])  # type: ignore[list-item]
+        both = Ranges.concatenate([trace.annotations, operators])
         if not len(both) and len(trace.calls):  # the runtime calls are all there is
             both = Ranges.concatenate([trace.calls])  # type: ignore[list-item]
             both.end = np.maximum(both.end, both.start + 1)
@@ -194,7 +211,9 @@ class Attributor:
             text = range_name(self._texts[name]).removeprefix("autograd::engine::evaluate_function: ")
             return None if text == "ProfilerStep" else _named(text, "annotation" if name in annotations else "operator")
 
-        parts = ["annotations" if trace.is_torch else "NVTX ranges"] * bool(annotations) + ["operators"] * bool(len(operators))
+        parts = ["annotations" if trace.is_torch else "NVTX ranges"] * bool(annotations) + ["operators"] * bool(
+            len(operators)
+        )
         return self._nest(" and ".join(parts) or "runtime calls", both, location_of)
 
     def innermost_frames(self, threads: Ints, times: Ints) -> list[tuple[str, int, str] | None]:

@@ -20,8 +20,14 @@ MAX_EVENT_BYTES = 32 << 20  # also for what stands before the events
 _OPENING = re.compile(rb'"traceEvents"\s*:\s*\[')
 _SEPARATOR = re.compile(rb"\}\s*,\s*(?=\{\s*\"(?:ph|name|cat|pid|tid|ts|dur|args|id)\")")
 _CONTROLS = bytes.maketrans(bytes(range(32)), b" " * 32)
-_FIELDS = {"sequence": "Sequence number", "call_stack": "Call stack", "call_from": "CallFrom",
-           "awaited": "wait_on_cuda_event_record_corr_id", "ranges_of": "ranges of", "phases_of": "phases of"}  # fmt: skip
+_FIELDS = {
+    "sequence": "Sequence number",
+    "call_stack": "Call stack",
+    "call_from": "CallFrom",
+    "awaited": "wait_on_cuda_event_record_corr_id",
+    "ranges_of": "ranges of",
+    "phases_of": "phases of",
+}
 
 
 class Arguments(msgspec.Struct, gc=False, rename=_FIELDS):
@@ -89,7 +95,9 @@ class EventReader:
         if re.search(rb'"format"\s*:\s*"syncprof"', text[:4096]):
             raise SyncprofError(f"{self._path} is a syncprof profile, not a trace; use `syncprof report`")
         cause = "it has no traceEvents" if text.startswith(b"{") else "it is neither JSON nor SQLite"
-        raise SyncprofError(f"{self._path} is not a trace: {cause}; export one from torch.profiler or with `nsys export`")
+        raise SyncprofError(
+            f"{self._path} is not a trace: {cause}; export one from torch.profiler or with `nsys export`"
+        )
 
     def _attempt(self, array: bytes) -> tuple[list[Event | None], bytes | None] | None:
         """The events, and what follows them if the array ends before the text does."""
@@ -104,7 +112,9 @@ class EventReader:
                     end = text.rindex(b"]", 0, int(trailing[1]) - 1) + 1
                     return _decode(text[:end]), text[end:]
             except RecursionError:
-                raise SyncprofError(f"{self._path} nests deeper than the limit of 500 levels, which no trace does") from None
+                raise SyncprofError(
+                    f"{self._path} nests deeper than the limit of 500 levels, which no trace does"
+                ) from None
             except (msgspec.DecodeError, UnicodeDecodeError, ValueError) as error:
                 self._problem = re.sub(r" \(byte \d+\)| - at .*", "", str(error))
         return None

@@ -10,6 +10,7 @@ from array import array
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -33,10 +34,10 @@ class _Export:
         connection.text_factory = lambda text: text.decode(errors="replace")
         connection.execute("PRAGMA writable_schema=ON")  # lets a cut-off file be read as far as it goes
         self._tables = {row[0] for row in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
-        self._strings = dict(self._rows("StringIds", "id", "value"))
+        self._strings: dict[int, str] = dict(self._rows("StringIds", "id", "value"))
         self._processes: dict[int, int] = {}
 
-    def _rows(self, table: str, *columns: str, numbers: bool = False) -> Iterator[tuple[int, ...]]:
+    def _rows(self, table: str, *columns: str, numbers: bool = False) -> Iterator[Any]:
         if table not in self._tables:
             return
         try:
@@ -46,7 +47,9 @@ class _Export:
             yield from self._connection.execute(f"SELECT {', '.join(wanted)} FROM {table}")
         except sqlite3.DatabaseError:
             path = self._trace.path
-            self._trace.warnings["trace-truncated"] = f"{path} is truncated or damaged; these figures cover what it holds"
+            self._trace.warnings["trace-truncated"] = (
+                f"{path} is truncated or damaged; these figures cover what it holds"
+            )
 
     def _numbers(self, table: str, *columns: str) -> Ints:
         flat = array("q", chain.from_iterable(self._rows(table, "start", "end", *columns, numbers=True)))
@@ -85,16 +88,27 @@ class _Export:
             return f"Memcpy {_COPIES.get(key >> 1, 'other')} ({memory})"
 
         parts = []
-        for table, extras in (("KERNEL", ["demangledName"]), ("MEMCPY", ["copyKind", "srcKind", "dstKind"]), ("MEMSET", []), ("GRAPH_TRACE", [])):
+        for table, extras in (
+            ("KERNEL", ["demangledName"]),
+            ("MEMCPY", ["copyKind", "srcKind", "dstKind"]),
+            ("MEMSET", []),
+            ("GRAPH_TRACE", []),
+        ):
             start, end, device, stream, correlation, process, *rest = self._numbers(
                 _KIND + table, "deviceId", "streamId", "correlationId", "globalPid", *extras
             )
             if table == "MEMCPY":
                 name = self._names((rest[0] & 0xFF) << 1 | (rest[1] == _PAGEABLE) | (rest[2] == _PAGEABLE), copy_name)
             else:
-                name = self._names(rest[0]) if rest else np.full(len(start), self._trace.names.add("Memset" if table == "MEMSET" else "CUDA graph"))
+                name = (
+                    self._names(rest[0])
+                    if rest
+                    else np.full(len(start), self._trace.names.add("Memset" if table == "MEMSET" else "CUDA graph"))
+                )
             process = self._process(process)
-            work = Work.of(start=start, end=end, device=device & 0xFFFF, stream=process << 20 | stream & 0xFFFFF, name=name)
+            work = Work.of(
+                start=start, end=end, device=device & 0xFFFF, stream=process << 20 | stream & 0xFFFFF, name=name
+            )
             work.correlation = process << 32 | correlation
             parts.append(work)
         work = self._trace.work = Work.concatenate(parts)
@@ -102,7 +116,9 @@ class _Export:
 
     def read_ranges(self) -> None:
         ranges, operators, names = array("q"), array("q"), self._trace.names
-        for start, end, kind, text, text_id, thread in self._rows("NVTX_EVENTS", "start", "end", "eventType", "text", "textId", "globalTid"):
+        for start, end, kind, text, text_id, thread in self._rows(
+            "NVTX_EVENTS", "start", "end", "eventType", "text", "textId", "globalTid"
+        ):
             if kind not in (_PUSH_POP, _START_END) or not all(type(value) is int for value in (start, end, thread)):
                 continue
             if not -_LONGEST_NS < start <= end < _LONGEST_NS:
@@ -113,7 +129,9 @@ class _Export:
             if rest and not label.startswith(("Optimizer.", "enumerate(", "ProfilerStep")):
                 sequence = re.search(r", seq = (\d{1,15})", whole)
                 is_backward = label.startswith("autograd::engine") or "Backward" in label
-                operators.extend((start, end, thread, names.add(label), int(sequence[1]) if sequence else NONE, is_backward))
+                operators.extend(
+                    (start, end, thread, names.add(label), int(sequence[1]) if sequence else NONE, is_backward)
+                )
             else:
                 ranges.extend((start, end, thread, names.add(label)))
         self._trace.annotations, self._trace.operators = Ranges.from_rows(ranges), Operators.from_rows(operators)
@@ -123,7 +141,9 @@ class _Export:
 
 def _read_file(path: str, trace: RawTrace) -> None:
     try:
-        with contextlib.closing(sqlite3.connect(f"{Path(path).absolute().as_uri()}?mode=ro&immutable=1", uri=True)) as connection:
+        with contextlib.closing(
+            sqlite3.connect(f"{Path(path).absolute().as_uri()}?mode=ro&immutable=1", uri=True)
+        ) as connection:
             export = _Export(connection, trace)
             export.read_calls()
             export.read_work()

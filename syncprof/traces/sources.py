@@ -32,7 +32,7 @@ class SourceFinder:
         parts = PureWindowsPath(file).parts[::-1]
 
         def likeness(candidate: Path) -> tuple[int, int]:
-            return len(os.path.commonprefix([parts, candidate.parts[::-1]])), -len(candidate.parts)  # type: ignore[arg-type]
+            return len(os.path.commonprefix([parts, candidate.parts[::-1]])), -len(candidate.parts)
 
         return max(self._by_name.get(parts[0], ()), key=likeness, default=Path(file))
 

@@ -62,7 +62,7 @@ class Stream:
         if self.is_gzip and self.position > EXPANSION_FROM and self._file.seekable():
             if self.position > MAX_EXPANSION * self._file.tell():
                 raise SyncprofError(
-                    f"{self.path} expands more than {MAX_EXPANSION} times, which no trace does; unzip it first if it is one"
+                    f"{self.path} expands more than {MAX_EXPANSION} times; unzip it first if it really is a trace"
                 )
         return b"".join(parts)
 

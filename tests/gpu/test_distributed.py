@@ -30,14 +30,18 @@ def test_a_planted_delay_is_the_first_straggler(tmp_path, wrapper, delay):
     run = torchrun(tmp_path, "-m", "syncprof", "run", example, wrapper, delay, CUDA_VISIBLE_DEVICES="")
     assert run.done.stderr.count("recorded;") == 1
     ranks = [syncprof.load(tmp_path / f"straggler.syncprof.rank{rank}.json") for rank in (0, 1)]
-    assert [(profile.rank, profile.world_size, profile.host) for profile in ranks] == [(n, 2, socket.gethostname()) for n in (0, 1)]
+    assert [(profile.rank, profile.world_size, profile.host) for profile in ranks] == [
+        (n, 2, socket.gethostname()) for n in (0, 1)
+    ]
     planted = next(n for n, text in enumerate(example.read_text().splitlines(), 1) if "time.sleep" in text)
     found = [(straggler.rank, straggler.line) for straggler in merged(tmp_path).stragglers]
     assert found == ([] if delay == "0" else [(1, planted)])
 
 
 def test_chosen_ranks_and_a_terminated_rank(tmp_path):
-    program = write(tmp_path, """
+    program = write(
+        tmp_path,
+        """
     import os, time, torch, torch.distributed as dist, syncprof
 
     @syncprof(ranks=[1])
@@ -49,14 +53,17 @@ def test_chosen_ranks_and_a_terminated_rank(tmp_path):
 
     dist.init_process_group("gloo")
     work()
-    """)
+    """,
+    )
     torchrun(tmp_path, program, status=1, CUDA_VISIBLE_DEVICES="")
     assert [path.name for path in tmp_path.glob("*.json")] == ["program.syncprof.rank1.json"]
     assert syncprof.load(tmp_path / "program.syncprof.rank1.json").functions[0].lines[-1].line == 8
 
 
 def test_ddp_over_nccl_is_as_accurate(tmp_path):
-    program = write(tmp_path, """
+    program = write(
+        tmp_path,
+        """
     import os, torch, torch.distributed as dist
 
     rank = int(os.environ["LOCAL_RANK"])
@@ -78,7 +85,8 @@ def test_ddp_over_nccl_is_as_accurate(tmp_path):
         step()
     dist.destroy_process_group()
     print(rank, os.getpid())
-    """)
+    """,
+    )
     settings = {"SIMGPU_DEVICES": "2", "SIMGPU_KEEP_BYTES": "4096", "SIMGPU_TRUTH": str(tmp_path / "truth.%p")}
     run = torchrun(tmp_path, "-m", "syncprof", "run", "-o", "p.json", program, prefix=launcher(True), **settings)
     for rank, pid in map(str.split, run.done.stdout.splitlines()[-2:]):

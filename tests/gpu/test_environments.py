@@ -27,7 +27,8 @@ with profiler(schedule=torch.profiler.schedule(wait=0, warmup=1, active=2, repea
 
 @pytest.mark.parametrize("when", THEIRS)
 def test_the_programs_own_profiler_keeps_its_data(tmp_path, when):
-    program = gpu_program("""
+    program = (
+        gpu_program("""
     import functools, syncprof
     profiler = torch.profiler.profile
     syncprof = syncprof(output="p.json")
@@ -35,7 +36,10 @@ def test_the_programs_own_profiler_keeps_its_data(tmp_path, when):
     def step():
         torch.cuda._sleep(20 * MS)  # work
         x.sum().item()
-    """) + ("syncprof(step)\n" if when == "during" else "") + THEIRS[when]
+    """)
+        + ("syncprof(step)\n" if when == "during" else "")
+        + THEIRS[when]
+    )
     program += "\nprint(sum('spin' in event.name for event in theirs.events()))"
     run = python(tmp_path, write(tmp_path, program), prefix=launcher())
     assert run.done.stdout.split() == ["2"]
@@ -104,7 +108,9 @@ def test_a_torch_schedule_is_accepted(tmp_path):
 
 
 def test_early_steps_that_look_fast_are_explained(tmp_path):
-    run = run_on_gpu(tmp_path, gpu_program("""
+    run = run_on_gpu(
+        tmp_path,
+        gpu_program("""
     @profile
     def step():
         torch.cuda._sleep(20 * MS)
@@ -113,7 +119,8 @@ def test_early_steps_that_look_fast_are_explained(tmp_path):
 
     for _ in range(25):
         step()
-    """))
+    """),
+    )
     assert "look fast and later ones slow" in " ".join(run.done.stderr.split())
 
 
@@ -189,7 +196,9 @@ def test_an_exported_trace_opens_in_other_tools(tmp_path, mode):
     assert {"ac2g", "wait"} == {event["cat"] for event in events if event["ph"] == "f"}
     cli(tmp_path, "import", "logs", "-o", "again.json")
     again = json.loads((tmp_path / "again.json").read_text())
-    assert line_of(again, "loss.backward")["adjusted_s"] == pytest.approx(run.line("loss.backward")["adjusted_s"], rel=0.05)
+    assert line_of(again, "loss.backward")["adjusted_s"] == pytest.approx(
+        run.line("loss.backward")["adjusted_s"], rel=0.05
+    )
 
 
 def test_from_torch_profiler(tmp_path):

@@ -19,20 +19,37 @@ def test_transformers(tmp_path):
     profile = json.loads((tmp_path / "transformers.json").read_text())
     assert {function["name"] for function in profile["functions"]} >= {"Trainer.training_step", "GPT2MLP.forward"}
     assert profile["step_count"] == 5
-    assert any(sync["site"]["file"].endswith("transformers/trainer.py") and sync["per_step"] for sync in profile["syncs"])
+    assert any(
+        sync["site"]["file"].endswith("transformers/trainer.py") and sync["per_step"] for sync in profile["syncs"]
+    )
 
 
 def test_wandb_offline(tmp_path):
     folders = {f"WANDB_{name}": str(tmp_path) for name in ("DIR", "CACHE_DIR", "DATA_DIR", "CONFIG_DIR")}
-    python(tmp_path, EXAMPLES / "wandb_logging.py", prefix=launcher(), WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", **folders)
+    python(
+        tmp_path,
+        EXAMPLES / "wandb_logging.py",
+        prefix=launcher(),
+        WANDB_MODE="offline",
+        WANDB_ERROR_REPORTING="false",
+        **folders,
+    )
     log = next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
-    assert all(key in log for key in (b"syncprof/verdict", b"syncprof/lines", b"syncprof/report", b"trace.pt.trace.json"))
+    assert all(
+        key in log for key in (b"syncprof/verdict", b"syncprof/lines", b"syncprof/report", b"trace.pt.trace.json")
+    )
     staged = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
-    assert any(b'"traceEvents"' in content for content in staged) and any(b'id="verdict"' in content for content in staged)
+    assert any(b'"traceEvents"' in content for content in staged) and any(
+        b'id="verdict"' in content for content in staged
+    )
 
 
 def test_ipython(tmp_path):
-    run = python(tmp_path, write(tmp_path, r"""
+    run = python(
+        tmp_path,
+        write(
+            tmp_path,
+            r"""
     from IPython.core.interactiveshell import InteractiveShell
     from IPython.utils.capture import capture_output
 
@@ -48,6 +65,10 @@ def test_ipython(tmp_path):
     assert [function.name for function in result.functions] == ["step"] and "kept" in shell.user_ns and not failed.success
     reports = [output.data for output in captured.outputs if "text/html" in output.data]
     assert len(reports) == 2 and all("torch.cuda._sleep(n)" in data["text/plain"] and "<iframe" in data["text/html"] for data in reports)
-    """), prefix=launcher(), IPYTHONDIR=str(tmp_path))
+    """,
+        ),
+        prefix=launcher(),
+        IPYTHONDIR=str(tmp_path),
+    )
     assert run.line("_sleep(n)")["adjusted_s"] > 5 * run.line("x.sum()")["adjusted_s"]
     assert run.line("# cell")["hits"] == 1

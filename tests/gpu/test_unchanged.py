@@ -7,7 +7,9 @@ from support import launcher, python, write
 
 @pytest.mark.parametrize("recorder", ["c", "python"])
 def test_compile_adds_no_break_and_no_recompile(tmp_path, recorder):
-    program = write(tmp_path, """
+    program = write(
+        tmp_path,
+        """
     import sys, torch, syncprof
     from torch._dynamo.testing import CompileCounter
 
@@ -42,18 +44,25 @@ def test_compile_adds_no_break_and_no_recompile(tmp_path, recorder):
     for _ in range(5):
         step(torch.ones(4, device="cuda"))
     print(counter.frame_count, len(torch._dynamo.utils.counters["graph_break"]))
-    """)
+    """,
+    )
     bare = python(tmp_path, program, "off", prefix=launcher(), SYNCPROF="0")
     for mode in ("auto", "events"):
         run = python(tmp_path, program, mode, prefix=launcher(), SYNCPROF_RECORDER=recorder)
         assert run.done.stdout == bare.done.stdout
-        regions = {f["name"]: (f["calls"], len(f["lines"])) for f in run.profile["functions"] if f["kind"] == "compiled"}
+        regions = {
+            f["name"]: (f["calls"], len(f["lines"])) for f in run.profile["functions"] if f["kind"] == "compiled"
+        }
         assert regions == {"below": (5, 1), "above": (5, 1)}
         assert "compiled region" in run.done.stderr
 
 
 def test_modules_torchscript_hooks_and_cloudpickle(tmp_path):
-    run = python(tmp_path, write(tmp_path, """
+    run = python(
+        tmp_path,
+        write(
+            tmp_path,
+            """
     import copy, pickle, cloudpickle, torch
     from syncprof import syncprof
 
@@ -82,19 +91,29 @@ def test_modules_torchscript_hooks_and_cloudpickle(tmp_path):
     assert not evaluate(x).requires_grad and scripted(torch.ones(1)).item() == 2
     assert pickle.loads(cloudpickle.dumps(hook))(2) == 4
     torch.jit.script(copy.deepcopy(model))
-    """), prefix=launcher())
+    """,
+        ),
+        prefix=launcher(),
+    )
     assert [run.line(f"# {name}")["hits"] for name in ("block", "evaluate", "hook")] == [2, 1, 1]
     assert all(function["file"].endswith("program.py") for function in run.profile["functions"])
 
 
 def test_torch_without_a_gpu_is_a_plain_line_profile(tmp_path):
-    run = python(tmp_path, write(tmp_path, """
+    run = python(
+        tmp_path,
+        write(
+            tmp_path,
+            """
     import torch, syncprof
 
     with syncprof(ops=True, output=["p.json", "p.html"]):
         torch.ones(200, 200) @ torch.ones(200, 200)  # product
     print(torch.cuda.is_initialized())
-    """), CUDA_VISIBLE_DEVICES="")
+    """,
+        ),
+        CUDA_VISIBLE_DEVICES="",
+    )
     assert (run.done.stdout, run.profile["verdict"], run.line("# product")["gpu_s"]) == ("False\n", "cpu-only", None)
     assert "aten::matmul" in {operator["name"] for operator in run.line("# product")["operators"]}
     assert "Waited" not in run.done.stderr

@@ -18,7 +18,13 @@ HOSTILE = "</script><img src=x onerror=\"document.title='broken'\">"
 def browser():
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
-    for flag in ("headless=new", "no-sandbox", "disable-dev-shm-usage", "window-size=1300,1000", "disable-background-networking"):
+    for flag in (
+        "headless=new",
+        "no-sandbox",
+        "disable-dev-shm-usage",
+        "window-size=1300,1000",
+        "disable-background-networking",
+    ):
         options.add_argument(f"--{flag}")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     with webdriver.Chrome(options, Service(shutil.which("chromedriver"))) as driver:

@@ -21,7 +21,9 @@ def test_the_c_recorder_was_built():
 
 
 def test_time_includes_callees_and_self_time_does_not(tmp_path, recorder):
-    result = run(tmp_path, """
+    result = run(
+        tmp_path,
+        """
     import time
 
     def inner():
@@ -32,7 +34,8 @@ def test_time_includes_callees_and_self_time_does_not(tmp_path, recorder):
             inner()  # call
 
     outer()
-    """)
+    """,
+    )
     assert result.profile["environment"]["recorder"] == recorder
     assert [function["name"] for function in result.profile["functions"]] == ["<module>", "inner", "outer"]
     assert (result.line("for _")["hits"], result.line("# call")["hits"]) == (4, 3)
@@ -92,26 +95,39 @@ def work():
 
 
 def test_hits_equal_line_profilers(tmp_path, recorder):
-    theirs = LIBRARY_WORK + """
+    theirs = (
+        LIBRARY_WORK
+        + """
 import json, line_profiler
 profiler = line_profiler.LineProfiler(*targets)
 profiler.runcall(work)
 print(json.dumps(sorted([line, hits] for rows in profiler.get_stats().timings.values() for line, hits, _ in rows)))
 """
-    ours = LIBRARY_WORK + """
+    )
+    ours = (
+        LIBRARY_WORK
+        + """
 import json, syncprof
 for target in targets:
     syncprof(target, quiet=True, output="p.json")
 work()
 """
+    )
     expected = json.loads(python(tmp_path, write(tmp_path, theirs)).done.stdout)
     functions = python(tmp_path, write(tmp_path, ours)).profile["functions"]
     assert len(expected) > 250
-    assert sorted([row["line"], row["hits"]] for function in functions for row in function["lines"] if row["hits"]) == expected
+    assert (
+        sorted([row["line"], row["hits"]] for function in functions for row in function["lines"] if row["hits"])
+        == expected
+    )
 
 
 def test_decorated_code_behaves_as_before(tmp_path, recorder):
-    result = python(tmp_path, write(tmp_path, """
+    result = python(
+        tmp_path,
+        write(
+            tmp_path,
+            """
     import asyncio, contextlib, functools, inspect, pickle, time
     from syncprof import syncprof
 
@@ -178,17 +194,24 @@ def test_decorated_code_behaves_as_before(tmp_path, recorder):
         return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)  # recursive
 
     assert fibonacci(15) == 610
-    """))
+    """,
+        ),
+    )
     for resumed in ("# resumed", "# awaited"):
         assert 0.05 <= result.line(resumed)["wall_s"] < 0.3
     assert [result.line(f"# {name}")["hits"] for name in ("property", "cached", "manager", "hidden")] == [1] * 4
     assert result.line("# recursive")["hits"] == 1973
     assert result.line("# recursive")["wall_s"] <= result.profile["wall_s"]
-    assert {f["name"]: f["calls"] for f in result.profile["functions"]}.items() >= {"generator": 1, "Thing.size": 1}.items()
+    assert {f["name"]: f["calls"] for f in result.profile["functions"]}.items() >= {
+        "generator": 1,
+        "Thing.size": 1,
+    }.items()
 
 
 def test_overlapping_threads_lose_no_hits(tmp_path, recorder):
-    result = run(tmp_path, """
+    result = run(
+        tmp_path,
+        """
     import sys, threading
     sys.setswitchinterval(1e-4)
 
@@ -199,12 +222,17 @@ def test_overlapping_threads_lose_no_hits(tmp_path, recorder):
 
     threads = [threading.Thread(target=work) for _ in range(4)]
     [thread.start() for thread in threads]
-    """)
+    """,
+    )
     assert result.line("# body")["hits"] == 80000
 
 
 def test_a_block_records_its_own_lines_and_decorated_functions(tmp_path, recorder):
-    result = python(tmp_path, write(tmp_path, """
+    result = python(
+        tmp_path,
+        write(
+            tmp_path,
+            """
     import sys, time
     import syncprof
 
@@ -225,13 +253,19 @@ def test_a_block_records_its_own_lines_and_decorated_functions(tmp_path, recorde
         print(*[(function.name, [row.line for row in function.lines]) for function in session.profile.functions])
 
     main()
-    """))
+    """,
+        ),
+    )
     assert result.done.stdout.strip() == "('chosen', [6]) ('main', [14, 15, 16])"
     assert result.done.stderr.count("CPU only") == 2
 
 
 def test_a_window_of_calls_detaches_and_saves(tmp_path, recorder):
-    result = python(tmp_path, write(tmp_path, """
+    result = python(
+        tmp_path,
+        write(
+            tmp_path,
+            """
     import os, sys, syncprof
 
     @syncprof(skip=3, steps=4, output="p.json")
@@ -243,13 +277,17 @@ def test_a_window_of_calls_detaches_and_saves(tmp_path, recorder):
         step(seen)
     tools = [sys.monitoring.get_tool(n) for n in range(6)] if hasattr(sys, "monitoring") else []
     print(seen.index(True), sys.gettrace(), "syncprof" in tools)
-    """))
+    """,
+        ),
+    )
     assert result.done.stdout.split() == ["7", "None", "False"]
     assert (result.line("# body")["hits"], result.profile["step_count"]) == (4, 4)
 
 
 def test_set_up_helpers_do_not_use_up_the_window(tmp_path, recorder):
-    result = run(tmp_path, """
+    result = run(
+        tmp_path,
+        """
     import syncprof, time
 
     def build():
@@ -260,7 +298,12 @@ def test_set_up_helpers_do_not_use_up_the_window(tmp_path, recorder):
     for _ in range(20):
         time.sleep(0.001)  # body
         syncprof.step()
-    """, "--skip", "2", "--steps", "5")
+    """,
+        "--skip",
+        "2",
+        "--steps",
+        "5",
+    )
     assert (result.line("# body")["hits"], result.profile["step_source"]) == (5, "explicit")
     assert [function["name"] for function in result.profile["functions"]] == ["<module>"]
 
@@ -272,7 +315,9 @@ def test_cores_tell_work_from_sleep(tmp_path, recorder):
 
 
 def test_other_tools_work_beside_it_or_it_says_so(tmp_path, recorder):
-    program = write(tmp_path, """
+    program = write(
+        tmp_path,
+        """
     import syncprof
 
     @syncprof(output="p.json")
@@ -280,7 +325,8 @@ def test_other_tools_work_beside_it_or_it_says_so(tmp_path, recorder):
         return sum(range(10))  # body
 
     work()
-    """)
+    """,
+    )
     result = python(tmp_path, "-m", "cProfile", "-o", "stats", program)
     assert result.line("# body")["hits"] == 1
     result = python(tmp_path, "-m", "coverage", "run", program)
@@ -289,6 +335,10 @@ def test_other_tools_work_beside_it_or_it_says_so(tmp_path, recorder):
         assert result.line("# body")["hits"] == 1
     else:
         assert "tracer-conflict" in result.codes
-    debugged = write(tmp_path, program.read_text() + "import pdb, io\npdb.Pdb(stdin=io.StringIO('c'), stdout=io.StringIO(), nosigint=True).set_trace()\nwork()\n")
+    debugged = write(
+        tmp_path,
+        program.read_text()
+        + "import pdb, io\npdb.Pdb(stdin=io.StringIO('c'), stdout=io.StringIO(), nosigint=True).set_trace()\nwork()\n",
+    )
     result = python(tmp_path, debugged)
     assert result.line("# body")["hits"] == 2 or "tracer-conflict" in result.codes

@@ -11,7 +11,11 @@ from syncprof.traces import import_traces
 
 FOLDER = Path(os.environ.get("SYNCPROF_TRACES") or "unset")
 pytestmark = pytest.mark.skipif(FOLDER.name == "unset", reason="SYNCPROF_TRACES does not name a folder of real traces")
-EXPECTED = [] if FOLDER.name == "unset" else list(csv.DictReader((FOLDER / "expected.tsv").read_text().splitlines(), delimiter="\t"))
+EXPECTED = (
+    []
+    if FOLDER.name == "unset"
+    else list(csv.DictReader((FOLDER / "expected.tsv").read_text().splitlines(), delimiter="\t"))
+)
 
 
 def imported(pattern):
@@ -22,7 +26,11 @@ def imported(pattern):
 def test_expected_figures(row):
     profile, busy = imported(row["file"]), float(row["gpu_busy_ms"])
     assert profile.gpu_busy_s * 1e3 == pytest.approx(busy, abs=0.002 * busy + 0.01)
-    assert float(row["blocked_ms_least"]) * 0.9 - 0.5 <= profile.blocked_s * 1e3 <= float(row["blocked_ms_most"]) * 1.1 + 0.5
+    assert (
+        float(row["blocked_ms_least"]) * 0.9 - 0.5
+        <= profile.blocked_s * 1e3
+        <= float(row["blocked_ms_most"]) * 1.1 + 0.5
+    )
     assert "attributed to" in " ".join(plain(profile).split())
 
 

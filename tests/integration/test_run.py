@@ -31,7 +31,10 @@ def test_import_is_light(tmp_path):
 
 def test_the_program_starts_before_numpy_is_imported(tmp_path):
     """It may set OMP_NUM_THREADS first."""
-    assert run(tmp_path, "import sys; print('numpy' in sys.modules, 'torch' in sys.modules)").done.stdout.split() == ["False"] * 2
+    assert (
+        run(tmp_path, "import sys; print('numpy' in sys.modules, 'torch' in sys.modules)").done.stdout.split()
+        == ["False"] * 2
+    )
 
 
 def test_switched_off(tmp_path):
@@ -54,7 +57,9 @@ def test_selection(tmp_path, flags, expected):
     assert names(run(tmp_path, TWO_FUNCTIONS, *flags)) == expected
 
 
-@pytest.mark.parametrize("header", ["", "from line_profiler import profile", "from syncprof import syncprof as profile"])
+@pytest.mark.parametrize(
+    "header", ["", "from line_profiler import profile", "from syncprof import syncprof as profile"]
+)
 def test_a_decoration_narrows_the_report(tmp_path, header):
     source = f"{header}\ndef early(): pass\nearly()\n@profile\ndef chosen(): early()\nchosen()\n"
     assert names(run(tmp_path, source)) == ["chosen"]
@@ -66,28 +71,38 @@ def test_a_decoration_narrows_the_report(tmp_path, header):
      "os.kill(os.getpid(), 2); time.sleep(9)"],
 )  # fmt: skip
 def test_it_runs_and_ends_as_python_would(tmp_path, ending):
-    write(tmp_path, f"""
+    write(
+        tmp_path,
+        f"""
     import atexit, os, pickle, sys, time
     class Mine: pass
     atexit.register(lambda: print(len(pickle.dumps(Mine())) > 0))
     print(sys.argv, __name__, __file__, sys.path[0], __spec__, flush=True)
     os.chdir("/")
     {ending}
-    """)
+    """,
+    )
     arguments = "program.py", "-o", "--gpu", "x"
-    bare, profiled = python(tmp_path, *arguments, status=None), cli(tmp_path, "run", "-o", "p.json", *arguments, status=None)
+    bare, profiled = (
+        python(tmp_path, *arguments, status=None),
+        cli(tmp_path, "run", "-o", "p.json", *arguments, status=None),
+    )
     assert (profiled.done.stdout, profiled.done.returncode) == (bare.done.stdout, bare.done.returncode)
     assert profiled.done.stderr.startswith(bare.done.stderr)
     assert profiled.line("chdir")["hits"] == 1
 
 
 def test_a_programs_own_signal_handlers_are_kept(tmp_path):
-    result = run(tmp_path, """
+    result = run(
+        tmp_path,
+        """
     import os, signal, sys
     previous = signal.getsignal(signal.SIGTERM)
     signal.signal(signal.SIGTERM, lambda *arguments: (callable(previous) and previous(*arguments), sys.exit(7)))
     os.kill(os.getpid(), signal.SIGTERM)
-    """, status=7)
+    """,
+        status=7,
+    )
     assert result.done.returncode != -signal.SIGTERM and result.line("os.kill")["hits"] == 1
 
 
@@ -98,7 +113,11 @@ def test_modules_and_default_output(tmp_path):
 
 
 def test_children_report_nothing(tmp_path):
-    result = python(tmp_path, write(tmp_path, """
+    result = python(
+        tmp_path,
+        write(
+            tmp_path,
+            """
     import multiprocessing, os, subprocess, sys, syncprof
 
     @syncprof(output="p.json")
@@ -116,12 +135,20 @@ def test_children_report_nothing(tmp_path):
                 sys.exit(work())
             os.wait()
             print(os.path.exists("p.json"))
-    """))
-    assert (result.done.stdout, result.done.stderr.count("CPU only"), result.line("# body")["hits"]) == ("False\n", 1, 1)
+    """,
+        ),
+    )
+    assert (result.done.stdout, result.done.stderr.count("CPU only"), result.line("# body")["hits"]) == (
+        "False\n",
+        1,
+        1,
+    )
 
 
 def test_its_own_failure_is_one_warning(tmp_path):
-    result = run(tmp_path, """
+    result = run(
+        tmp_path,
+        """
     from syncprof.lines.selection import Selection
     Selection._matches = None
 
@@ -129,7 +156,10 @@ def test_its_own_failure_is_one_warning(tmp_path):
         return "went on"
 
     print(later(), later())
-    """, EXPECTS_FAILURE="1", SYNCPROF_DEBUG="")
+    """,
+        EXPECTS_FAILURE="1",
+        SYNCPROF_DEBUG="",
+    )
     assert result.done.stdout == "went on went on\n"
     assert result.done.stderr.count("internal-error") == 1 and "Traceback" not in result.done.stderr
 
@@ -160,7 +190,9 @@ def test_bad_usage(tmp_path, arguments, cause):
 
 def test_kernprofs_command_line(tmp_path):
     write(tmp_path, "print('set up')", "setup.py")
-    write(tmp_path, """
+    write(
+        tmp_path,
+        """
     @profile
     def used():
         return 1
@@ -175,18 +207,28 @@ def test_kernprofs_command_line(tmp_path):
         outside = 2
 
     used(), section()
-    """)
+    """,
+    )
     viewed = cli(tmp_path, "-lv", "-u", "1e-3", "--summarize", "-s", "setup.py", "program.py").done.stdout
     assert all(part in viewed for part in ("set up", "Timer unit: 0.001 s", "Function: unused", "seconds - "))
     assert "Function: unused" not in cli(tmp_path, "-l", "-v", "-z", "-r", "program.py").done.stdout
     assert "Function: used" in python(tmp_path, "-m", "line_profiler", "program.py.lprof").done.stdout
     assert cli(tmp_path, "-l", "-q", "-o", "out.prof", "program.py").done.stdout == ""
     timings = pickle.loads((tmp_path / "out.prof").read_bytes()).timings
-    assert {name: [row[0] for row in rows] for (*_, name), rows in timings.items()} == {"used": [3], "unused": [], "section": [10, 11]}
+    assert {name: [row[0] for row in rows] for (*_, name), rows in timings.items()} == {
+        "used": [3],
+        "unused": [],
+        "section": [10, 11],
+    }
 
 
 def test_kernprofs_imports_interval_and_code(tmp_path):
-    write(tmp_path, "import os, time\nfrom textwrap import dedent\ndedent('a')\nfor _ in range(15):\n    time.sleep(0.1)\nprint(os.path.exists('i.lprof'))\n")
-    output = cli(tmp_path, "-l", "-v", "-z", "-i", "-o", "i.lprof", "-p", "program.py", "--prof-imports", "program.py").done.stdout
+    write(
+        tmp_path,
+        "import os, time\nfrom textwrap import dedent\ndedent('a')\nfor _ in range(15):\n    time.sleep(0.1)\nprint(os.path.exists('i.lprof'))\n",
+    )
+    output = cli(
+        tmp_path, "-l", "-v", "-z", "-i", "-o", "i.lprof", "-p", "program.py", "--prof-imports", "program.py"
+    ).done.stdout
     assert output.startswith("True") and "Function: dedent" in output
     assert cli(tmp_path, "-l", "-qq", "-c", "print(1)").done.stdout == ""

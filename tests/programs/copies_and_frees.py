@@ -1,4 +1,5 @@
 """Waits that torch does not announce: a pageable non-blocking copy, and a free."""
+
 import torch
 
 pageable = torch.ones(1 << 20)

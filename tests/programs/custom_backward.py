@@ -1,4 +1,5 @@
 """Profiled code that runs on autograd's thread, and waits there."""
+
 import torch
 from torch.utils.checkpoint import checkpoint
 

@@ -1,4 +1,5 @@
 """A real model that never syncs, so that its launches stall inside unprofiled callees."""
+
 import torch
 
 layer = torch.nn.TransformerEncoderLayer(1024, 8, batch_first=True)

@@ -1,4 +1,5 @@
 """Work launched in generators, in lambdas, under recursion and just before an exception."""
+
 import torch
 
 x = torch.ones(16, device="cuda")

@@ -1,4 +1,5 @@
 """Transformers' GPT-2, whose forward pass makes syncs of its own."""
+
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 

@@ -1,4 +1,5 @@
 """A graph captured and replayed while profiled, an event sync, and a wait beside a busy unrelated stream."""
+
 import torch
 
 x = torch.ones(16, device="cuda")

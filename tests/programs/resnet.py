@@ -1,4 +1,5 @@
 """torchvision's ResNet-18, trained with a blocking upload and a logged loss."""
+
 import torch
 import torchvision
 

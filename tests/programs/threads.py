@@ -1,4 +1,5 @@
 """Threads with streams of their own, and a wait in one thread for another's work."""
+
 import threading
 
 import torch

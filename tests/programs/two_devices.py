@@ -1,4 +1,5 @@
 """Each wait goes to its own device's work, and through a copy to the other's."""
+
 import torch
 
 a, b = torch.ones(1024, device="cuda:0"), torch.ones(1024, device="cuda:1")

@@ -121,7 +121,9 @@ def test_time_is_conserved_and_nothing_is_negative(tmp_path, seed):
     assert sum(line.adjusted_s for line in lines) == pytest.approx(sum(line.wall_s for line in lines))
     figures = "wall_s", "blocked_s", "caused_s", "adjusted_s", "self_adjusted_s", "gpu_s", "idle_s"
     assert all(getattr(line, figure) >= 0 for line in lines for figure in figures)
-    assert all(0 <= sync.saving_s <= profile.saving_all_s + 1e-9 <= profile.wall_s for sync in profile.syncs if sync.saving_s)
+    assert all(
+        0 <= sync.saving_s <= profile.saving_all_s + 1e-9 <= profile.wall_s for sync in profile.syncs if sync.saving_s
+    )
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -129,7 +131,9 @@ def test_shares_add_up_even_on_nonsense(seed):
     generator = np.random.default_rng(seed)
     start = np.sort(generator.integers(0, 1000, 30))
     after = np.where(generator.random(30) < 0.7, np.arange(30) - 1, generator.integers(-1, 30, 30))
-    work = Work.of(start=start, end=start + generator.integers(0, 90, 30), device=0, stream=np.arange(30) // 10, after=after)
+    work = Work.of(
+        start=start, end=start + generator.integers(0, 90, 30), device=0, stream=np.arange(30) // 10, after=after
+    )
     begins = generator.integers(0, 1000, 8)
     waits = Waits.of(start=begins, end=begins + generator.integers(0, 400, 8), target=generator.integers(-1, 30, 8))
     shares = share_waits(work, waits)

@@ -40,10 +40,11 @@ def test_pauses_stay_under_five_percent(records_a_second):
         records = int((now - opened) / 1e9 * records_a_second)
         if windows.urge(now, records) >= 1:
             if windows.is_open:
-                windows.close(now, records)
-                paused.append(records * 12_000)
+                has_gap = windows.close(now, records)
+                windows.learn(records)
+                paused.append(15_000_000 + records * (5000 if has_gap else 15_000))
                 now += paused[-1]
-                if not windows.goes_on(now, paused[-1]):
+                if has_gap:
                     continue
             windows.open(opened := now)
     assert 0.01 < sum(paused) / now < 0.05 and len(paused) > 100

@@ -72,7 +72,9 @@ def test_a_fuzzed_profile_is_refused_or_reported(seed):
     except syncprof.SyncprofError as error:
         assert "p.json" in str(error)
     else:
-        assert all(render(each, f"a.{kind}", True) for kind in ("txt", "md", "html") for each in (profile, merge([profile])))
+        assert all(
+            render(each, f"a.{kind}", True) for kind in ("txt", "md", "html") for each in (profile, merge([profile]))
+        )
 
 
 def test_users_text_stays_text():
@@ -88,7 +90,10 @@ def test_users_text_stays_text():
 def test_lprof_holds_either_time():
     profile = profile_of(STEP)
     profile.functions[0].lines[0].wall_s = 0.01
-    first_times = [next(iter(pickle.loads(render(profile, "a.lprof", lprof_times=times)).timings.values()))[0] for times in ("adjusted", "measured")]
+    first_times = [
+        next(iter(pickle.loads(render(profile, "a.lprof", lprof_times=times)).timings.values()))[0]
+        for times in ("adjusted", "measured")
+    ]
     assert first_times == [(2, 10, 800_000_000), (2, 10, 10_000_000)]
 
 
@@ -102,14 +107,19 @@ def command(folder, capsys, name, *profiles_and_flags):
 
 
 def test_diff_compares_per_step_and_follows_lines(tmp_path, capsys):
-    after = profile_of([("log()", 0.001), ("y = model(x, fast=False)", 2.4), ("loss.item()", 0.2), ("accuracy.item()", 0.2)], steps=20)
+    after = profile_of(
+        [("log()", 0.001), ("y = model(x, fast=False)", 2.4), ("loss.item()", 0.2), ("accuracy.item()", 0.2)], steps=20
+    )
     status, output = command(tmp_path, capsys, "diff", profile_of(STEP), after, "--fail-over", "10%")
     assert status == 1 and "40% slower" in output and "80ms 120ms train.py:3 (was 2)" in output
     assert command(tmp_path, capsys, "diff", profile_of(STEP), after, "--fail-over", "50")[0] == 0
 
 
 def test_diff_says_when_a_wait_only_moved(tmp_path, capsys):
-    before, after = profile_of(STEP, waits=[(3, 0.7, 2)]), profile_of([("y = model(x)", 0.9), STEP[2]], waits=[(3, 0.7, 2)])
+    before, after = (
+        profile_of(STEP, waits=[(3, 0.7, 2)]),
+        profile_of([("y = model(x)", 0.9), STEP[2]], waits=[(3, 0.7, 2)]),
+    )
     assert "The wait only moved: from train.py:3 to train.py:3" in command(tmp_path, capsys, "diff", before, after)[1]
 
 
@@ -124,7 +134,11 @@ def test_check(tmp_path, capsys):
 
 def ranks(delays, world_size=None):
     for rank, delay in enumerate(delays):
-        rows = [("load()", 0.2 + delay), ("loss.backward()", 0.5 + max(delays) - delay), ("work.wait()", max(delays) - delay)]
+        rows = [
+            ("load()", 0.2 + delay),
+            ("loss.backward()", 0.5 + max(delays) - delay),
+            ("work.wait()", max(delays) - delay),
+        ]
         profile = profile_of(rows, rank=rank, world_size=world_size or len(delays), file=f"/node{rank}/train.py")
         profile.functions[0].lines[1].collective_wait_s = max(delays) - delay
         yield profile
@@ -143,11 +157,17 @@ def test_the_straggler_is_never_a_line_that_waits(delays):
 def test_missing_and_different_ranks_are_reported():
     other = profile_of([("something_else()", 9.0)], rank=2, world_size=5)
     merged = merge([*ranks([0, 0.01], world_size=5), other])
-    assert {notice.code: notice.message.split(":")[0] for notice in merged.warnings} == {"ranks-differ": "rank 2", "ranks-missing": "ranks 3, 4"}
+    assert {notice.code: notice.message.split(":")[0] for notice in merged.warnings} == {
+        "ranks-differ": "rank 2",
+        "ranks-missing": "ranks 3, 4",
+    }
     assert not merged.stragglers and len(merged.functions) == 2
 
 
-@pytest.mark.parametrize("names", [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")])
+@pytest.mark.parametrize(
+    "names",
+    [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")],
+)
 def test_rank_from_a_launchers_variables(monkeypatch, names):
     for name, value in zip(names, "38"):
         monkeypatch.setenv(name, value)

@@ -76,13 +76,21 @@ def test_python_frames_prefer_the_users_and_source_is_found(tmp_path):
     (tmp_path / "job/model.py").write_text("def forward():\n    a @ b\n\ndef log():\n    mean()\n")
     profile = load(tmp_path, trace.text(), source_folders=[str(tmp_path)])
     assert (profile.attribution, by_line(profile, "caused_s")) == ("Python functions", {1: 9920, 4: 9})
-    assert profile.syncs[0].site.file.endswith("mean.py") and profile.functions[0].source == "def forward():\n    a @ b\n"
+    assert (
+        profile.syncs[0].site.file.endswith("mean.py") and profile.functions[0].source == "def forward():\n    a @ b\n"
+    )
 
 
 def test_exact_lines_from_call_stacks(tmp_path):
     trace = hotspot()
     trace.events = [event for event in trace.events if event["cat"] != "user_annotation"]
-    trace.add("Operator", "aten::mm", 5, 20, **{"Call stack": "torch/nn/functional.py(1): linear;a.py(12): step;a.py(30): <module>"})
+    trace.add(
+        "Operator",
+        "aten::mm",
+        5,
+        20,
+        **{"Call stack": "torch/nn/functional.py(1): linear;a.py(12): step;a.py(30): <module>"},
+    )
     trace.add("Operator", "aten::item", 90, 10_040, **{"Call stack": "a.py(13): step;a.py(30): <module>"})
     assert by_line(trace.profile(tmp_path), "caused_s") == {12: 9920, 13: 9, 30: 9929}
 
@@ -196,6 +204,10 @@ def test_fuzzed_fields(tmp_path, seed):
     trace.sync(5, 10_040, 10_060, stream=9)
     for _ in range(generator.randrange(1, 8)):
         event = generator.choice(trace.events)
-        holder = event["args"] if isinstance(event["args"], dict) and event["args"] and generator.random() < 0.4 else event
-        holder[generator.choice(list(holder))] = generator.choice([None, -1, 0, 2**40, 2**70, 1e300, -5.5, "", "x", [], {}, True])
+        holder = (
+            event["args"] if isinstance(event["args"], dict) and event["args"] and generator.random() < 0.4 else event
+        )
+        holder[generator.choice(list(holder))] = generator.choice(
+            [None, -1, 0, 2**40, 2**70, 1e300, -5.5, "", "x", [], {}, True]
+        )
     assert survives(tmp_path, trace.text())

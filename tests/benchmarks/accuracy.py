@@ -1,0 +1,24 @@
+"""Every mode beside kernprof, scored against the simulator's log: python tests/benchmarks/accuracy.py"""
+
+import tempfile
+from pathlib import Path
+
+import common  # noqa: F401  (puts the tests' helpers on the path)
+
+from support import CASES, PROGRAMS, run_with_truth
+
+print(
+    "| Program | kernprof | `kernels` | GPU time | `events` | GPU time | `sync`: GPU time |\n|---|--:|--:|--:|--:|--:|--:|"
+)
+for program in [*sorted(CASES.glob("*.py")), *sorted(PROGRAMS.glob("*.py"))]:
+    scores = {}
+    for mode in ("auto", "events", "sync"):
+        with tempfile.TemporaryDirectory() as folder:
+            devices = "2" if "two" in program.stem else "1"
+            scores[mode] = run_with_truth(Path(folder), program, "--gpu", mode, SIMGPU_DEVICES=devices).score
+    cells = [
+        scores["auto"]["kernprof"],
+        *(scores[mode][name] for mode in ("auto", "events") for name in ("adjusted", "gpu")),
+        scores["sync"]["gpu"],
+    ]
+    print(f"| `{program.stem}` | " + " | ".join(f"{cell:.1%}" for cell in cells) + " |", flush=True)

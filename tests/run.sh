@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Installs all that the tests need into .venv, and runs them. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+if ! command -v chromedriver >/dev/null || ! command -v chromium >/dev/null || ! command -v g++ >/dev/null; then
+  as_root=$([ "$(id -u)" = 0 ] || echo sudo)
+  $as_root apt-get update -qq
+  $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y g++ chromium chromium-driver fonts-dejavu-core >/dev/null
+fi
+[ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
+.venv/bin/pip install -qq -r tests/requirements.txt -e '.[ipython,lightning,transformers,wandb,ray]'
+.venv/bin/pip install -qq --no-deps HolisticTraceAnalysis
+
+exec .venv/bin/python -m pytest "$@"
