@@ -78,6 +78,8 @@ def choose(functions: Iterable[tuple[CodeType, str]], options: Options) -> None:
         process.claim(code.co_filename)
     _configure(options)
     if (running := engine.current()) and is_new:
+        if running.selection.everything and _main and _is_run_here():
+            running.guarded(_main.forget_start_up)()
         for code, name in functions:
             running.selection.choose(code, name)
         running.guarded(running.reselect)()

@@ -270,6 +270,8 @@ class Engine:
             self.recorder.pause()
             try:
                 self.hook.check()
+                if self.recording and not (self.recorder.active or self.has_failed):
+                    self.fail(MemoryError("the line recorder ran out of memory"))
                 self._take_calls()
                 self._folder.fold(now, is_last=change is not None)
                 if change:

@@ -53,7 +53,7 @@ def came_from_signal_handler(error: BaseException) -> bool:
 
 def _identity() -> str:
     """Ranks that a launcher starts from the program itself are peers, not children."""
-    return f"{os.environ.get('RANK', '0')}.{os.environ.get('LOCAL_RANK', '0')}"
+    return f"{os.environ.get('RANK', '').strip()}.{os.environ.get('LOCAL_RANK', '').strip()}"
 
 
 def claim(file: str | None) -> None:
@@ -67,11 +67,6 @@ def claim(file: str | None) -> None:
 
 def _token(file: str) -> str:
     return f"{zlib.crc32(os.path.realpath(file).encode(errors='replace')):x}"
-
-
-def unclaim() -> None:
-    if os.environ.get(PARENT_VARIABLE, "").startswith(f"{os.getpid()} "):
-        del os.environ[PARENT_VARIABLE]
 
 
 def is_child(file: str) -> bool:

@@ -72,6 +72,13 @@ class Session:
             self._discard()
         self.options = options
 
+    def forget_start_up(self) -> None:
+        """The first decoration makes the time so far nobody's. Once CUDA runs, its pending work still matters."""
+        if self.engine.gpu.has_cuda:
+            self.totals.host.span -= self.totals.span_before_cuda
+        else:
+            self.engine.cut(self._discard)
+
     def warn(self, code: str, message: str, is_printed: bool = True) -> None:
         if code not in self._warnings:
             self._warnings[code] = message

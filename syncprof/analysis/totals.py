@@ -95,7 +95,7 @@ class Totals:
         self.tables = new_tables()
         self.mode_spans: Counter[str] = Counter()
         self.recorded_stacks: set[int] = set()
-        self.unrecorded_span = 0.0
+        self.unrecorded_span = self.span_before_cuda = 0.0
         self.launches = self.lost_launches = 0
         self.collectives: list[int] = []
         self.active, self._since_work = StepFigures(), StepFigures()
@@ -116,6 +116,7 @@ class Totals:
             self.unrecorded_span += host.span
             return
         if gpu == "unused":
+            self.span_before_cuda += host.span
             self.recorded_stacks.update(host.wall)
             for stack, wall in host.wall.items():
                 self.tables["idle"][stack,] += wall

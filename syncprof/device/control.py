@@ -51,6 +51,9 @@ class Control:
         self._start_extras(options)
         gpu = "off" if options.nvtx and options.gpu == "auto" else options.gpu
         uses_gpu = self.has_cuda and gpu != "off"
+        if uses_gpu and self._host.is_capturing():
+            self._host.warn("gpu-failed", "recording began inside a graph capture, so the GPU is not measured")
+            return
         if uses_gpu or options.ops:
             # Now, on this thread: the helper thread could deadlock on an import that the program has under way.
             for module in ("syncprof.analysis.figures", "numpy.ma"):

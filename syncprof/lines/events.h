@@ -52,7 +52,7 @@ static inline int64_t read_clock(clockid_t clock) {
 #define now_ns() read_clock(CLOCK_MONOTONIC)
 #endif
 
-/* Running out of memory must not become the program's exception: stop, and let the tick say so. */
+/* Running out of memory must not become the program's exception: stop. The next cut says so. */
 static int give_up(Recorder *self) {
     self->active = 0;
     return 0;
@@ -164,15 +164,10 @@ static int classify(Recorder *self, PyObject *code, Code *found) {
     return 0;
 }
 
-static inline const Code *known_code(Recorder *self, PyObject *code) {
-    int32_t index = table_slot(&self->code_index, (uintptr_t)code, 0)->index;
-    return index ? &self->codes.items[index - 1] : NULL;
-}
-
 static inline int look_up(Recorder *self, PyObject *code, Code *found) {
-    const Code *known = known_code(self, code);
-    if (!known) return classify(self, code, found);
-    *found = *known;
+    int32_t index = table_slot(&self->code_index, (uintptr_t)code, 0)->index;
+    if (!index) return classify(self, code, found);
+    *found = self->codes.items[index - 1];
     return 0;
 }
 

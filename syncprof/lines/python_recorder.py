@@ -90,7 +90,7 @@ class Recorder:
             self._run_line(sys._getframe(1), line)
 
     def on_return(self, code: CodeType, offset: int, value: object) -> None:
-        if self.active and id(code) in self._codes:
+        if self.active:
             self._leave(sys._getframe(1))
 
     # The trace function, before Python 3.12.

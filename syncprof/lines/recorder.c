@@ -40,10 +40,10 @@ static PyObject *on_line(Recorder *self, PyObject *const *arguments, Py_ssize_t 
 }
 
 static PyObject *on_return(Recorder *self, PyObject *const *arguments, Py_ssize_t count) {
-    const Code *known = self->active ? known_code(self, arguments[0]) : NULL;
-    if (!known || known->kind == IGNORED) Py_RETURN_NONE;
-    Code code = *known;
-    return leave(self, &code) < 0 ? NULL : Py_NewRef(Py_None);
+    Code code;
+    if (!self->active) Py_RETURN_NONE;
+    if (look_up(self, arguments[0], &code) < 0 || (code.kind != IGNORED && leave(self, &code) < 0)) return NULL;
+    Py_RETURN_NONE;
 }
 
 #else

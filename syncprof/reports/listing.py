@@ -12,6 +12,7 @@ from syncprof.profile import Function
 from syncprof.reports.view import Statement, View, clean, counted, duration, percent, size
 
 MOST_FUNCTIONS = 10
+EXPLAINED_SYNCS = 2  # in the table above the listing
 LONG_FUNCTION = 40  # statements; in a longer one the cold stretches are left out
 _KINDS = {"compiled": "compiled region, timed as a whole", "function": "whole function"}
 
@@ -53,6 +54,8 @@ def notes_for(view: View, statement: Statement, details: bool) -> Iterator[str]:
             yield f"{name}, {view.waited_for(sync)}"
             if site := view.library_site(sync):
                 yield site
+            if sync.fix and not (details or sync.allowed or sync in view.profile.syncs[:EXPLAINED_SYNCS]):
+                yield f"fix: {clean(sync.fix)}"
     if statement.kernels and (details or statement.amount("self_gpu_s") >= 0.1 * view.total_s):
         shown = [row for row in statement.kernels[:3] if row[2] >= 0.05 * statement.amount("gpu_s")]
         yield "kernels: " + ", ".join(f"{clean(name)[:48]} {duration(seconds)}" for name, _, seconds in shown)

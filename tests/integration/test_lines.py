@@ -284,6 +284,23 @@ def test_a_window_of_calls_detaches_and_saves(tmp_path, recorder):
     assert (result.line("# body")["hits"], result.profile["step_count"]) == (4, 4)
 
 
+def test_a_window_that_opens_inside_a_call(tmp_path, recorder):
+    source = """
+    import time, syncprof
+
+    @syncprof(skip=2, steps=4, output="p.json")
+    def step():
+        syncprof.step()
+        return 1  # quick
+
+    for _ in range(9):
+        step()
+        time.sleep(0.05)
+    """
+    result = python(tmp_path, write(tmp_path, source))
+    assert result.line("# quick")["hits"] == 4 and result.line("# quick")["wall_s"] < 0.04
+
+
 def test_set_up_helpers_do_not_use_up_the_window(tmp_path, recorder):
     result = run(
         tmp_path,
