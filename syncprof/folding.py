@@ -39,6 +39,8 @@ class Folder:
         for job in (self._put_off, None if is_put_off else finish):
             if job:
                 self._attempt(partial(engine.in_background, job))
+        if mode and mode.boundary_ns >= 0:  # reading finds stalls of our own events, which are the lines' time
+            self._fold_host_time(self.since, coverage)
         self._put_off = finish if is_put_off else None
         for session in engine.recording if is_last else ():
             session.totals.settle()

@@ -257,7 +257,7 @@ class Profile(Struct, kw_only=True):
 
 class _Header(Struct):
     format: object = None
-    version: object = None
+    version: int = 0
 
 
 def parse(content: bytes, name: str) -> Profile:
@@ -270,17 +270,17 @@ def parse(content: bytes, name: str) -> Profile:
     if content.startswith((b"\x1f\x8b", b"SQLite")) or re.search(rb'"(traceEvents|ph)"\s*:', content[:65536]):
         foreign += "; if it is a trace, use `syncprof import`"
     try:
-        header = msgspec.json.decode(content, type=_Header)
+        header = msgspec.json.decode(content, type=_Header, strict=False)
         if header.format != "syncprof":
             raise SyncprofError(foreign)
-        if type(header.version) is not int or header.version < 1:
+        if header.version < 1:
             raise SyncprofError(f"{name} is damaged: it has no valid version")
         if header.version > VERSION:
             raise SyncprofError(
                 f"{name} has format version {header.version}, newer than this syncprof reads ({VERSION}); "
                 "upgrade syncprof"
             )
-        return msgspec.json.decode(content, type=Profile)
+        return msgspec.json.decode(content, type=Profile, strict=False)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
         is_ours = re.search(rb'"format"\s*:\s*"syncprof"', content)
         raise SyncprofError(f"{name} is damaged: {error}" if is_ours else foreign) from None

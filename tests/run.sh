@@ -12,4 +12,6 @@ fi
 .venv/bin/pip install -qq -r tests/requirements.txt -e '.[ipython,lightning,transformers,wandb,ray]'
 .venv/bin/pip install -qq --no-deps HolisticTraceAnalysis
 
-exec .venv/bin/python -m pytest "$@"
+# Each process has a simulated device of its own, but they would share a real one.
+workers=$(command -v nvidia-smi >/dev/null && echo 0 || echo 2)
+exec .venv/bin/python -m pytest -n "$workers" --dist worksteal "$@"

@@ -25,8 +25,8 @@ from syncprof.timeline import NONE, Timeline, Waits, Work
 LATE_NS = 8000  # a marker reached this long after it was recorded had work in front of it
 EMPTY_NS = 2600  # between two queued events with nothing in between
 WAKE_NS = 12_000
-LAUNCH_NS = 10_000  # host time for one launch, to estimate how many a line made
-DEEP_QUEUE = 600  # estimated commands; NVIDIA blocks at about 1,022
+LINE_NS, LAUNCH_NS = 12_000, 8500  # the least host time of a line and of a launch, to estimate how many it made
+DEEP_QUEUE = 850  # estimated commands; NVIDIA blocks at about 1,022
 STALL_NS = 25_000
 FEW_COMMANDS = 6
 
@@ -53,7 +53,7 @@ class Lane:
     awaits: list[Marker] = field(default_factory=list)  # told to wait for these since its last marker
     last: Marker | None = None
     brackets: list[Bracket] = field(default_factory=list)
-    queue: deque[tuple[int, float]] = field(default_factory=deque)  # (reached, commands)
+    queue: deque[tuple[int, float, int]] = field(default_factory=deque)  # (reached, commands, start)
     queued: float = 0
 
 
@@ -150,17 +150,19 @@ class Brackets:
         length = marker.before - marker.since
         is_known = key in self._quickest  # a first run may be slow for loading modules
         quickest = self._quickest[key] = min(self._quickest.get(key, length), length)
-        commands = 1 + has_work * max(1, is_known * quickest / LAUNCH_NS)
+        commands = 1 + has_work * max(1, is_known * (quickest - LINE_NS) / LAUNCH_NS)
         if has_work and marker.work:
             marker.work.commands = commands
-        if lane.queued + commands * (lane.queued > 0) >= DEEP_QUEUE and not (previous and previous.sync):
+        lane.queue.append((marker.reached, commands, marker.work.start if has_work and marker.work else marker.reached))
+        lane.queued += commands
+        reached, oldest, start = lane.queue[0]
+        retired = oldest * max(marker.before - start, 0) / max(reached - start, 1)
+        if lane.queued - retired >= DEEP_QUEUE and not (previous and previous.sync):
             if has_work and length - quickest > STALL_NS + 0.3 * quickest:
                 self._add_stall(marker, marker.since + int(1.1 * quickest), marker.before, marker.stack)
             if marker.after - marker.before > STALL_NS:
                 if self._add_stall(marker, marker.before, marker.after, self._stack_of(marker.blamed)):
                     self.stalled_nodes[marker.blamed] += marker.after - marker.before
-        lane.queue.append((marker.reached, commands))
-        lane.queued += commands
 
     def _add_stall(self, marker: Marker, start: int, end: int, stack: int) -> bool:
         """A stall ends when a command retires. While one long kernel runs, a slow line is only noise."""
@@ -170,6 +172,10 @@ class Brackets:
             return False
         has_retired = running > 0 and brackets[running - 1].end > max(start, end - 4 * STALL_NS)
         if not has_retired and brackets[running].commands <= FEW_COMMANDS:
+            return False
+        # Nor does a stall begin while short kernels retire faster than the host can launch.
+        first = brackets[bisect_left(brackets, start, key=lambda bracket: bracket.end)]
+        if first.end - first.start < STALL_NS and end - start < 20 * STALL_NS:
             return False
         self._wait(marker, start, end, tl.ON_QUEUE, brackets[running], stack=stack)
         return True

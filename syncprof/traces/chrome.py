@@ -43,6 +43,20 @@ def _number(value: Any) -> int:
     return int(text, 16) if text.startswith("0x") else int(float(text))
 
 
+def _mend_numbers(event: Event | None) -> bool:
+    """A tool that rewrote the file may have turned ids into 7.0 or "7"."""
+    if event is None or event.ph == "E" or not isinstance(event.args, Arguments):
+        return False
+    try:
+        for name in ("correlation", "sequence", "awaited", "wait_on_stream"):
+            value = getattr(event.args, name)
+            setattr(event.args, name, NONE if value is None else _number(value))
+    except (ValueError, OverflowError):
+        return False
+    event.ph = "X"  # it has been paired already, if it needed that
+    return True
+
+
 class _Columns:
     def __init__(self, trace: RawTrace) -> None:
         self.trace = trace
@@ -62,7 +76,7 @@ class _Columns:
             return opened.pop()
         return None
 
-    def add(self, events: list[Event | None]) -> None:
+    def add(self, events: list[Event | None], is_retry: bool = False) -> None:
         add_name, threads, categories = self.trace.names.add, self.threads, _CATEGORIES
         for event in events:
             try:
@@ -96,7 +110,10 @@ class _Columns:
                 self.times.extend((float((float(start) if type(start) is str else start) - self._origin), length))
                 self.numbers.extend(row)
             except (TypeError, ValueError, OverflowError):
-                self.skipped += 1
+                if is_retry or not _mend_numbers(event):
+                    self.skipped += 1
+                else:
+                    self.add([event], is_retry=True)
 
     def _new_thread(self, process: Any, track: Any) -> int:
         same = (n for (p, t), n in self.threads.items() if (str(p), str(t)) == (str(process), str(track)))

@@ -37,6 +37,8 @@ QUIRKS = {
     "one line": json.dumps(json.loads(TEXT), separators=(",", ":"), sort_keys=True),
     "old categories": edited(lambda e: e.update(cat=OLD.get(e["cat"], e["cat"]))),
     "string ids": edited(lambda e: e.update(tid="stream 7" if e["cat"] == "kernel" else str(e["tid"]))),
+    "ids as text": edited(lambda e: e["args"].update({name: str(value) for name, value in e["args"].items()})),
+    "ids with a point": edited(lambda e: e["args"].update({name: float(value) for name, value in e["args"].items()})),
     "negative thread": edited(lambda e: e.update(tid=-e["tid"])),
     "external id": edited(lambda e: e["args"].update({"external id": 1, "External id": 2})),
     "epoch": edited(lambda e: e.update(ts=e["ts"] + 1_700_000_000_000_000.25)),
