@@ -48,7 +48,9 @@ def _tables(view: View, details: bool) -> Iterator[tables.Table]:
     yield tables.ranks(view, 2048 if details else 8)
     yield tables.top_lines(view, 30 if details else 5)
     yield tables.spread(view, most)
-    yield tables.syncs(view, profile.syncs[: None if details else 12], len(profile.syncs) if details else EXPLAINED_SYNCS)
+    yield tables.syncs(
+        view, profile.syncs[: None if details else 12], len(profile.syncs) if details else EXPLAINED_SYNCS
+    )
     outside = [s for s in profile.outside_syncs if details or s.per_step or s.blocked_s >= 0.05 * view.span_s]
     yield tables.syncs(view, outside[:most], most if details else 1, "Syncs outside profiled code")
     if details or profile.verdict in ("input-bound", "host-bound", "sync-bound"):
