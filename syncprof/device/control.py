@@ -94,8 +94,12 @@ class Control:
         if options.memory and self.has_cuda and self.memory is None:
             from syncprof.device.memory import MemoryTracker
 
-            self.memory = MemoryTracker(self._host)
-            self.memory.start()
+            try:
+                memory = MemoryTracker(self._host)
+                memory.start()
+                self.memory = memory
+            except Unavailable as error:
+                self._host.warn("memory-unavailable", f"{error}, so --memory is off")
         if options.nvtx and self._nvtx is None:
             from syncprof.device.nvtx import LineRanges
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from syncprof import timeline as tl
 from syncprof.analysis.brackets import Brackets, Lane, Marker
-from syncprof.device import torch_private
+from syncprof.device import gpu_trace, torch_private
 from syncprof.device.base import Host, Reading
 from syncprof.device.sites import Sites
 from syncprof.device.torch_private import Unavailable
@@ -95,7 +95,6 @@ class EventsMode:
             if get_ident() not in recording:
                 guarded(*arguments)
 
-        torch_private.hide_from_dynamo(unless_ours.__code__)
         return unless_ours
 
     def _may_copy(self, node: int) -> bool:
@@ -103,7 +102,7 @@ class EventsMode:
 
     def start(self) -> None:
         try:
-            torch_private.add_trace_callbacks(self._callbacks)
+            gpu_trace.add_callbacks(self._callbacks)
         except Unavailable as error:
             self._callbacks = {}
             self._host.warn("syncs-unseen", f"{error}, so waits stay on the lines where they happen")
@@ -258,7 +257,7 @@ class EventsMode:
         self._mark_here("end")
         self._anchor()
         if self._callbacks:
-            torch_private.remove_trace_callbacks(self._callbacks)
+            gpu_trace.remove_callbacks(self._callbacks)
         for device in {lane.device for lane in self._lanes.values()}:
             self._cuda.synchronize(device)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from syncprof import timeline as tl
 from syncprof.analysis.join import join
-from syncprof.device import kineto, torch_private
+from syncprof.device import gpu_trace, kineto, torch_private
 from syncprof.device.base import Host, Reading
 from syncprof.device.sites import Sites
 from syncprof.device.torch_private import Unavailable
@@ -68,7 +68,7 @@ class KernelsMode:
             self._allocations_before = self._allocations = self._count_allocations()
         try:
             if self._callbacks:
-                torch_private.add_trace_callbacks(self._callbacks)
+                gpu_trace.add_callbacks(self._callbacks)
         except Unavailable:
             self._callbacks = {}  # syncs are still found, but not their sites inside libraries
         self._windows.open(time.monotonic_ns())
@@ -125,7 +125,7 @@ class KernelsMode:
                 self._drain()
             return now, None
         if self._callbacks:
-            torch_private.remove_trace_callbacks(self._callbacks)
+            gpu_trace.remove_callbacks(self._callbacks)
         try:
             self._drain()
         except RuntimeError as error:  # a device-side assert, say: what finished before it is on record

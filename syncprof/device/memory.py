@@ -6,7 +6,7 @@ import functools
 from collections import Counter
 from threading import RLock
 
-from syncprof.device import torch_private
+from syncprof.device import gpu_trace, torch_private
 from syncprof.device.base import Host
 from syncprof.profile import OutOfMemory, Place, Profile
 from syncprof.stacks import Location
@@ -37,12 +37,12 @@ class MemoryTracker:
     def start(self) -> None:
         for device in torch_private.devices_with_context() if torch_private.cuda_is_started() else ():
             self._read(device)
-        torch_private.add_trace_callbacks(self._callbacks)
+        gpu_trace.add_callbacks(self._callbacks)
         self._is_on = True
 
     def stop(self) -> None:
         self._is_on = False
-        torch_private.remove_trace_callbacks(self._callbacks)
+        gpu_trace.remove_callbacks(self._callbacks)
 
     def _read(self, device: int) -> int:
         """Returns the bytes allocated since the last reading."""

@@ -1,4 +1,4 @@
-"""Every private torch API that syncprof uses, each with a check and a fallback.
+"""The private torch APIs that syncprof uses, each with a check and a fallback. The GPU trace is in gpu_trace.py.
 
 Nothing here imports torch: it is only used once the program has imported it.
 """
@@ -6,7 +6,6 @@ Nothing here imports torch: it is only used once the program has imported it.
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import os
 import sys
@@ -101,50 +100,6 @@ def observe_out_of_memory(observer: Callable[..., None]) -> bool:
     if attach:
         attach(observer)
     return bool(attach)
-
-
-# Callbacks before syncs, event records and allocations
-
-
-@functools.cache
-def _trace_switch() -> Any:
-    """torch cannot switch its GPU trace off again, but c10 exports the flag."""
-    import ctypes
-
-    try:
-        library = ctypes.CDLL(os.path.join(os.path.dirname(torch().__file__), "lib", "libc10.so"))
-        return ctypes.c_bool.in_dll(library, "_ZN3c104impl8GPUTrace9haveStateE")
-    except (OSError, ValueError):
-        return None  # it stays on, which costs about 2 µs an allocation
-
-
-def _trace_registries() -> dict[str, Any]:
-    try:
-        module = importlib.import_module("torch.cuda._gpu_trace")
-    except ImportError as error:
-        raise Unavailable("this torch has no GPU trace callbacks") from error
-    return {name.removesuffix("Callbacks"): value for name, value in vars(module).items() if name.endswith("Callbacks")}
-
-
-def add_trace_callbacks(callbacks: dict[str, Callable[..., None]]) -> None:
-    registries, activate = _trace_registries(), find("torch._C", "_activate_gpu_trace")
-    if not activate or not callbacks.keys() <= registries.keys():
-        raise Unavailable("this torch has no GPU trace callbacks")
-    for registry in registries.values():
-        hide_from_dynamo(registry.fire_callbacks.__code__)
-    for name, callback in callbacks.items():
-        registries[name].add_callback(callback)
-    activate()
-    if _trace_switch() is not None:
-        _trace_switch().value = True
-
-
-def remove_trace_callbacks(callbacks: dict[str, Callable[..., None]]) -> None:
-    registries = _trace_registries()
-    for name, callback in callbacks.items():
-        registries[name].callback_list = [other for other in registries[name].callback_list if other != callback]
-    if _trace_switch() is not None and not any(registry.callback_list for registry in registries.values()):
-        _trace_switch().value = False
 
 
 # The activity profiler under torch.profiler

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import launcher, python, write
+from support import gpu_program, launcher, python, run_on_gpu, write
 
 
 @pytest.mark.parametrize("recorder", ["c", "python"])
@@ -117,3 +117,55 @@ def test_torch_without_a_gpu_is_a_plain_line_profile(tmp_path):
     assert (run.done.stdout, run.profile["verdict"], run.line("# product")["gpu_s"]) == ("False\n", "cpu-only", None)
     assert "aten::matmul" in {operator["name"] for operator in run.line("# product")["operators"]}
     assert "Waited" not in run.done.stderr
+
+
+@pytest.mark.parametrize("flags", [["--gpu", "kernels"], ["--gpu", "events"], ["--memory"]], ids=" ".join)
+@pytest.mark.parametrize("recorder", ["c", "python"])
+def test_an_exception_survives_the_frees_that_it_causes(tmp_path, recorder, flags):
+    program = gpu_program("""
+    from torch.utils.checkpoint import checkpoint
+
+    try:
+        [x + 1, torch.cuda.current_stream().record_event(), 1 / 0]
+    except ZeroDivisionError:
+        print("caught")
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 16).cuda()
+    checkpoint(layer, x.view(1, 16), use_reentrant=False).sum().backward()  # it ends by an exception of its own
+    x.sum().item()  # the sync
+    """)
+    run = run_on_gpu(tmp_path, program, *flags, SYNCPROF_RECORDER=recorder)
+    assert run.done.stdout == "caught\n" and run.sync("# the sync")["site"]["expression"] == "x.sum().item()"
+    assert run.codes == ({"memory-unavailable"} if (recorder, flags) == ("python", ["--memory"]) else set())
+
+
+def test_a_signal_that_lands_before_a_sync_still_raises(tmp_path):
+    program = gpu_program("""
+    import collections, ctypes, functools, os, signal
+
+    def on_alarm(*_):
+        raise TimeoutError("the program's")
+
+    signal.signal(signal.SIGALRM, on_alarm)
+    # No bytecode runs between these two calls, so the handler first gets its turn inside our callback.
+    calls = functools.partial(getattr(ctypes.CDLL(None), "raise"), int(signal.SIGALRM)), x.sum().item
+    try:
+        collections.deque(map(functools.partial.__call__, map(functools.partial, calls)))
+        time.sleep(0.01)
+    except TimeoutError as error:
+        print(error)
+    """)
+    assert run_on_gpu(tmp_path, program).done.stdout == "the program's\n"
+
+
+def test_the_programs_own_gpu_trace_hears_everything(tmp_path):
+    program = """
+    import torch, torch.cuda._gpu_trace as trace, syncprof
+    heard = []
+    torch._C._activate_gpu_trace()
+    trace.register_callback_for_memory_allocation(heard.append)
+    with syncprof():
+        kept = [torch.empty(4, device="cuda") for _ in range(3)]
+    kept.append(torch.empty(4, device="cuda"))
+    print(heard == [tensor.data_ptr() for tensor in kept])
+    """
+    assert python(tmp_path, write(tmp_path, program), prefix=launcher()).done.stdout == "True\n"
