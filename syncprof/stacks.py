@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+CONTINUED = " (continued)"  # after a label: the rest of a hit that a pause cut in two
+
 
 class Scope(NamedTuple):
     """A function, or what a trace has in place of one."""
@@ -64,5 +66,5 @@ def line_label(location: Location) -> str:
 
 
 def parse_line_label(label: str) -> Location | None:
-    match = re.fullmatch(r"(.+):(\d{1,9}) in (\S+):(\d{1,9})", label)
+    match = re.fullmatch(r"(.+):(\d{1,9}) in (\S+):(\d{1,9})", label.removesuffix(CONTINUED))
     return Location(Scope(match[1], match[3], int(match[4])), int(match[2])) if match else None

@@ -12,23 +12,28 @@ A marker that is reached as soon as it is recorded only says that the GPU was id
 
 from __future__ import annotations
 
+import functools
 from bisect import bisect_left
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec import Struct
 
 from syncprof import timeline as tl
-from syncprof.timeline import NONE, Timeline, Waits, Work
+from syncprof.analysis import statements
+from syncprof.timeline import NONE, Site, Timeline, Waits, Work
 
 LATE_NS = 8000  # a marker reached this long after it was recorded had work in front of it
 EMPTY_NS = 2600  # between two queued events with nothing in between
 WAKE_NS = 12_000
 LINE_NS, LAUNCH_NS = 12_000, 8500  # the least host time of a line and of a launch, to estimate how many it made
+LAUNCHES_AN_ALLOCATION, OPERATOR_NS = 1.3, 400_000  # a line that allocates less often than this works in place
 DEEP_QUEUE = 850  # estimated commands; NVIDIA blocks at about 1,022
 STALL_NS = 25_000
 FEW_COMMANDS = 6
+COPY_NS = 300_000  # less than this may be the host's own part in a small copy
 
 
 # There are many of these, and the garbage collector's passes over them would land on the program's lines.
@@ -71,13 +76,24 @@ class Marker(Struct, eq=False, gc=False):
     awaits: list[Marker] | None = None
     is_main: bool = True  # with several devices, only one marker speaks for the host's time
     sync: tuple[int, int, list[Marker]] | None = None  # kind, site, and what the call waits for
+    allocations: int = 0  # counted for long lines only
     reached: int = 0
     work: Bracket | None = None  # the last work in front of it
 
 
 class Brackets:
-    def __init__(self, stack_of: Any, may_copy: Any) -> None:
-        self._stack_of, self._may_copy = stack_of, may_copy
+    def __init__(
+        self, stack_of: Callable[[int], int], statement_of: Callable[[int], str], sites: Callable[[], list[Site]]
+    ) -> None:
+        """The first two take a node. Events say little, so the source fills some gaps."""
+        self._stack_of = stack_of
+        self._may_copy = functools.cache(lambda node: statements.may_copy_from_pageable(statement_of(node)))
+        self._is_inert = functools.cache(lambda node: statements.launches_nothing(statement_of(node)))
+        self._ends_in_upload = functools.cache(
+            lambda node, site: site != NONE and statements.ends_in_upload(statement_of(node), sites()[site].expression)
+        )
+        self._closers: deque[Marker] = deque(maxlen=8)  # of the latest brackets
+        self.total_ns = self.raced_ns = 0  # of work, and of work that either of two threads may have launched
         self._lanes: dict[Lane, None] = {}
         self._waits: list[tuple[int, int, int, int, int, int, Bracket | None, int, int]] = []
         self._bounds: dict[int, int] = defaultdict(int)
@@ -92,6 +108,7 @@ class Brackets:
         self._lanes[lane] = None
         if marker.stack == NONE:
             marker.stack = self._stack_of(marker.node)
+        self._add_upload(marker)
         cause = lane.last
         for awaited in marker.awaits or ():
             if cause is None or awaited.reached > cause.reached:
@@ -107,9 +124,11 @@ class Brackets:
             marker.work = Bracket(
                 start, marker.reached, lane, marker.before - 1, marker.thread, marker.stack, marker.work
             )
+            self.total_ns += marker.reached - start
             lane.brackets.append(marker.work)
-        else:
-            self._settle_race(marker, lane.last)
+        self._settle_race(marker, has_work)
+        if has_work:
+            self._closers.append(marker)
         if marker.is_main and host_part > 0 and (not has_work or start > ready):
             self._bounds[marker.stack] += host_part
         if marker.is_main:
@@ -121,11 +140,37 @@ class Brackets:
             self._previous[marker.thread] = marker
         lane.last, self._keep_from = marker, marker.before
 
-    @staticmethod
-    def _settle_race(marker: Marker, rival: Marker | None) -> None:
-        """Two threads share the stream, and both lines were running. The shorter is the likelier to have launched."""
-        if rival and rival.thread != marker.thread and rival.work and rival.work.end == rival.reached:
-            if marker.since < rival.before and marker.before - marker.since < rival.before - rival.since:
+    def _add_upload(self, marker: Marker) -> None:
+        """torch announces an upload before it begins. If nothing follows it on its line, the rest is the copy."""
+        previous = self._previous.get(marker.thread)
+        if not (previous and previous.sync and previous.sync[0] == tl.ON_STREAM and previous is marker.lane.last):
+            return
+        start, end, site = max(previous.reached, previous.after), marker.before - LINE_NS, previous.sync[1]
+        if end - start < COPY_NS or marker.node != previous.node or not self._ends_in_upload(previous.node, site):
+            return
+        copy = Bracket(start, end, marker.lane, previous.after, marker.thread, previous.stack, previous.work)
+        marker.lane.brackets.append(copy)
+        previous.work, previous.reached = copy, end
+        for row in range(len(self._waits) - 1, -1, -1):
+            if self._waits[row][0] == previous.after:
+                del self._waits[row]
+                break
+        self._wait(previous, previous.after, end, tl.ON_STREAM, copy, site=site)
+
+    def _settle_race(self, marker: Marker, has_work: bool) -> None:
+        """Another thread's marker went into the stream while this line ran, and may have closed this line's work."""
+        for rival in reversed(self._closers):
+            if rival.before <= marker.since:
+                return
+            if rival.lane is not marker.lane or not rival.work or rival.work.thread == marker.thread:
+                continue
+            if self._is_inert(marker.node):
+                return
+            length, theirs = marker.before - marker.since, rival.before - rival.since
+            if not self._is_inert(rival.node) and length < 4 * theirs:
+                self.raced_ns += rival.work.end - rival.work.start
+            # Failing better evidence, the shorter line is the likelier to have launched.
+            if self._is_inert(rival.node) or (not has_work and length < theirs):
                 rival.work.thread, rival.work.stack = marker.thread, marker.stack
 
     def _wait(self, marker: Marker, start: int, end: int, kind: int, target: Bracket | None, **changes: int) -> None:
@@ -151,6 +196,8 @@ class Brackets:
         is_known = key in self._quickest  # a first run may be slow for loading modules
         quickest = self._quickest[key] = min(self._quickest.get(key, length), length)
         commands = 1 + has_work * max(1, is_known * (quickest - LINE_NS) / LAUNCH_NS)
+        if marker.allocations * OPERATOR_NS > quickest:  # a model spends far longer on a launch than a bare loop
+            commands = min(commands, 1 + marker.allocations * LAUNCHES_AN_ALLOCATION)
         if has_work and marker.work:
             marker.work.commands = commands
         lane.queue.append((marker.reached, commands, marker.work.start if has_work and marker.work else marker.reached))

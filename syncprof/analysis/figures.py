@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,7 @@ def measure(timeline: Timeline, stacks: Stacks) -> Figures:
     _add_work(figures, timeline, work)
     keys, group = _sync_groups(timeline)
     _add_waits(figures, timeline, keys, group)
+    _add_backlog(figures, timeline, keys, group)
     _add_idle(figures, timeline, work, busy)
     _add_ranges(figures, timeline, work)
     _add_operators(figures, timeline, work, stacks)
@@ -108,6 +110,20 @@ def _add_waits(figures: Figures, timeline: Timeline, keys: list[tuple[int, str, 
     is_collective = (np.append(work.kind, NONE)[shares.work] == tl.COLLECTIVE).astype(np.int64)
     for index, stack, collective, total, _ in sums(shares.duration, group[shares.wait], cause, is_collective):
         tables["waited_on"][(*keys[index], stack, bool(collective))] += total
+
+
+def _add_backlog(figures: Figures, timeline: Timeline, keys: list[tuple[int, str, Site]], group: Ints) -> None:
+    """The work that each sync would also have waited for, had the host come sooner."""
+    waits = timeline.waits
+    since = np.full(len(waits), timeline.start)
+    for rows in tl.groups(waits.thread).values():
+        since[rows[1:]] = waits.end[rows[:-1]]
+    sooner = replace(waits, start=np.minimum((since + waits.start) // 2, waits.start), end=waits.start)
+    shares = share_waits(timeline.work, sooner)
+    wait, work, duration = (column[shares.work != NONE] for column in shares)
+    is_collective = (timeline.work.kind[work] == tl.COLLECTIVE).astype(np.int64)
+    for index, stack, collective, total, _ in sums(duration, group[wait], timeline.work.stack[work], is_collective):
+        figures.backlog[(*keys[index], stack, bool(collective))] += total
 
 
 def _add_idle(figures: Figures, timeline: Timeline, work: Work, busy: Coverage) -> None:

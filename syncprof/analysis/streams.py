@@ -45,6 +45,14 @@ class Streams:
     def last_ended(self, rows: Ints, times: Ints) -> Ints:
         return self._last(self._ends, rows, times)
 
+    def first_ended(self, beside: Ints, times: Ints) -> Ints:
+        """The first work to end after each time, on the stream of each row of `beside`, and no later than that row."""
+        found = beside.copy()
+        for rows in self.rows.values():
+            own = (beside >= rows[0]) & (beside <= rows[-1])
+            found[own] = np.clip(self.last_ended(rows, times[own]) + 1, rows[0], beside[own])
+        return found
+
     def end_of(self, rows: Ints) -> Ints:
         return np.append(self.work.end, np.iinfo(np.int64).min // 2)[rows]
 

@@ -24,6 +24,7 @@ PER_HIT = {
 PER_SECOND = {"blocked", "waited_on", "idle", "starving", "starving_stepped"}
 WITH_WORK = {"busy", "range_gpu", "phase_gpu"}
 DECAY = 0.25  # of older windows' weight in the sample, at each new one
+BARE_SYNC_NS = 300_000  # a line with less host work than this for each of its waits is little but a wait
 MAX_RANGE_NAMES = 500
 
 
@@ -68,6 +69,7 @@ class Figures:
     collectives: list[int] = field(default_factory=list)
     steps: dict[int, StepFigures] = field(default_factory=dict)  # the last one has not ended
     open_step_syncs: Counter[Any] = field(default_factory=Counter)
+    backlog: Counter[Any] = field(default_factory=Counter)  # keyed like the table waited_on
     lead_in: StepFigures = StepFigures()  # before the first launch
     active: StepFigures = StepFigures()
     lead_out: StepFigures = StepFigures()  # after the last work
@@ -105,6 +107,7 @@ class Totals:
         self.open_step_syncs: Counter[Any] = Counter()
         self._owed, self._window, self._sample = HostTime(), HostTime(), HostTime()
         self._sample_tables = new_tables()
+        self._backlog: Counter[Any] = Counter()
         self._windows = 0
         self._has_gap = False
 
@@ -178,6 +181,7 @@ class Totals:
         # The first window holds the cold start, which says little about the rest of the run.
         weight = 1e-3 if self._windows == 1 else DECAY
         self._windows += 1
+        self._backlog = Counter({key: value * weight for key, value in self._backlog.items()}) + figures.backlog
         older, self._sample = self._sample, self._window
         self._sample.add(older, weight)
         for table in self._sample_tables.values():
@@ -214,7 +218,31 @@ class Totals:
                     self.tables[name][key] += value * factor(key[0], name in PER_HIT)
                 else:
                     self.tables[name][key] += value * (with_work if name in WITH_WORK else by_span)
+        self._lengthen_waits({stack for stack in seen if owed.hits.get(stack) and sample.hits.get(stack)})
         owed.span = 0
         for stack in seen:
             owed.hits.pop(stack, None)
             del owed.wall[stack]
+
+    def _lengthen_waits(self, stacks: set[int]) -> None:
+        """The host is quicker when nothing is recorded, so it comes to a sync sooner and waits for earlier work too.
+
+        On a line that is little but a wait, the host's part is known per hit, and all the rest was waiting.
+        """
+        owed, sample = self._owed, self._sample
+        blocked, count, backlog = (defaultdict[int, float](float) for _ in range(3))
+        sampled = self._sample_tables
+        for by_stack, table in (
+            (blocked, sampled["blocked"]),
+            (count, sampled["sync_count"]),
+            (backlog, self._backlog),
+        ):
+            for key, value in table.items():
+                by_stack[key[0]] += value
+        for key, value in self._backlog.items():
+            stack = key[0]
+            if stack in stacks and 0 < (working := sample.wall[stack] - blocked[stack]) < BARE_SYNC_NS * count[stack]:
+                growth = owed.wall[stack] / sample.wall[stack] - owed.hits[stack] / sample.hits[stack]
+                more = max(working * growth, 0) * value / backlog[stack]
+                self.tables["blocked"][key[:3]] += more
+                self.tables["waited_on"][key] += more

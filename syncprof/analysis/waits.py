@@ -17,6 +17,8 @@ FULL_QUEUE = 900  # commands; NVIDIA blocks at about 1,022, and not every comman
 DEEP_QUEUE = 400  # enough to believe a long stall, since events and waits take slots too
 LONG_STALL_NS = 100_000
 SAME_OPERATION_NS = 200_000  # between a blocking copy's two calls
+USUAL_WAKE_NS, BOOKKEEPING_NS = 10_000, 150_000
+PROMPT_COPY_NS = 300_000  # a copy that waited for its stream starts within microseconds of it
 
 
 def _waits(calls: Calls, start: Ints, end: Ints, kind: Ints | int, target: Ints) -> Waits:
@@ -24,6 +26,11 @@ def _waits(calls: Calls, start: Ints, end: Ints, kind: Ints | int, target: Ints)
     return Waits.of(
         start=start, end=end, called=calls.start, returned=calls.end, thread=calls.thread, kind=kind, target=target
     )
+
+
+def _woken(returned: Ints, work_end: Ints) -> Ints:
+    """When a wait ended. What follows in the call is bookkeeping, unless it is long enough to hide unrecorded work."""
+    return np.where(returned - work_end < BOOKKEEPING_NS, np.minimum(returned, work_end + USUAL_WAKE_NS), returned)
 
 
 def _previous_in_thread(calls: Calls) -> Ints:
@@ -56,7 +63,9 @@ def _sync_targets(streams: Streams, syncs: Calls, all_calls: Calls) -> Ints:
 def _blocking_copies(work: Work, streams: Streams, copies: Calls, own: Ints, names: Names) -> Waits:
     """One row a copy call; those that did not block have no length."""
     before = work.after[own]
-    pending = streams.end_of(before) > copies.start
+    # A call that stayed busy long after its stream had drained was not held up by it, but by page faults, say.
+    backlog, delay = streams.end_of(before) - copies.start, work.start[own] - streams.end_of(before)
+    pending = (backlog > 0) & (delay < np.maximum(backlog, PROMPT_COPY_NS))
     pageable = np.array(["Pinned" not in text for text in [*names.texts, ""]])[work.name[own]]
     is_whole_call = np.array(["Async" not in text for text in [*names.texts, ""]])[copies.name]
     can_block = (pageable & (work.kind[own] != tl.DEVICE_COPY)) | is_whole_call
@@ -64,7 +73,7 @@ def _blocking_copies(work: Work, streams: Streams, copies: Calls, own: Ints, nam
     reached = np.where(pending, streams.end_of(before), work.start[own]) <= copies.end + EARLY_NS
     outlasted = (work.end[own] <= copies.end + EARLY_NS) | (copies.end - copies.start > WAKE_NS)
     start = np.where(pending, copies.start, np.clip(work.start[own], copies.start, copies.end))
-    end = np.where(can_block & reached & outlasted, np.minimum(copies.end, work.end[own] + WAKE_NS), start)
+    end = np.where(can_block & reached & outlasted, np.minimum(copies.end, work.end[own] + USUAL_WAKE_NS), start)
     direction = np.where(work.kind[own] == tl.UPLOAD, tl.ON_UPLOAD, tl.ON_DOWNLOAD)
     return _waits(copies, start, end, np.where(is_whole_call, direction, tl.ON_PAGEABLE), own)
 
@@ -104,7 +113,11 @@ def _queue_stalls(work: Work, streams: Streams, calls: Calls, own: Ints, eligibl
     is_stall = (depth >= FULL_QUEUE) & (excess > np.maximum(usual // 2, 2000))
     is_stall |= (depth >= DEEP_QUEUE) & (excess > LONG_STALL_NS) & on_cue
     rows = np.flatnonzero(is_stall & made_room)
-    return _waits(calls.take(rows), calls.start[rows] + usual[rows], calls.end[rows], tl.ON_QUEUE, freed[rows])
+    start, returned, last = calls.start[rows] + usual[rows] // 2, calls.end[rows], freed[rows]
+    # One retirement makes room. Short work that ended while the call was returning had no part in it.
+    first = streams.first_ended(last, start)
+    target = np.where(returned - streams.end_of(first) < 2 * WAKE_NS, first, last)
+    return _waits(calls.take(rows), start, _woken(returned, streams.end_of(target)), tl.ON_QUEUE, target)
 
 
 def find_waits(work: Work, streams: Streams, calls: Calls, call_rows: Ints, names: Names) -> Waits:
@@ -125,7 +138,9 @@ def find_waits(work: Work, streams: Streams, calls: Calls, call_rows: Ints, name
     kind = np.select([syncs.kind == tl.DEVICE_SYNC, syncs.kind == tl.EVENT_SYNC], [tl.ON_DEVICE, tl.ON_EVENT])
     kind[paired] = np.where(copied[paired] == tl.UPLOAD, tl.ON_UPLOAD, tl.ON_DOWNLOAD)
     waited = streams.end_of(target) > syncs.start
-    found = _waits(syncs, syncs.start, np.where(waited, syncs.end, syncs.start), kind, target)
+    found = _waits(
+        syncs, syncs.start, np.where(waited, _woken(syncs.end, streams.end_of(target)), syncs.start), kind, target
+    )
     first_half = np.searchsorted(copy_rows, copy_row[paired])
     blocked_in_copy = copies.end[first_half] > copies.start[first_half]
     found.called[paired] = copies.called[first_half]
@@ -142,7 +157,7 @@ def find_waits(work: Work, streams: Streams, calls: Calls, call_rows: Ints, name
 
     frees = calls.take(calls.kind == tl.FREE)
     target = streams.drained_by(frees)
-    end = np.minimum(frees.end, streams.end_of(target) + WAKE_NS)
+    end = np.minimum(frees.end, streams.end_of(target) + USUAL_WAKE_NS)
     frees_waits = _waits(frees, frees.start, end, tl.ON_FREE, target).take(streams.end_of(target) > frees.start)
 
     parts = [found, copies.take(is_blocking), frees_waits, _queue_stalls(work, streams, calls, own, eligible)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import defaultdict, deque
 from threading import RLock, get_ident
 from time import monotonic_ns
@@ -20,6 +19,8 @@ from syncprof.timeline import NONE, Timeline
 FOLD_NS = 2_000_000_000
 FOLD_MARKERS = 16_000
 LATE_ANCHOR_NS = 100_000  # an offset this far below an anchor's came from a busy GPU
+RACED_SHARE, RACED_NS = 0.05, 5_000_000
+COUNTED_NS = 1_000_000  # on a line this long, asking the allocator for its count costs little
 ANCHOR_NS = 50_000_000  # the two clocks drift apart by about 1 µs in this time
 
 
@@ -63,7 +64,7 @@ class EventsMode:
         self._event_type = torch_private.plain_event_type()
         self._probes, self._stream_is_capturing = host.probes, self._cuda.is_current_stream_capturing
         self._sites = Sites()
-        self._brackets = Brackets(host.stack_of, self._may_copy)
+        self._brackets = Brackets(host.stack_of, host.statement_of, self._sites.described)
         self._lanes: dict[tuple[int, int], Lane] = {}
         self._devices: list[int] = []
         self._is_guessed = False  # the one device is only the current one, not yet seen in use
@@ -75,6 +76,7 @@ class EventsMode:
         self._order = RLock()
         self._anchors: dict[int, Lane] = {}
         self._clocks: dict[int, DeviceClock] = defaultdict(DeviceClock)
+        self._allocations: dict[int, int] = defaultdict(int)
         self._freeing: list[Marker] = []
         self._anchor_at = self._fold_at = self._fold_count = self._started = self._reserved = 0
         callbacks: dict[str, Any] = {
@@ -96,9 +98,6 @@ class EventsMode:
                 guarded(*arguments)
 
         return unless_ours
-
-    def _may_copy(self, node: int) -> bool:
-        return bool(re.search(r"non_blocking\s*=\s*(?!False)", self._host.statement_of(node)))
 
     def start(self) -> None:
         try:
@@ -145,10 +144,17 @@ class EventsMode:
                 marker = Marker(event, lane, since, before, monotonic_ns(), thread, node, blamed, tag)
                 if lane.awaits:
                     marker.awaits, lane.awaits = lane.awaits, []
+                if since and before - since > COUNTED_NS:
+                    marker.allocations = self._count_allocations(lane.device)
                 self._pending.append(marker)
         finally:
             self._recording.discard(thread)
         return marker
+
+    def _count_allocations(self, device: int) -> int:
+        """Since the last count."""
+        before, self._allocations[device] = self._allocations[device], torch_private.allocation_count(device)
+        return self._allocations[device] - before
 
     def _mark_current(self, node: int, blamed: int, tag: str, since: int, *also: Lane) -> list[Marker]:
         """Close the brackets of each used device's current stream. A tensor's device need not be the current one."""
@@ -293,6 +299,10 @@ class EventsMode:
             for marker in done:
                 self._brackets.add(marker)
             self._brackets.fill(timeline)
+            if self._brackets.raced_ns > max(RACED_SHARE * self._brackets.total_ns, RACED_NS):
+                self._host.warn(
+                    "stream-shared", "threads launch on one stream at once, so events may mix up their work"
+                )
             timeline.sites, timeline.drained_at = self._sites.described(), drained_at
             while self._brackets.stalled_nodes:
                 self._host.recorder.add_time(*self._brackets.stalled_nodes.popitem())

@@ -59,7 +59,7 @@ class _Switchboard:
         self._names: dict[int, str] = {}
         self._callbacks: dict[str, list[Callable[..., None]]] = {name: [] for name in self.registries}
         self._lock = threading.RLock()
-        self._do_nothing = ctypes.cast(ctypes.CDLL(None).pthread_self, ctypes.c_void_p).value
+        self._do_nothing = ctypes.cast(ctypes.CDLL(None).pthread_self, ctypes.c_void_p).value or 0
 
         def receive(slot: int, _: int, device_type: int, first: int, second: int) -> None:
             self._receive(slot, device_type, first, second)

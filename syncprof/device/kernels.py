@@ -91,7 +91,7 @@ class KernelsMode:
         return torch_private.devices_with_context() if self._cuda and torch_private.cuda_is_started() else []
 
     def _count_allocations(self) -> int:
-        return sum(torch_private.allocator_statistics(n)["allocation"]["all"]["allocated"] for n in self._devices())
+        return sum(map(torch_private.allocation_count, self._devices()))
 
     def _has_drained(self) -> bool:
         cuda = torch_private.torch().cuda

@@ -81,6 +81,10 @@ def allocator_statistics(device: int) -> Any:
     return (find("torch._C", "_cuda_memoryStats") or torch().cuda.memory_stats_as_nested_dict)(device)
 
 
+def allocation_count(device: int) -> int:
+    return allocator_statistics(device)["allocation"]["all"]["allocated"]
+
+
 def current_device_reader() -> Callable[[], int]:
     return find("torch._C", "_cuda_getDevice") or torch().cuda.current_device
 

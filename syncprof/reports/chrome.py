@@ -11,7 +11,7 @@ import numpy as np
 from syncprof import timeline as tl
 from syncprof.analysis.slices import line_slices
 from syncprof.profile import Profile
-from syncprof.stacks import Stacks, line_label
+from syncprof.stacks import CONTINUED, Location, Stacks, line_label
 from syncprof.timeline import NONE, Calls, Timeline
 
 HOST = 1000  # a process id above every device's
@@ -60,6 +60,7 @@ class _Exporter:
         self._threads: dict[int, int] = {}
         self._tracks: set[tuple[int, int]] = set()
         self._next_id = 1 << 30
+        self._unfinished: set[tuple[int, Location]] = set()  # lines that the last timeline ended on
 
     def _time(self, nanoseconds: int) -> float:
         return (nanoseconds - self._origin) / 1000
@@ -107,11 +108,16 @@ class _Exporter:
         self._add_work(timeline, correlations, launchers, end)
 
     def _add_host(self, timeline: Timeline, end: int) -> None:
+        resumed, self._unfinished = self._unfinished, set()
         for thread, spans in timeline.lines.items():
             track = HOST, self._thread(thread)
             found = sorted(line_slices(spans, self._stacks, timeline.start, end), key=lambda item: (item[2], item[0]))
             for _, location, start, stop in found:
                 label = line_label(location) if location.line else location.scope.name
+                if start == found[0][2] and (thread, location) in resumed:
+                    label += CONTINUED
+                if stop == end:
+                    self._unfinished.add((thread, location))
                 self._slice("user_annotation", label, track, start, stop)
         for table, offset in SIDE_TRACKS.items():
             for start, stop, thread, name in _rows(getattr(timeline, table), "start", "end", "thread", "name"):

@@ -17,7 +17,7 @@ import numpy as np
 
 from syncprof import timeline as tl
 from syncprof.analysis.records import range_name
-from syncprof.stacks import Location, Scope, Stacks, parse_line_label
+from syncprof.stacks import CONTINUED, Location, Scope, Stacks, parse_line_label
 from syncprof.timeline import NONE, Ints, Ranges, Spans
 from syncprof.traces.raw import Frames, RawTrace
 
@@ -108,9 +108,16 @@ class Attributor:
         locations = {name: location_of(name) for name in np.unique(ranges.name).tolist()}
         ranges = ranges.take(np.isin(ranges.name, [name for name, location in locations.items() if location]))
         names, child = ranges.name.tolist(), functools.cache(lambda outer, name: stacks.child(outer, locations[name]))  # type: ignore[arg-type]
-        result.lines = sweep(ranges, lambda outer, row: child(outer, names[row]), result.hits)
+        continued = {name for name in locations if self._texts[name].endswith(CONTINUED)}
+
+        def enter(outer: int, row: int) -> int:
+            stack = child(outer, names[row])
+            result.hits[stack] += names[row] not in continued
+            return stack
+
+        result.lines = sweep(ranges, enter)
         for stack, count in result.hits.items():
-            if leaf := stacks.leaves[stack]:
+            if count and (leaf := stacks.leaves[stack]):
                 known = result.calls[leaf.scope]
                 result.calls[leaf.scope] = (
                     (min(known, count) if known else count) if leaf.scope.kind == "lines" else known + count

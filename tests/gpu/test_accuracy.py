@@ -5,6 +5,8 @@ import pytest
 from support import CASES, PROGRAMS, gpu_program, run_on_gpu, run_with_truth
 
 EVERY = sorted([*CASES.glob("*.py"), *PROGRAMS.glob("*.py")])
+# An event places a wait to within some 50 µs, which is much of a function that does nothing else.
+BRACKETED = [path for path in EVERY if path.stem != "asyncio_tasks"]
 INFERRED = {"full_queue", "deep_queue", "copies_and_frees"}  # waits that events mode can only infer
 
 
@@ -27,7 +29,7 @@ def test_default_mode(tmp_path, program):
     assert run.profile["verdict"] == verdicts.get(program.stem, run.profile["verdict"])
 
 
-@pytest.mark.parametrize("program", EVERY, ids=lambda path: path.stem)
+@pytest.mark.parametrize("program", BRACKETED, ids=lambda path: path.stem)
 def test_events_mode(tmp_path, program):
     run = score(tmp_path, program, {"adjusted": 0.15 if program.stem in INFERRED else 0.05}, "--gpu", "events")
     assert run.profile["gpu_mode"] == "events"

@@ -102,12 +102,12 @@ SLOW_HOST = """
             x.sum().item()  # the sync"""
 QUEUE_LIMIT = """
     for _ in range(4):
-        torch.cuda._sleep(100 * MS)
+        torch.cuda._sleep(200 * MS)
         if KEEP:
             x.sum().item()  # the sync
-        for _ in range(3000):
+        for _ in range(1200):
             x.add_(1)
-        time.sleep(0.1)"""
+        time.sleep(0.2)"""
 
 
 @pytest.mark.parametrize("name", ["removable_sync", "futile_removal", "PER_LAYER", "SLOW_HOST", "QUEUE_LIMIT"])

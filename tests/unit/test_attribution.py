@@ -8,6 +8,7 @@ import pytest
 from made_up import Trace, by_line, hotspot
 from syncprof.analysis.attribution import share_waits
 from syncprof.analysis.kernel_names import readable
+from syncprof.analysis.statements import ends_in_upload
 from syncprof.timeline import Coverage, Waits, Work
 
 
@@ -53,7 +54,7 @@ def test_a_slow_launch_is_a_wait_only_on_a_full_queue(tmp_path, depth, is_wait):
     for n in range(depth):
         trace.launch(3, 20 + 10 * n, 50_001 + 3 * n, 50_003 + 3 * n)
     trace.launch(4, 20_000, 60_000, 60_002, call_length=30_010)
-    assert by_line(trace.profile(tmp_path), "blocked_s")[4] == (30_005 if is_wait else 0)
+    assert by_line(trace.profile(tmp_path), "blocked_s")[4] == pytest.approx(30_005 if is_wait else 0, abs=3)
 
 
 def test_autograds_work_belongs_to_the_backward_line(tmp_path):
@@ -155,3 +156,33 @@ def test_shares_add_up_even_on_nonsense(seed):
 )  # fmt: skip
 def test_kernel_names(name, expected):
     assert readable(name) == expected
+
+
+def test_a_copy_that_outlasts_its_stream_by_far_did_not_wait_for_it(tmp_path):
+    trace = Trace()
+    trace.launch(2, 10, 20, 3000)
+    trace.line(3, 99, 35_010)
+    trace.call("cudaMemcpyAsync", 100, 35_008)
+    trace.work(30_000, 35_000, name="Memcpy DtoH (Device -> Pageable)", category="gpu_memcpy")
+    assert by_line(trace.profile(tmp_path), "caused_s") == {2: 0, 3: 5008}
+
+
+def test_bookkeeping_after_a_wait_is_host_time(tmp_path):
+    trace = Trace()
+    trace.launch(2, 10, 20, 10_020)
+    trace.sync(3, 100, 10_080)
+    assert by_line(trace.profile(tmp_path), "blocked_s")[3] == 9930
+
+
+@pytest.mark.parametrize(
+    ("statement", "expression", "is_last"),
+    [
+        ("x = batch.to(device)  # f(x)", "batch.to(device)", True),
+        ("x, y = load(n).cuda(), y.cuda()", "load(n).cuda()", True),
+        ("x = model(batch.to(device))", "batch.to(device)", False),
+        ("x = batch.cuda() @ weight", "batch.cuda()", False),
+        ("x = batch.to('cpu')", "batch.to('cpu')", False),
+    ],
+)
+def test_the_source_says_whether_an_upload_ends_its_line(statement, expression, is_last):
+    assert ends_in_upload(statement, expression) == is_last

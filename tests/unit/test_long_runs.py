@@ -67,3 +67,21 @@ def test_scaling_conserves_time_and_leaves_unseen_lines_alone():
     assert totals.tables["gpu"] == {(launcher,): 8250}
     assert sum(totals.tables["blocked"].values()) == sum(totals.tables["waited_on"].values()) == 7000
     assert unseen not in totals.recorded_stacks
+
+
+def test_a_host_that_is_quicker_in_the_gaps_waits_for_earlier_work():
+    stacks, scope = Stacks(), Scope("a.py", "f", 1)
+    early, late, waiter = (stacks.child(0, Location(scope, line)) for line in (2, 3, 4))
+    totals, window, gap, figures = Totals(stacks), HostTime(1000), HostTime(1000), Figures(1000)
+    window.hits[waiter], window.wall[waiter] = 10, 300
+    gap.hits[waiter], gap.wall[waiter] = 10, 600
+    sync = waiter, "read", "site"
+    figures.tables["sync_count"][sync] = 10
+    figures.tables["blocked"][sync] = figures.tables["waited_on"][(*sync, late)] = 100
+    figures.backlog[(*sync, early)] = 50
+    totals.add_host(window, "kernels")
+    totals.add_figures(figures, "kernels", (), is_sample=True)
+    totals.add_host(gap, "unrecorded")
+    totals.settle()
+    assert totals.tables["blocked"][sync] == sum(totals.tables["waited_on"].values()) == 100 + (600 - 200)
+    assert totals.tables["waited_on"][(*sync, early)] == 200
