@@ -28,7 +28,7 @@ else:
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
 for _ in range(30):
-    if dist.get_rank() == 1:
+    if delay and dist.get_rank() == 1:
         time.sleep(delay)
     loss = model(torch.randn(64, 256, device=device)).square().mean()
     optimizer.zero_grad()

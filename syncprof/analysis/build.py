@@ -104,7 +104,8 @@ class Builder:
                 line.cores = round(cpu[location] / cpu_wall[location], 2)
         for (stack,), value in self.tables["collective_wait"].items():
             if (leaf := self.leaf(stack)) and leaf in lines:
-                lines[leaf].collective_wait_s = (lines[leaf].collective_wait_s or 0) + value / 1e9
+                waited = (lines[leaf].collective_wait_s or 0) + value / 1e9
+                lines[leaf].collective_wait_s = min(waited, own_wall[leaf])
         return lines
 
     def _functions(self, lines: dict[Location, Line]) -> list[Function]:

@@ -221,7 +221,7 @@ class Merger:
                 members[np.array(variant.ranks)] = True
                 function = variant.mean.result()
                 function.source, function.lines = variant.source, []
-                for number, across in sorted(variant.lines.items()):
+                for _, across in sorted(variant.lines.items()):
                     adjusted, working = np.zeros((2, count))
                     adjusted[np.array(across.ranks)], working[np.array(across.ranks)] = across.adjusted, across.working
                     adjusted, line = adjusted[members], across.mean.result(int(members.sum()))
@@ -229,7 +229,7 @@ class Merger:
                     line.ranks = Spread(*spread, int(ranks[members][adjusted.argmax()]), len(across.ranks))  # type: ignore[call-arg, arg-type]
                     function.lines.append(line)
                     candidates += find_stragglers(
-                        function.file, number, (working * scale)[members], ranks[members], merged
+                        function.file, line, (working * scale)[members], ranks[members], merged
                     )
                 merged.functions.append(function)
         merged.stragglers = sorted(candidates, key=lambda straggler: -straggler.seconds)[:20]
