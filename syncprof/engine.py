@@ -94,7 +94,7 @@ class Engine:
                 self.fail(error)
                 return fallback
 
-        return guard
+        return torch_private.without_dynamo(guard)
 
     def fail(self, error: Exception) -> None:
         self.has_failed, self.recorder.active = True, False

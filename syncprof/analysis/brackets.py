@@ -30,6 +30,7 @@ EMPTY_NS = 2600  # between two queued events with nothing in between
 WAKE_NS = 12_000
 LINE_NS, LAUNCH_NS = 12_000, 8500  # the least host time of a line and of a launch, to estimate how many it made
 LAUNCHES_AN_ALLOCATION, OPERATOR_NS = 1.3, 400_000  # a line that allocates less often than this works in place
+COMMAND_NS = 1500  # the least that a command takes on the device
 DEEP_QUEUE = 850  # estimated commands; NVIDIA blocks at about 1,022
 STALL_NS = 25_000
 FEW_COMMANDS = 6
@@ -199,7 +200,7 @@ class Brackets:
         if marker.allocations * OPERATOR_NS > quickest:  # a model spends far longer on a launch than a bare loop
             commands = min(commands, 1 + marker.allocations * LAUNCHES_AN_ALLOCATION)
         if has_work and marker.work:
-            marker.work.commands = commands
+            commands = marker.work.commands = min(commands, 1 + (marker.work.end - marker.work.start) / COMMAND_NS)
         lane.queue.append((marker.reached, commands, marker.work.start if has_work and marker.work else marker.reached))
         lane.queued += commands
         reached, oldest, start = lane.queue[0]

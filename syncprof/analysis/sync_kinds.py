@@ -35,7 +35,7 @@ _LIBRARY_CHECKS = [
 _SHAPE_CALLS = r"(nonzero|argwhere|masked_select|unique\w*|bincount|repeat_interleave|one_hot)(\(|$|;)|where\([^,]*\)"
 _READS = r"\.(item|tolist)\(|^(float|int|print|str|repr|format)\(|^f?[\"']|\b(equal|allclose)\("
 _READ_HINTS = r"_tensor_str|__format__|FORMAT_|aten::(item|equal|_local_scalar_dense)"
-_BRANCH_HINTS = r"JUMP|TO_BOOL|UNARY_NOT|aten::is_nonzero"
+_BRANCH_HINTS = r"JUMP|TO_BOOL|COMPARE_OP|CONTAINS_OP|UNARY_NOT|aten::is_nonzero"
 _MOVES = r"\.(to|cpu|cuda|copy_|numpy)\("
 
 

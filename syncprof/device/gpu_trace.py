@@ -61,15 +61,17 @@ class _Switchboard:
         self._lock = threading.RLock()
         self._do_nothing = ctypes.cast(ctypes.CDLL(None).pthread_self, ctypes.c_void_p).value or 0
 
-        def receive(slot: int, _: int, device_type: int, first: int, second: int) -> None:
-            self._receive(slot, device_type, first, second)
+        receive = torch_private.without_dynamo(self._receive)
 
-        for function in (receive, self._receive, *(registry.fire_callbacks for registry in self.registries.values())):
+        def thunk(slot: int, _: int, device_type: int, first: int, second: int) -> None:
+            receive(slot, device_type, first, second)
+
+        for function in (receive, thunk, *(registry.fire_callbacks for registry in self.registries.values())):
             torch_private.hide_from_dynamo(function.__code__)
         if relay := _relay():
-            self._entries = list(array("Q", relay.connect(self._receive, threading.main_thread().ident)))
+            self._entries = list(array("Q", relay.connect(receive, threading.main_thread().ident)))
         else:
-            self._thunks = [ctypes.CFUNCTYPE(*_SIGNATURE)(functools.partial(receive, slot)) for slot in range(SLOTS)]
+            self._thunks = [ctypes.CFUNCTYPE(*_SIGNATURE)(functools.partial(thunk, slot)) for slot in range(SLOTS)]
             self._entries = [ctypes.cast(thunk, ctypes.c_void_p).value or 0 for thunk in self._thunks]
         self.keeps_exceptions = relay is not None
         # A PyInterpreter points to an object, which points to its table.

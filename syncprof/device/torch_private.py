@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -32,6 +33,8 @@ def find(module: str, *path: str) -> Any:
 
 # Dynamo
 
+_dynamo_switch: list[Callable[[Any], Any]] = []  # only where it is needed
+
 
 def code_before_compiling(code: CodeType) -> CodeType | None:
     originals = find("torch._dynamo.utils", "orig_code_map")
@@ -50,6 +53,24 @@ def hide_from_dynamo(code: CodeType) -> None:
         frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
     elif hasattr(frames, "skip_code"):
         frames.skip_code(code)
+        for nested in filter(inspect.iscode, code.co_consts):
+            hide_from_dynamo(nested)
+        _dynamo_switch[:] = [frames.set_eval_frame]
+
+
+def without_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a hidden function. Before torch 2.7, hiding does not reach its callees."""
+
+    def call(*arguments: Any) -> Any:
+        if not _dynamo_switch:
+            return function(*arguments)
+        before = _dynamo_switch[0](None)
+        try:
+            return function(*arguments)
+        finally:
+            _dynamo_switch[0](before)
+
+    return call
 
 
 # Devices and streams
