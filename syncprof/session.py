@@ -76,6 +76,8 @@ class Session:
         """The first decoration makes the time so far nobody's. Once CUDA runs, its pending work still matters."""
         if self.engine.gpu.has_cuda:
             self.totals.host.span -= self.totals.span_before_cuda
+            if self._steps:
+                self._steps.shorten_first(int(self.totals.span_before_cuda))
         else:
             self.engine.cut(self._discard)
 

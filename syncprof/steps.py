@@ -89,6 +89,10 @@ class Steps:
         best = self.best
         return best.count if best else 0
 
+    def shorten_first(self, nanoseconds: int) -> None:
+        """Count that much of the time so far as a pause."""
+        self._start = self._start[0], self._start[1] - nanoseconds
+
     def resume(self, time: int, paused: int) -> None:
         self._start = time, paused
         for series in self._series.values():

@@ -13,6 +13,7 @@ from pathlib import Path
 TESTS = Path(__file__).parent
 CASES = TESTS / "cases"
 PROGRAMS = TESTS / "programs"
+LONG_RUN = PROGRAMS / "long" / "long_run.py"
 EXAMPLES = TESTS.parent / "examples"
 
 _spec = importlib.util.spec_from_file_location("truth", TESTS / "simgpu" / "truth.py")
@@ -40,7 +41,7 @@ class Run:
     def profile(self):
         return json.loads((self.folder / "p.json").read_text())
 
-    @property
+    @functools.cached_property
     def score(self):
         return truth.score(self.folder / "truth.jsonl", self.profile)
 

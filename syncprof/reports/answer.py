@@ -190,8 +190,8 @@ def step_notes(view: View) -> list[str]:
 def method_note(view: View) -> str:
     profile = view.profile
     parts = [f"{duration(profile.wall_s)} recorded"]
-    if view.imports_s >= 0.01:
-        parts.append(f"{duration(view.imports_s)} of it imports, left out of the shares")
+    if (left_out := view.imports_s + view.set_up_s) >= 0.01:
+        parts.append(f"{duration(left_out)} of it imports{' and set-up' * bool(view.set_up_s)}, left out of the shares")
     if profile.step_count > 1:
         parts.append(f"{counted(profile.step_count, 'step')} of {duration(profile.step_s)}")
     if profile.ranks:

@@ -14,6 +14,7 @@ from syncprof.profile import Function, Line, Profile, Sync
 DASH = "-"
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _IMPORT = re.compile(r"\s*(import\s|from\s+[\w.]+\s+import\b)")
+_DEFINITION = re.compile(r"\s*(def|async def|class)\s")
 
 
 def clean(text: str) -> str:
@@ -116,7 +117,20 @@ def statements_of(function: Function) -> list[Statement]:
             owner[row.line] = Statement(function, row.line, [])
             found.append(owner[row.line])
         owner[row.line].rows.append(row)
-    return sorted(found, key=lambda statement: statement.line)
+    return _without_nested_bodies(sorted(found, key=lambda statement: statement.line))
+
+
+def _without_nested_bodies(listing: list[Statement]) -> list[Statement]:
+    """The functions and classes that a module defines have listings of their own."""
+    kept, margin = [], None
+    for statement in listing:
+        text = "".join(statement.texts[:1])
+        indent = len(text) - len(text.lstrip())
+        if margin is not None and not statement.rows and (indent > margin or not text.strip()):
+            continue
+        margin = indent if statement.rows and _DEFINITION.match(text) else None
+        kept.append(statement)
+    return kept
 
 
 class View:
@@ -132,9 +146,25 @@ class View:
         # Under `syncprof run`, `import torch` would otherwise dwarf a short program.
         self.imports_s = sum(statement.own_s for statement in self.timed if statement.is_import)
         self.ranked = sorted((s for s in self.timed if not s.is_import), key=lambda statement: -statement.own_s)
+        self.set_up_s = self._leave_out_set_up()
         self.total_s = max(sum(s.own_s for s in self.ranked), sum(s.own_wall_s for s in self.ranked)) or 1e-9
         self.span_s = (profile.evidence.span_s if profile.evidence else profile.wall_s) or 1e-9
         self._files = {function.file for function in profile.functions}
+
+    def _leave_out_set_up(self) -> float:
+        """Lines that ran once, launched next to nothing and fit into the warm-up would hide the steps' own."""
+        profile, left_out, ranked = self.profile, 0.0, []
+        warm_up_s = sum(step.wall_s for step in profile.steps if step.warm_up) - self.imports_s
+        if not self.has_gpu or profile.step_count < 3 or profile.gpu_mode == "imported":
+            return 0.0
+        for statement in self.ranked:
+            is_idle = statement.amount("self_gpu_s") < 0.05 * (profile.gpu_busy_s or 0)
+            if statement.hits == 1 and is_idle and left_out + statement.own_s <= warm_up_s:
+                left_out += statement.own_s
+            else:
+                ranked.append(statement)
+        self.ranked = ranked
+        return left_out
 
     @cached_property
     def _name_counts(self) -> Counter[str]:

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import common  # noqa: F401  (puts the tests' helpers on the path)
 
-from support import CASES, PROGRAMS, run_with_truth
+import savings
+from support import CASES, LONG_RUN, PROGRAMS, run_with_truth
 
 print(
     "| Program | kernprof | `kernels` | GPU time | `events` | GPU time | `sync`: GPU time |\n|---|--:|--:|--:|--:|--:|--:|"
 )
-for program in [*sorted(CASES.glob("*.py")), *sorted(PROGRAMS.glob("*.py"))]:
+for program in [*sorted(CASES.glob("*.py")), *sorted(PROGRAMS.glob("*.py")), LONG_RUN]:
     scores = {}
     for mode in ("auto", "events", "sync"):
         with tempfile.TemporaryDirectory() as folder:
@@ -22,3 +23,9 @@ for program in [*sorted(CASES.glob("*.py")), *sorted(PROGRAMS.glob("*.py"))]:
         scores["sync"]["gpu"],
     ]
     print(f"| `{program.stem}` | " + " | ".join(f"{cell:.1%}" for cell in cells) + " |", flush=True)
+
+print("\n| Program | Predicted saving | Measured saving |\n|---|--:|--:|")
+for name in savings.NAMES:
+    with tempfile.TemporaryDirectory() as folder:
+        sync, before, after = savings.remove_the_sync(Path(folder), name)
+    print(f"| `{name.lower()}` | {sync['saving_s'] / before:.1%} | {1 - after / before:.1%} |", flush=True)

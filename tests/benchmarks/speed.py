@@ -40,6 +40,11 @@ def main():
             f"6,000 steps: bare {bare:.1f} s, line_profiler {theirs:.1f} s, ours {ours:.1f} s, events {events:.1f} s"
         )
         results.append(verdict("Dispatch-bound step / line_profiler", ours / theirs, 1.15, detail))
+        bare, theirs, ours = compare("dispatch", 300, "bare", "line_profiler", "auto")
+        detail = f"300 steps, most of them recorded: bare {bare:.2f} s, line_profiler {theirs:.2f} s, ours {ours:.2f} s"
+        results.append(verdict("Short dispatch-bound run / line_profiler", ours / theirs, 1.15, detail))
+        bare, before, after = compare("dispatch", 3000, "bare", "before_window", "after_window", rounds=3)
+        print(f"Dispatch-bound step / bare: {before / bare:.2f}x before a window, {after / bare:.2f}x after it")
         bare, ours, events = compare("gpu", 400, "bare", "auto", "events", rounds=3)
         results.append(
             verdict("GPU-bound step / bare", ours / bare, 1.02, f"400 steps, {bare:.1f} s; events {events / bare:.3f}x")

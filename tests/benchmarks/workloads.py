@@ -67,7 +67,8 @@ def main(work, tool, count):
     elif tool != "bare":
         import syncprof
 
-        function = syncprof(function, gpu=tool)
+        windows = {"before_window": {"skip": 10**9}, "after_window": {"steps": 5}}
+        function = syncprof(function, **windows.get(tool, {"gpu": tool}))
     start = time.perf_counter()
     for _ in range(calls):
         function(*arguments)

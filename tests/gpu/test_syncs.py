@@ -2,7 +2,8 @@
 
 import pytest
 
-from support import CASES, gpu_program, launcher, python, run_on_gpu, write
+import savings
+from support import gpu_program, launcher, python, run_on_gpu, write
 
 ROWS = {
     "explicit": ["torch.cuda.synchronize()", "stream.synchronize()", "event.record(); event.synchronize()"],
@@ -73,50 +74,10 @@ def test_a_sync_inside_a_library_names_its_site(table):
     assert "fused" in sync["fix"]
 
 
-TIMED = """
-import os
-KEEP = not os.environ.get("WITHOUT_SYNC")
-
-@profile
-def train():
-{}
-    torch.cuda.synchronize()
-
-start = time.perf_counter()
-train()
-print(time.perf_counter() - start)
-"""
-PER_LAYER = """
-    for _ in range(15):
-        for layer in range(12):
-            time.sleep(0.002)
-            torch.cuda._sleep(3 * MS)
-            if KEEP:
-                x.sum().item()  # the sync
-        x.sum().item()"""
-SLOW_HOST = """
-    for _ in range(40):
-        time.sleep(0.016)
-        torch.cuda._sleep(5 * MS)
-        if KEEP:
-            x.sum().item()  # the sync"""
-QUEUE_LIMIT = """
-    for _ in range(4):
-        torch.cuda._sleep(200 * MS)
-        if KEEP:
-            x.sum().item()  # the sync
-        for _ in range(1200):
-            x.add_(1)
-        time.sleep(0.2)"""
-
-
-@pytest.mark.parametrize("name", ["removable_sync", "futile_removal", "PER_LAYER", "SLOW_HOST", "QUEUE_LIMIT"])
+@pytest.mark.parametrize("name", savings.NAMES)
 def test_saving_is_what_removal_really_saves(tmp_path, name):
-    program = CASES / f"{name}.py" if name.islower() else write(tmp_path, gpu_program(TIMED.format(globals()[name])))
     for _ in range(3):  # two live runs are compared, and either may meet a stalled machine
-        run = run_on_gpu(tmp_path, program)
-        predicted, before = run.sync("# the sync"), float(run.done.stdout)
-        after = float(run_on_gpu(tmp_path, program, WITHOUT_SYNC="1").done.stdout)
+        predicted, before, after = savings.remove_the_sync(tmp_path, name)
         if abs(predicted["saving_s"] - (before - after)) <= 0.05 * before:
             break
     assert predicted["saving_s"] == pytest.approx(before - after, abs=0.05 * before)

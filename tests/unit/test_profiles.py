@@ -14,7 +14,7 @@ from made_up import profile_of
 from syncprof.analysis.merge import merge
 from syncprof.cli import main
 from syncprof.environment import Rank
-from syncprof.profile import Kernel, parse
+from syncprof.profile import Kernel, Step, parse
 from syncprof.reports import render
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "version1.json"
@@ -172,3 +172,17 @@ def test_rank_from_a_launchers_variables(monkeypatch, names):
     for name, value in zip(names, "38"):
         monkeypatch.setenv(name, value)
     assert (Rank().number, Rank().world_size) == (3, 8)
+
+
+def test_set_up_does_not_head_the_ranking():
+    profile = profile_of([("model = build()", 5.0), *STEP], gpu_busy_s=0.8)
+    profile.steps = [Step(0, 5.1, warm_up=True), Step(1, 0.1)]
+    profile.functions[0].lines[0].hits = 1
+    report = " ".join(render(profile, "a.txt").decode().split())
+    assert "Line 3 takes the most time (80%)" in report and "5.00s of it imports and set-up" in report
+
+
+def test_a_listing_leaves_out_the_bodies_of_nested_functions():
+    profile = profile_of([("def inner():", 0.1), ("    never_here()", 0), ("inner()", 0.9)])
+    del profile.functions[0].lines[1]
+    assert all("never_here" not in render(profile, name).decode() for name in ("a.txt", "a.html"))
