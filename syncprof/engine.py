@@ -55,6 +55,7 @@ class Engine:
         self.sessions: list[Session] = []
         self.recording: list[Session] = []
         self.selection, self.stacks, self.rank = Selection(), Stacks(), Rank()
+        self.recorded_stacks: set[int] = set()
         self.paused_ns = 0
         self.has_failed = False
         self._cutter: int | None = None
@@ -207,6 +208,9 @@ class Engine:
                 session.note_step(source, key, now, now)
         if now - self._ticked_at > TICK_NS or any(session.wants_change() for session in self.sessions):
             self._on_tick()
+        # Otherwise the next tick falls just after the step's sync, when the GPU stands idle for it.
+        if self.gpu.mode and not self.gpu.mode.wants_drained_gpu:
+            self.recorder.deadline = self._ticked_at + 10 * TICK_NS
 
     def untraced(self) -> AbstractContextManager[None]:
         """For `import torch`, which a trace function makes twice as slow. The time stays on the importing line."""

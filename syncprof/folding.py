@@ -89,6 +89,8 @@ class Folder:
             if not recorded[recorder.describe_node(node)[1]].is_inline:
                 host.hits[stack] += hits
             cpu_times.append((stack, cpu, cpu_wall))
+        if coverage not in ("unrecorded", "unused"):
+            engine.recorded_stacks.update(host.wall)
         calls = list(zip(recorded, array("q", recorder.take_call_counts())))
         for session in engine.recording:
             session.totals.add_host(host, coverage)

@@ -22,6 +22,7 @@ class Host(Protocol):
     recorder: Recorder
     stacks: Stacks
     probes: Probes
+    recorded_stacks: set[int]  # that ran while the GPU was recorded
 
     def stack_of(self, node: int) -> int: ...
 
@@ -44,6 +45,7 @@ class Mode(Protocol):
     name: str
     boundary_ns: int  # on_boundary is called after lines that took this long; -1 for never
     is_resting: bool  # the last cut began a gap, so its reading can wait for the next cut
+    wants_drained_gpu: bool  # a cut is waiting for the program's next sync
 
     def start(self) -> None:
         """Raises Unavailable."""

@@ -54,7 +54,7 @@ class DeviceClock:
 
 class EventsMode:
     name = "events"
-    is_resting = False
+    is_resting = wants_drained_gpu = False
     boundary_ns = 2500  # a quicker line cannot have launched anything
 
     def __init__(self, host: Host) -> None:
@@ -213,7 +213,8 @@ class EventsMode:
     def _announce(self, kind: int, markers: list[Marker], awaited: list[Marker]) -> None:
         if markers:
             markers[-1].sync = kind, self._sites.here(), awaited
-        self._host.after_sync()
+        if self.is_due(monotonic_ns()):
+            self._host.after_sync()
 
     def _on_stream_sync(self, address: int) -> None:
         lane = self._named_lane(address)

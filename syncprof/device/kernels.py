@@ -21,6 +21,7 @@ from syncprof.device.windows import PATIENCE, Windows
 from syncprof.timeline import NONE, Timeline, Work
 
 POLL_NS = 50_000_000  # between looks at the allocator's count
+NEW_PHASE_TICKS = 3  # fewer may be a line that runs once
 
 
 class KernelsMode:
@@ -35,8 +36,8 @@ class KernelsMode:
         self._callbacks = {f"{kind}Synchronization": sighted for kind in ("Stream", "Device", "Event")} if cuda else {}
         self._owner = threading.get_ident()
         self._marks: list[kineto.Mark] = []
-        self._started_busy = self._is_verified = self._wants_cut = self.is_resting = False
-        self._allocations_before = self._allocations = self._polled_at = 0
+        self._started_busy = self._is_verified = self.wants_drained_gpu = self.is_resting = False
+        self._allocations_before = self._allocations = self._polled_at = self._ticks_on_new_lines = 0
         self._clock_offset = (0, 0)
 
     def _on_profiler_thread(self, job: Callable[[], Any]) -> Any:
@@ -75,7 +76,7 @@ class KernelsMode:
 
     def _sight_sync(self, *_: object) -> None:
         self._sightings.extend((time.monotonic_ns(), threading.get_ident(), self._sites.here()))
-        if self._wants_cut:
+        if self.wants_drained_gpu:
             self._host.after_sync()
 
     def on_boundary(self, previous: int, node: int, is_line: bool, start: int) -> None:
@@ -102,13 +103,23 @@ class KernelsMode:
         """Most operators allocate once, and leave a call and a kernel."""
         return (self._allocations - self._allocations_before) * (2 + 4 * self._operators)
 
+    def _look_for_new_lines(self, now: int) -> None:
+        """A gap can be scaled only from the same lines, so a new phase, such as validation, needs a window."""
+        stack = self._host.stack_of(self._host.recorder.current_node())
+        is_new = stack != 0 and stack not in self._host.recorded_stacks
+        self._ticks_on_new_lines = (self._ticks_on_new_lines + 1) * is_new
+        if self._ticks_on_new_lines >= NEW_PHASE_TICKS and self._windows.hurry(now):
+            self._ticks_on_new_lines = 0
+
     def is_due(self, now: int) -> bool:
         if self._operators and self._windows.is_open and threading.get_ident() != self._owner:
             return False
         if self._windows.is_open and now - self._polled_at > POLL_NS:
             self._polled_at, self._allocations = now, self._count_allocations()
+        if not self._windows.is_open:
+            self._look_for_new_lines(now)
         urge = self._windows.urge(now, self._records_at_least)
-        self._wants_cut = urge >= 1
+        self.wants_drained_gpu = urge >= 1
         return urge >= PATIENCE or (urge >= 1 and self._has_drained())
 
     def _drain(self) -> None:
@@ -119,7 +130,7 @@ class KernelsMode:
             self._marks.append(kineto.Mark(before, time.monotonic_ns()))
 
     def cut(self, now: int, is_last: bool) -> tuple[int, Reading | None]:
-        self._wants_cut = self.is_resting = False
+        self.wants_drained_gpu = self.is_resting = False
         if not self._windows.is_open:
             if not is_last:
                 self._drain()

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 FIRST_RECORDS = 100_000
 WINDOW_RECORDS = 16_000
-PAUSE_SHARE = 0.015
-STOP_NS, READ_NS = 9000, 4000  # a record; stopping needs no pause when a gap follows
+WANTED_COVERAGE, LEAST_SHARE, MOST_SHARE = 0.1, 0.006, 0.03  # the shares of the run that pauses may take
+HURRIED_SHARE = 0.045  # when the program has moved on to lines that no window has seen
+STOP_NS, READ_NS = 9000, 5500  # a record; stopping needs no pause when a gap follows
 RESTART_NS = 15_000_000
 SHORTEST_NS, LONGEST_NS = 50_000_000, 20_000_000_000
 FIRST_NS = 300_000_000
@@ -25,7 +26,7 @@ class Windows:
         self._records = self._count = 0
         self._rate = 0.0
         self._length = FIRST_NS
-        self._opened_at = self._next_start = self._last_length = 0
+        self._opened_at = self._next_start = self._earliest_start = self._last_length = 0
 
     @property
     def _wanted_records(self) -> int:
@@ -40,6 +41,12 @@ class Windows:
             return 0 if now < self._next_start else 1 + (now - self._next_start) / self._length
         return max((now - self._opened_at) / self._length, records_at_least / self._wanted_records)
 
+    def hurry(self, now: int) -> bool:
+        """End the gap now, if the pauses so far allow it."""
+        if now >= self._earliest_start:
+            self._next_start = min(self._next_start, now - int(PATIENCE * self._length))
+        return now >= self._earliest_start
+
     def close(self, now: int, records_at_least: int) -> bool:
         """Says whether a gap follows."""
         self.is_open, self._last_length = False, max(now - self._opened_at, 1)
@@ -48,9 +55,11 @@ class Windows:
         # The second window always follows the first, whose cold start is no basis for scaling.
         if not self.samples or self._records + records < 0.9 * FIRST_RECORDS or self._count < 2:
             return False
-        if RESTART_NS + records * (STOP_NS + READ_NS) <= PAUSE_SHARE * self._last_length:
+        share = min(max(WANTED_COVERAGE * records * READ_NS / self._last_length, LEAST_SHARE), MOST_SHARE)
+        if RESTART_NS + records * (STOP_NS + READ_NS) <= share * self._last_length:
             return False
-        self._next_start = now + int((RESTART_NS + records * READ_NS) / PAUSE_SHARE) - self._last_length
+        self._next_start = now + int((RESTART_NS + records * READ_NS) / share) - self._last_length
+        self._earliest_start = self._opened_at + int((RESTART_NS + records * READ_NS) / HURRIED_SHARE)
         return True
 
     def learn(self, records: int) -> None:

@@ -1,6 +1,5 @@
 /* What the recorder does on a call, a line and a return. python_recorder.py is its readable twin. */
-#include <time.h>
-
+#include "clock.h"
 #include "tree.h"
 
 enum { IGNORED, FUNCTION, BODY, INLINE, REGION, PROBE };
@@ -39,18 +38,6 @@ typedef struct {
     VECTOR(Thread *) threads;
     Thread *recent;
 } Recorder;
-
-static inline int64_t read_clock(clockid_t clock) {
-    struct timespec time;
-    clock_gettime(clock, &time);
-    return time.tv_sec * 1000000000LL + time.tv_nsec;
-}
-
-#ifdef __APPLE__
-#define now_ns() read_clock(CLOCK_UPTIME_RAW) /* what time.monotonic_ns() reads there */
-#else
-#define now_ns() read_clock(CLOCK_MONOTONIC)
-#endif
 
 /* Running out of memory must not become the program's exception: stop. The next cut says so. */
 static int give_up(Recorder *self) {

@@ -302,3 +302,23 @@ def test_doctor(tmp_path):
 )
 def test_example(tmp_path, example, says):
     assert says in " ".join(run_on_gpu(tmp_path, EXAMPLES / f"{example}.py").done.stderr.split())
+
+
+def test_a_phase_that_begins_in_a_gap_gets_a_window(tmp_path):
+    program = gpu_program("""
+    @profile
+    def main():
+        began = time.monotonic()
+        while time.monotonic() - began < 16:
+            for _ in range(200):
+                x.add_(1)
+            x.sum().item()
+        for _ in range(300):
+            torch.cuda._sleep(10 * MS)  # validation
+            x.sum().item()
+
+    main()
+    """)
+    run = run_on_gpu(tmp_path, program)
+    assert run.profile["gpu_coverage"] < 0.8
+    assert run.line("# validation")["gpu_s"] == pytest.approx(3, rel=0.1)

@@ -31,7 +31,7 @@ def test_steps_take_bounded_memory():
 
 
 @pytest.mark.parametrize("records_a_second", [2_000, 200_000])
-def test_pauses_stay_under_five_percent(records_a_second):
+def test_pauses_stay_small(records_a_second):
     windows, now, paused = Windows(samples=True), 0, []
     windows.open(now)
     opened = now
@@ -47,7 +47,7 @@ def test_pauses_stay_under_five_percent(records_a_second):
                 if has_gap:
                     continue
             windows.open(opened := now)
-    assert 0.01 < sum(paused) / now < 0.05 and len(paused) > 100
+    assert sum(paused) / now < (0.01 if records_a_second < 10_000 else 0.05) and len(paused) > 100
 
 
 def test_scaling_conserves_time_and_leaves_unseen_lines_alone():
