@@ -227,6 +227,13 @@ def _add_steps(figures: Figures, timeline: Timeline, work: Work, busy: Coverage,
         figures.steps = dict(enumerate(between(edges), timeline.first_step))
 
 
+def _end_of_interest(timeline: Timeline) -> int:
+    """Pending work would overlap with the interpreter's exit, but nobody would call that a saving."""
+    ends = [int(timeline.work.launched.max()), int(timeline.waits.returned.max(initial=timeline.start))]
+    ends += [timeline.end if spans.values[-1] else int(spans.times[-1]) for spans in timeline.lines.values()]
+    return min(max(ends), timeline.end)
+
+
 def _add_savings(
     figures: Figures, timeline: Timeline, stacks: Stacks, keys: list[tuple[int, str, Site]], group: Ints
 ) -> None:
@@ -251,7 +258,7 @@ def _add_savings(
     heaviest = [location for location, _ in gpu_time.most_common(HALVED_LINES)]
     halved = [np.isin(work.stack, stacks_of[location]) for location in heaviest]
 
-    outcome = replay(work, waits, group, removed, halved, (timeline.start, timeline.end))
+    outcome = replay(work, waits, group, removed, halved, (timeline.start, _end_of_interest(timeline)))
     saved = outcome.saved / outcome.share
     tables["saving_all"][None] += float(saved[1])
     for scenario, location in enumerate(heaviest, 2 + len(chosen)):

@@ -186,3 +186,12 @@ def test_bookkeeping_after_a_wait_is_host_time(tmp_path):
 )
 def test_the_source_says_whether_an_upload_ends_its_line(statement, expression, is_last):
     assert ends_in_upload(statement, expression) == is_last
+
+
+def test_time_after_the_last_profiled_line_makes_no_saving(tmp_path):
+    trace = Trace()
+    for start in range(0, 100_000, 10_100):
+        trace.launch(2, start + 10, start + 20, start + 10_020)
+        trace.sync(3, start + 30, start + 10_029)
+    trace.add("cpu_op", "aten::exit", 200_000, 900_000)
+    assert trace.profile(tmp_path).syncs[0].saving_s < 0.002
