@@ -16,6 +16,7 @@ RESTART_NS = 15_000_000
 SHORTEST_NS, LONGEST_NS = 50_000_000, 20_000_000_000
 FIRST_NS = 300_000_000
 TELLING_RECORDS = 1000  # a window with fewer may be followed by the training loop
+PROBE_RECORDS = 4000  # the first window shows the rate, and the program waits while it is read
 PATIENCE = 2.5  # window lengths that a cut waits for the GPU to drain by itself
 
 
@@ -39,7 +40,8 @@ class Windows:
         """From 1, cut if the GPU has drained. From PATIENCE, cut anyway."""
         if not self.is_open:
             return 0 if now < self._next_start else 1 + (now - self._next_start) / self._length
-        return max((now - self._opened_at) / self._length, records_at_least / self._wanted_records)
+        wanted = self._wanted_records if self._records >= TELLING_RECORDS else PROBE_RECORDS
+        return max((now - self._opened_at) / self._length, records_at_least / wanted)
 
     def hurry(self, now: int) -> bool:
         """End the gap now, if the pauses so far allow it."""

@@ -49,6 +49,8 @@ def main():
         results.append(
             verdict("GPU-bound step / bare", ours / bare, 1.02, f"400 steps, {bare:.1f} s; events {events / bare:.3f}x")
         )
+        bare, ours = compare("gpu", 5500, "bare", "auto", rounds=1)  # long enough to pay for reading the first window
+        results.append(verdict("Long GPU-bound run / bare", ours / bare, 1.02, f"5,500 steps, {bare:.0f} s"))
         theirs, ours = compare("dispatch", 300, "torch.profiler", "auto", figure="report", rounds=3)
         results.append(
             verdict(

@@ -32,7 +32,7 @@ function choose(id, syncRow) {
     if (!row || cause === id) continue;
     row.classList.add("cause");
     row.closest("details").open = true;
-    add(row.lastElementChild, "span", "caused " + share + " of the wait", "tag share");
+    add(row.lastElementChild, "span", share + " of the wait", "tag share");
   }
   syncRow?.classList.add("chosen");
   if (line) {
