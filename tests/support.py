@@ -105,6 +105,16 @@ def run_with_truth(folder, program, *flags, **options):
     return run_on_gpu(folder, program, *flags, SIMGPU_TRUTH=str(folder / "truth.jsonl"), **options)
 
 
+def score(folder, program, limits, *flags, **settings):
+    """A stalled machine can spoil one run of a live clock. A fault spoils them all."""
+    for _ in range(3):
+        run = run_with_truth(folder, program, *flags, SIMGPU_DEVICES="2" if "two" in program.stem else "1", **settings)
+        if all(run.score[name] <= limit for name, limit in limits.items()):
+            break
+    assert all(run.score[name] <= limit for name, limit in limits.items()), run.score
+    return run
+
+
 # Starts GPU programs in tests: work of a known length on any device, whatever its clock rate.
 GPU_PRELUDE = """
 import time

@@ -191,6 +191,14 @@ class Merger:
                 summary.transfer_s = float(self._quickest.sum())
                 summary.peer_wait_s = max((summary.peer_wait_s or 0) - summary.transfer_s, 0)
 
+    def _programs(self) -> Any:
+        """A label for each rank. Ranks with no function in common, such as Ray's tasks and actors, are not peers."""
+        labels = np.arange(len(self._summaries))
+        for variants in self._variants.values():
+            joined = np.unique(labels[np.concatenate([np.array(variant.ranks) for variant in variants])])
+            labels[np.isin(labels, joined)] = joined[0]
+        return labels
+
     def result(self) -> Profile:
         if not self._summaries:
             raise SyncprofError("there are no profiles to merge")
@@ -211,11 +219,11 @@ class Merger:
         # A rank that was stopped early is compared step for step.
         steps = np.array(self._step_counts, float)
         scale = np.median(steps) / steps if steps.min() > 1 else np.ones(count)
-        merged.functions, candidates = [], []
+        merged.functions, candidates, programs = [], [], self._programs()
         for variants in self._variants.values():
             for variant in variants:
                 # A rank with another version of the function says nothing about this one.
-                members = np.ones(count, bool)
+                members = programs == programs[variant.ranks[0]]
                 for other in variants:
                     members[np.array(other.ranks)] = False
                 members[np.array(variant.ranks)] = True

@@ -2,22 +2,12 @@
 
 import pytest
 
-from support import CASES, PROGRAMS, gpu_program, run_on_gpu, run_with_truth
+from support import CASES, PROGRAMS, gpu_program, run_on_gpu, score
 
 EVERY = sorted([*CASES.glob("*.py"), *PROGRAMS.glob("*.py")])
 # An event places a wait to within some 50 µs, which is much of a function that does nothing else.
 BRACKETED = [path for path in EVERY if path.stem != "asyncio_tasks"]
 INFERRED = {"full_queue", "deep_queue", "copies_and_frees"}  # waits that events mode can only infer
-
-
-def score(folder, program, limits, *flags, **settings):
-    """A stalled machine can spoil one run of a live clock. A fault spoils both."""
-    for _ in range(2):
-        run = run_with_truth(folder, program, *flags, SIMGPU_DEVICES="2" if "two" in program.stem else "1", **settings)
-        if all(run.score[name] <= limit for name, limit in limits.items()):
-            break
-    assert all(run.score[name] <= limit for name, limit in limits.items()), run.score
-    return run
 
 
 @pytest.mark.parametrize("program", EVERY, ids=lambda path: path.stem)

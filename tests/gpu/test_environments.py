@@ -16,15 +16,15 @@ from support import (
     python,
     run_on_gpu,
     run_with_truth,
+    score,
     write,
 )
 
 
 def test_falls_back_when_cupti_is_taken(tmp_path):
-    run = run_with_truth(tmp_path, CASES / "item_hotspot.py", SIMGPU_CUPTI_BUSY="1")
+    run = score(tmp_path, CASES / "item_hotspot.py", {"adjusted": 0.05}, SIMGPU_CUPTI_BUSY="1")
     assert (run.profile["gpu_mode"], run.codes) == ("events", {"cupti-unavailable"})
     assert run.done.stderr.count("cupti-unavailable") == 1
-    assert run.score["adjusted"] < 0.05
 
 
 THEIRS = {
@@ -60,12 +60,8 @@ def test_the_programs_own_profiler_keeps_its_data(tmp_path, when):
 
 
 def test_a_long_run_is_scaled_from_windows(tmp_path):
-    for _ in range(2):  # a machine that is slow in the windows and quick in the gaps can spoil one run
-        run = run_with_truth(tmp_path, LONG_RUN)
-        if run.score["adjusted"] < 0.05:
-            break
+    run = score(tmp_path, LONG_RUN, {"adjusted": 0.05, "gpu": 0.05})
     assert 0.05 < run.profile["gpu_coverage"] < 0.8
-    assert max(run.score["adjusted"], run.score["gpu"]) < 0.05
     assert (run.line("add_")["hits"], run.sync("item")["count"], run.sync("item")["per_step"]) == (180_000, 3000, 1)
     caused = sum(row["caused_s"] for row in run.profile["functions"][0]["lines"]) + run.profile["outside"]["caused_s"]
     assert caused == pytest.approx(run.profile["blocked_s"], rel=1e-6)

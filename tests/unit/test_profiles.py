@@ -186,3 +186,9 @@ def test_a_listing_leaves_out_the_bodies_of_nested_functions():
     profile = profile_of([("def inner():", 0.1), ("    never_here()", 0), ("inner()", 0.9)])
     del profile.functions[0].lines[1]
     assert all("never_here" not in render(profile, name).decode() for name in ("a.txt", "a.html"))
+
+
+def test_ranks_with_no_function_in_common_are_not_peers():
+    task, actor = profile_of([("work()", 5.0)], rank=0), profile_of([("serve()", 0.1)], rank=1, file="/work/actor.py")
+    merged = merge([task, actor])
+    assert not merged.stragglers and merged.functions[0].lines[0].adjusted_s == 5.0
