@@ -21,8 +21,14 @@ __all__ = ["SyncError", "SyncprofError", "from_torch_profiler", "load", "no_sync
 T = TypeVar("T")
 
 
+def _ours(name: str) -> Any:
+    """The package's modules are built on one another, not on this one, which only passes calls on to them."""
+    __import__("syncprof.importing")
+    return sys.modules["syncprof.importing"].import_ours(f"syncprof.{name}")
+
+
 def is_enabled() -> bool:
-    return os.environ.get("SYNCPROF", "").strip().lower() not in ("0", "false", "off", "no")
+    return _ours("options").is_enabled()
 
 
 def step() -> None:
@@ -30,23 +36,19 @@ def step() -> None:
     torch = sys.modules.get("torch")
     if torch is not None and torch.compiler.is_dynamo_compiling():
         return
-    if process := sys.modules.get("syncprof.process"):
-        process.step("explicit")
+    if api := sys.modules.get("syncprof.api"):
+        api.step()
 
 
 def no_syncs(gpu: str = "kernels") -> Profiler:
     """A context manager that raises SyncError if its block makes the host wait for the GPU."""
-    from syncprof.api import NoSyncs
-    from syncprof.options import Options
-
-    return NoSyncs(Options.checked(gpu=gpu, quiet=True))
+    api = _ours("api")
+    return api.NoSyncs(api.Options.checked(gpu=gpu, quiet=True))
 
 
 def load(path: str | os.PathLike[str]) -> Profile:
     """Read a saved profile."""
-    from syncprof import profile
-
-    return profile.load(path)
+    return _ours("profile").load(path)
 
 
 def from_torch_profiler(profiler: Any = None, **options: Any) -> Any:
@@ -54,15 +56,12 @@ def from_torch_profiler(profiler: Any = None, **options: Any) -> Any:
 
     With options alone (`output`, `quiet`, `details`), it returns such a handler.
     """
-    from syncprof.traces.live import handler
-
-    return handler(**options) if profiler is None else handler(**options)(profiler)
+    handler = _ours("integrations.torch_profiler").handler(**options)
+    return handler if profiler is None else handler(profiler)
 
 
 def load_ipython_extension(shell: Any) -> None:
-    from syncprof.integrations.ipython import SyncprofMagics
-
-    shell.register_magics(SyncprofMagics)
+    shell.register_magics(_ours("integrations.ipython").SyncprofMagics)
 
 
 class _Syncprof(ModuleType):
@@ -75,10 +74,8 @@ class _Syncprof(ModuleType):
     def __call__(self, /, *targets: Any, **options: Any) -> Any:
         if targets and not is_enabled():
             return targets[0]
-        from syncprof.api import Profiler
-        from syncprof.options import Options
-
-        profiler = Profiler(Options.checked(**options))
+        api = _ours("api")
+        profiler = api.Profiler(api.Options.checked(**options))
         return profiler(*targets) if targets else profiler
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -3,26 +3,63 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from time import monotonic_ns
 from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
 
-from syncprof import engine, is_enabled, process
-from syncprof.environment import Rank
-from syncprof.errors import SyncError
-from syncprof.integrations import ray
-from syncprof.lines.selection import absolute
-from syncprof.lines.targets import functions_of
-from syncprof.options import Options
-from syncprof.session import Session
+from syncprof.errors import SyncError, describe_error
+from syncprof.importing import import_ours
+from syncprof.model import steps
+from syncprof.options import Options, is_enabled
+from syncprof.recording import conductor, console, family
+from syncprof.recording.conductor import Conductor
+from syncprof.recording.environment import Rank
+from syncprof.recording.guard import programs_part
+from syncprof.recording.imports import after_import
+from syncprof.recording.lines.targets import absolute, functions_of
+from syncprof.recording.session import Session
 
 T = TypeVar("T")
+BRIEF_NS, BRIEF_BLOCKS = 1_000_000_000, 2  # after this many short blocks, the next is taken to be short too
+
+
+class PlugIn:
+    """How an integration joins in. It is loaded once the program has imported its library."""
+
+    def on_decorated(self, function: FunctionType, options: Options) -> None: ...
+
+    def on_session(self, session: Session) -> None: ...
+
+    def reports_here(self) -> bool:
+        """Whether a child process records all the same."""
+        return False
+
+
+_PLUG_IN_MODULES = {"ray": "syncprof.integrations.ray"}
+_plug_ins: dict[str, PlugIn] = {}
 
 # The session of decorated functions, which lasts until exit: started by `syncprof run` or the first decorator.
 _main: Session | None = None
 _is_run = False
-_decorated: dict[int, tuple[CodeType, str]] = {}
-_open_blocks: list[Session] = []
+_decorated: dict[tuple[str, int, str], CodeType] = {}
+_open_blocks: dict[Session, tuple[Conductor, int]] = {}
+_brief_blocks = 0
+
+
+def _plug_in(library: str) -> PlugIn:
+    if library not in _plug_ins:
+        _plug_ins[library] = import_ours(_PLUG_IN_MODULES[library]).PlugIn()
+    return _plug_ins[library]
+
+
+def _loaded_plug_ins() -> list[PlugIn]:
+    return [_plug_in(library) for library in _PLUG_IN_MODULES if library in sys.modules]
+
+
+def _with_plug_ins(running: Conductor, action: Callable[[PlugIn], None]) -> None:
+    for library in _PLUG_IN_MODULES:
+        running.at_end(after_import(library, running.guard(lambda library=library: action(_plug_in(library)))))
 
 
 def _is_left_out(options: Options) -> bool:
@@ -30,85 +67,111 @@ def _is_left_out(options: Options) -> bool:
     return options.ranks is not None and rank.world_size > 1 and rank.number not in options.ranks
 
 
-def _has_something_to_say(session: Session) -> bool:
-    assert session.profile
-    was_missed = any(notice.code == "window-missed" for notice in session.profile.warnings)
-    return bool(session.profile.functions or session.remote_profiles or session.options.output or was_missed)
+def _conductor(is_brief: bool = False) -> Conductor | None:
+    try:
+        return conductor.get(is_brief)
+    except Exception as error:
+        if programs_part(error)[0]:
+            raise
+        console.say(f"warning [internal-error]: syncprof did not start: {describe_error(error)}")
+        return None
 
 
-def start_run(options: Options, patterns: Iterable[str]) -> Session | None:
+def _join(running: Conductor, session: Session) -> None:
+    _with_plug_ins(running, lambda plug_in: plug_in.on_session(session))
+    running.join(session)
+
+
+def _take_everything(running: Conductor, options: Options) -> None:
+    running.selection.take_everything(True)
+    running.selection.follows_libraries = options.libraries
+    running.tracer.leave_out_callers()
+
+
+def start_run(session: Session, patterns: Iterable[str]) -> None:
     global _main, _is_run
     _is_run = True
-    process.claim(None)
-    if not is_enabled() or _is_left_out(options):
-        return None
-    selection = engine.get().selection
-    selection.everything = True
-    selection.choose_patterns(patterns)
-    _main = Session(options)
-    _main.start()
-    return _main
-
-
-def _configure(options: Options) -> None:
-    """All decorators feed one session, so their options are merged."""
-    global _main
-    if _main is None and not _is_run and not _is_left_out(options):
-        _main = Session(options)
-        _main.publishes = _has_something_to_say
-        _main.is_suspended = bool(_open_blocks) and not options.output
-        ray.serve_driver(_main)
-        _main.start()
-    elif _main and not _main.is_finished:
-        session = _main
-        merged, conflicts = session.options.merged(options)
-        if conflicts:
-            session.warn("options-conflict", f"one process has one {', '.join(conflicts)}; the first one given is used")
-        if merged != session.options:
-            session.engine.guarded(session.engine.cut)(lambda: session.reconfigure(merged))
+    family.claim(None)
+    if is_enabled() and not _is_left_out(session.options) and (running := _conductor()):
+        _take_everything(running, session.options)
+        running.selection.choose_patterns(patterns)
+        _main = session
+        _join(running, session)
 
 
 def choose(functions: Iterable[tuple[CodeType, str]], options: Options) -> None:
+    """All decorators feed one session, so their options are merged."""
+    global _main
     functions = list(functions)
-    is_new = any(id(code) not in _decorated for code, _ in functions)
-    _decorated.update({id(code): (code, name) for code, name in functions})
-    if not functions or (process.is_child(functions[0][0].co_filename) and not _is_run_here() and not ray.is_worker()):
+    new = [(code, name) for code, name in functions if _decorated.get(_key(code, name)) is not code]
+    _decorated.update({_key(code, name): code for code, name in functions})
+    is_recorded_here = _main is not None and _main.keeper is not None
+    if not functions or (family.is_child(functions[0][0].co_filename) and not is_recorded_here and not any(p.reports_here() for p in _loaded_plug_ins())):
         return
     for code, _ in functions:
-        process.claim(code.co_filename)
-    _configure(options)
-    if (running := engine.current()) and is_new:
-        if running.selection.everything and _main and _is_run_here():
-            running.guarded(_main.forget_start_up)()
-        for code, name in functions:
-            running.selection.choose(code, name)
-        running.guarded(running.reselect)()
+        family.claim(code.co_filename)
+    is_first = _main is None and not _is_run and not _is_left_out(options)
+    running = _conductor() if is_first else conductor.current()
+    if running:
+        narrows = running.selection.everything and is_recorded_here
+        running.aside(_select, running, new)
+        if is_first:
+            _main = Session(options)
+            _main.terms["publishes"], _main.is_suspended = "if-any", bool(_open_blocks) and not options.output
+            _join(running, _main)
+        elif _main and is_recorded_here:
+            _reconfigure(running, _main, options, narrows, bool(new))
+    elif _main and new and _main.answer:
+        _main.warn("window-missed", f"{new[0][1]} was decorated after the window of steps had ended, so it is not recorded")
 
 
-def _is_run_here() -> bool:
-    return _main is not None and _main.engine is engine.current()
+def _key(code: CodeType, name: str) -> tuple[str, int, str]:
+    return absolute(code.co_filename), code.co_firstlineno, name
+
+
+def _select(running: Conductor, functions: list[tuple[CodeType, str]]) -> None:
+    was_everything = running.selection.everything
+    for code, name in functions:
+        running.selection.choose(code, name)
+    running.tracer.reselect(None if was_everything else [code for code, _ in functions])
+
+
+def _reconfigure(running: Conductor, session: Session, options: Options, narrows: bool, has_new: bool) -> None:
+    merged, conflicts = session.options.merged(options)
+    if conflicts:
+        session.warn("options-conflict", f"one process has one {', '.join(conflicts)}; the first one given is used")
+    if "kernprof" in session.terms:
+        session.terms["kernprof"]["decorated"] = list(_decorated)
+    if merged != session.options or has_new:
+        # What came before the first decoration, or before a window was asked for, is nobody's.
+        discards = narrows or (merged.has_window and not session.options.has_window)
+        session.options = merged
+        running.configure(session, discards)
 
 
 def decorate(target: T, options: Options) -> T:
     """Returns its argument: the code is recorded where it runs, so there is no wrapper to behave differently."""
     if is_enabled():
-        functions: list[FunctionType] = functions_of(target)
-        for function in functions:
-            ray.tag(function, _main.options.merged(options)[0] if _main else options)
+        functions = functions_of(target)
         choose(((function.__code__, function.__qualname__) for function in functions), options)
+        merged = _main.options.merged(options)[0] if _main else options
+        if running := conductor.current():
+            _with_plug_ins(running, lambda plug_in: [plug_in.on_decorated(f, merged) for f in functions] and None)  # type: ignore[arg-type, func-returns-value]
     return target
 
 
-def decorated_functions() -> list[tuple[str, int, str]]:
-    return [(absolute(code.co_filename), code.co_firstlineno, name) for code, name in _decorated.values()]
+def step(key: int = steps.EXPLICIT) -> None:
+    if running := conductor.current():
+        running.aside(running.on_step, key)
 
 
 def mark_section(frame: FrameType, is_open: bool) -> None:
     """kernprof's `with profile:` and enable(): the frame's lines go into the run's own profile."""
-    if running := engine.current():
-        running.selection.everything = False
+    if running := conductor.current():
+        was_everything = running.selection.everything
+        running.selection.take_everything(False)
         running.selection.open_block(frame.f_code) if is_open else running.selection.close_block(frame.f_code)
-        running.guarded(running.reselect)()
+        running.aside(running.tracer.reselect, None if was_everything else [frame.f_code])
 
 
 def open_session(
@@ -118,46 +181,53 @@ def open_session(
     if not is_enabled() or _is_left_out(session.options):
         return
     functions = [(f.__code__, f.__qualname__) for target in targets for f in functions_of(target)]
-    running = engine.get()
-    for code, name in [*functions, *_decorated.values()]:
-        running.selection.choose(code, name)
-    running.selection.everything = everything
+    is_brief = not session.options.output and (session.is_gate or (_brief_blocks >= BRIEF_BLOCKS and Rank().world_size == 1))
+    if not (running := _conductor(is_brief and frame is not None)):
+        return
+    selection = running.selection
     if frame:
-        running.selection.open_block(frame.f_code)
-    if process.is_child(frame.f_code.co_filename if frame else ""):
-        session.publishes = lambda finished: bool(finished.profile and finished.profile.rank is not None)
-    ray.serve_driver(session)
+        selection.open_block(frame.f_code, is_choice=not session.is_gate)
+    if not (session.is_gate and selection.everything):
+        for code, name in [*functions, *((code, key[2]) for key, code in _decorated.items())]:
+            running.aside(selection.choose, code, name)
+        selection.take_everything(False)
+    if everything:
+        _take_everything(running, session.options)
+    selection.follows_libraries |= session.follows_libraries and session.options.libraries
+    if family.is_child(frame.f_code.co_filename if frame else ""):
+        session.terms["publishes"] = "if-rank"
+    session.terms["keeps_timelines"] = not session.is_gate
     # What a block reports need not be reported again at exit.
-    if _main and not _is_run and not _main.options.output:
+    if _main and not _is_run and not _main.options.output and not session.is_gate:
         _main.is_suspended = True
-    _open_blocks.append(session)
-    caller: FrameType | None = sys._getframe()
-    while everything and caller:
-        running.selection.left_out.add(id(caller.f_code))
-        caller = caller.f_back
-    session.start()
+    _open_blocks[session] = running, monotonic_ns()
+    running.aside(running.tracer.reselect)
+    _join(running, session)
 
 
 def close_session(session: Session, frame: FrameType | None = None) -> None:
+    global _brief_blocks
     if session not in _open_blocks:
         return
-    _open_blocks.remove(session)
-    if _main and not _open_blocks:
+    running, began = _open_blocks.pop(session)
+    _brief_blocks = (_brief_blocks + 1) * (monotonic_ns() - began < BRIEF_NS)
+    if _main and all(block.is_gate for block in _open_blocks):
         _main.is_suspended = False
-    running = session.engine
     if frame:
         running.selection.close_block(frame.f_code)
-        running.guarded(running.reselect)()
-    if session.is_finished and running is engine.current():
-        running.guarded(running.cut)(lambda: None)
     session.finish()
-    running.selection.everything = False
-    running.selection.left_out.clear()
-    running.guarded(running.reselect)()
+    if running is conductor.current():
+        if not session.is_gate and not (frame and _open_blocks):
+            running.selection.take_everything(False)
+            running.selection.follows_libraries = False
+        running.aside(running.tracer.reselect)
+        running.aside(running.update)
 
 
 class Profiler:
     """What `syncprof(...)` returns: a decorator with options, and a context manager."""
+
+    _is_gate = False
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -173,6 +243,7 @@ class Profiler:
         while frame.f_back and frame.f_code.co_name == "enter_context":  # contextlib.ExitStack
             frame = frame.f_back
         session = Session(self.options)
+        session.is_gate = self._is_gate
         self._entered.append((session, frame))
         open_session(session, frame=frame)
         return session
@@ -181,19 +252,15 @@ class Profiler:
         close_session(*self._entered.pop())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Profiler, (self.options,)
+        return type(self), (self.options,)
 
 
 class NoSyncs(Profiler):
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        from syncprof.reports.gates import describe, gated_syncs
+    _is_gate = True
 
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         session = self._entered[-1][0]
         super().__exit__(kind, error, traceback)
-        if kind is not None or not is_enabled():
-            return
-        if session.profile is None or session.profile.blocked_s is None:
-            raise SyncError("no_syncs() measured no GPU, so it cannot vouch for this block")
-        if found := gated_syncs(session.profile):
-            listed = describe(session.profile, [(sync, sync.count) for sync in found], "")
-            raise SyncError(f"the block waits for the GPU:\n{listed}")
+        objection = session.answer.get("objection", "no_syncs() got no records, so it cannot vouch for this block")
+        if kind is None and is_enabled() and objection:
+            raise SyncError(objection)

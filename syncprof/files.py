@@ -5,35 +5,46 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-from pathlib import Path
 
 from syncprof.errors import SyncprofError
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Said before a long run rather than after it. Missing folders are made when saving."""
-    target = Path(path).absolute()
-    if target.is_dir():
-        raise SyncprofError(f"cannot write {path}: it is a folder")
-    folder = next(parent for parent in target.parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise SyncprofError(f"cannot write {path}: {folder} is not a writable folder")
+    try:
+        target = os.path.abspath(path)
+        folder = os.path.dirname(target)
+        while not os.path.exists(folder):
+            folder = os.path.dirname(folder)
+        if os.path.isdir(target):
+            raise SyncprofError(f"cannot write {path}: it is a folder")
+        if not os.path.isdir(folder) or not os.access(folder, os.W_OK):
+            raise SyncprofError(f"cannot write {path}: {folder} is not a writable folder")
+        with contextlib.suppress(FileNotFoundError):
+            os.stat(os.path.join(folder, os.path.basename(target)))  # says whether the name is too long
+    except (OSError, ValueError) as error:
+        if isinstance(error, SyncprofError):
+            raise
+        raise SyncprofError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
-    target = Path(os.path.realpath(path))
-    partial = target.with_name(f".syncprof-{os.getpid()}-{os.urandom(4).hex()}.partial")
+    partial = ""
     try:
-        if target.exists() and not target.is_file() and not target.is_dir():
-            target.write_bytes(content)  # a pipe or a device must not be replaced
-            return
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(content)
-        if target.is_file():
-            partial.chmod(stat.S_IMODE(target.stat().st_mode))
-        os.replace(partial, target)
+        target = os.path.realpath(path)
+        folder = os.path.dirname(target)
+        # A pipe or a device must not be replaced.
+        if not os.path.exists(target) or os.path.isfile(target) or os.path.isdir(target):
+            partial = os.path.join(folder, f".syncprof-{os.getpid()}-{os.urandom(4).hex()}.partial")
+            os.makedirs(folder, exist_ok=True)
+        with open(partial or target, "wb") as file:
+            file.write(content)
+        if os.path.isfile(target):
+            os.chmod(partial, stat.S_IMODE(os.stat(target).st_mode))
+        if partial:
+            os.replace(partial, target)
     except OSError as error:
         raise SyncprofError(f"cannot write {path}: {error.strerror or error}") from None
     finally:
         with contextlib.suppress(OSError):
-            partial.unlink(missing_ok=True)
+            os.unlink(partial)

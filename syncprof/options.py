@@ -15,11 +15,27 @@ TRACE_ENDING = ".pt.trace.json"
 ENDINGS = (TRACE_ENDING, ".json", ".html", ".md", ".txt", ".lprof")
 
 
+def is_enabled() -> bool:
+    return os.environ.get("SYNCPROF", "").strip().lower() not in ("0", "false", "off", "no")
+
+
+def default_output(program: str) -> str:
+    stem = os.path.basename(program.rstrip("/\\")).removesuffix(".py")
+    return os.path.abspath(f"{stem if stem.strip('-.') else 'profile'}.syncprof.json")
+
+
 def ending_of(path: str) -> str:
     ending = next((ending for ending in ENDINGS if path.lower().endswith(ending)), None)
     if ending is None:
         raise SyncprofError(f"cannot tell the format of {path}: it must end in {', '.join(ENDINGS)}")
     return ending
+
+
+def path_for_rank(path: str, rank: int | None) -> str:
+    if rank is None:
+        return path
+    stem = path[: len(path) - len(next((ending for ending in ENDINGS if path.lower().endswith(ending)), ""))]
+    return f"{stem}.rank{rank}{path[len(stem) :]}"
 
 
 def check_outputs(paths: Any) -> tuple[str, ...]:
@@ -64,6 +80,7 @@ class Options:
     quiet: bool = False
     details: bool = False
     lprof_times: str = "adjusted"
+    libraries: bool = True
 
     @classmethod
     def checked(cls, **given: Any) -> Options:

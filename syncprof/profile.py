@@ -16,10 +16,12 @@ from msgspec import Struct, field
 
 from syncprof.errors import SyncprofError
 from syncprof.files import write_atomically
+from syncprof.importing import import_ours
 
 VERSION = 1
 MAX_FILE_BYTES = 1 << 30
 Seconds = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 LineNumber = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 Rank = Annotated[int, msgspec.Meta(ge=0, le=2**20)]
@@ -74,10 +76,25 @@ class Line(Struct):
     kernels: list[Kernel] = []
     operators: list[Operator] = []
     ranks: Spread | None = None
+    loop_s: Seconds | None = None
+    beside_s: Seconds | None = None
+    loop_wall_s: Seconds | None = None
+    loop_gpu_s: Seconds | None = None
+    launches: Count | None = None
+    gc_s: Seconds | None = None
+    flops: Amount | None = None
+    bytes: Amount | None = None
+    is_fused: bool = False
 
     @property
     def own_s(self) -> float:
         return self.adjusted_s if self.self_adjusted_s is None else self.self_adjusted_s
+
+
+class Place(Struct):
+    file: str
+    line: LineNumber
+    expression: str = ""
 
 
 class Function(Struct):
@@ -88,16 +105,12 @@ class Function(Struct):
     lines: list[Line]
     kind: str = "lines"
     source: str = ""  # from first_line on
+    is_followed: bool = False
+    reached_from: Place | None = None
 
     @property
     def adjusted_s(self) -> float:
         return sum(line.adjusted_s for line in self.lines)
-
-
-class Place(Struct):
-    file: str
-    line: LineNumber
-    expression: str = ""
 
 
 class Share(Struct):
@@ -119,6 +132,9 @@ class Sync(Struct):
     moves_to: Share | None = None
     fix: str | None = None
     allowed: bool = False
+    loop_count: Count | None = None
+    loop_blocked_s: Seconds | None = None
+    loop_saving_s: Seconds | None = None
 
 
 class Outside(Struct):
@@ -196,6 +212,66 @@ class RankSummary(Struct):
     gpu_busy_s: Seconds | None
     transfer_s: Seconds | None = None
     peer_wait_s: Seconds | None = None
+    gated_syncs: Seconds | None = None
+
+
+class Period(Struct):
+    """Set-up or the tail, and the line that holds most of it."""
+
+    seconds: Seconds
+    top: Share | None = None
+
+
+class Loop(Struct):
+    """The judged span. `steps` is 0 where it is not made of steps."""
+
+    seconds: Seconds
+    steps: Count
+    set_up: Period
+    tail: Period
+    outside_s: Seconds = 0
+    launches: Count | None = None
+
+
+class SlowStep(Struct):
+    index: Count
+    wall_s: Seconds
+    file: str
+    line: LineNumber
+    excess_s: Seconds = 0
+
+
+class SpanKernel(Struct):
+    name: str
+    count: Count
+    gpu_s: Seconds
+    lines: list[Share] = []
+
+
+class Module(Struct):
+    name: str
+    type: str
+    calls: Count
+    adjusted_s: Seconds
+    gpu_s: Seconds | None = None
+    backward_s: Seconds | None = None
+    root: str = ""
+    loop_s: Seconds | None = None
+    flops: Amount | None = None
+    bytes: Amount | None = None
+
+
+class Advice(Struct):
+    code: str
+    file: str
+    line: LineNumber
+    source: str
+    evidence: str
+    change: str
+    least_s: Seconds
+    most_s: Seconds
+    alters_results: bool = False
+    group: str | None = None
 
 
 class Profile(Struct, kw_only=True):
@@ -231,6 +307,13 @@ class Profile(Struct, kw_only=True):
     ranks: list[RankSummary] = []
     stragglers: list[Straggler] = []
     excerpt: Excerpt | None = None
+    loop: Loop | None = None
+    budget: dict[str, Seconds] | None = None
+    advice: list[Advice] = []
+    step_name: str | None = None
+    slow_steps: list[SlowStep] = []
+    kernels: list[SpanKernel] = []
+    modules: list[Module] = []
 
     def all_lines(self) -> Iterator[tuple[Function, Line]]:
         return ((function, line) for function in self.functions for line in function.lines)
@@ -245,9 +328,8 @@ class Profile(Struct, kw_only=True):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """The ending picks the format: .json, .html, .md, .txt or .lprof."""
-        from syncprof.reports import render
-
-        write_atomically(path, render(self, os.fspath(path)))
+        # The reports are built on this module, so it knows them only by name.
+        write_atomically(path, import_ours("syncprof.reports").render(self, os.fspath(path)))
 
     def __repr__(self) -> str:
         return (

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from syncprof.timeline import NONE, Ints, Waits, Work, groups
+from syncprof.model.timeline import NONE, Ints, Waits, Work, groups
 
 
 class Shares(NamedTuple):

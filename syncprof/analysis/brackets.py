@@ -14,24 +14,21 @@ from __future__ import annotations
 
 import functools
 from bisect import bisect_left
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from msgspec import Struct
 
-from syncprof import timeline as tl
 from syncprof.analysis import statements
-from syncprof.timeline import NONE, Site, Timeline, Waits, Work
+from syncprof.analysis.assumptions import COMMAND_NS, EMPTY_BRACKET_NS, QUEUE_DEPTH, WAKE_NS
+from syncprof.model import timeline as tl
+from syncprof.model.timeline import NONE, Ranges, Site, Timeline, Waits, Work
 
 LATE_NS = 8000  # a marker reached this long after it was recorded had work in front of it
-EMPTY_NS = 2600  # between two queued events with nothing in between
-WAKE_NS = 12_000
 LINE_NS, LAUNCH_NS = 12_000, 8500  # the least host time of a line and of a launch, to estimate how many it made
 LAUNCHES_AN_ALLOCATION, OPERATOR_NS = 1.3, 400_000  # a line that allocates less often than this works in place
-COMMAND_NS = 1500  # the least that a command takes on the device
-DEEP_QUEUE = 850  # estimated commands; NVIDIA blocks at about 1,022
+DEEP_QUEUE = 0.83 * QUEUE_DEPTH  # the commands in a bracket are only estimated
 STALL_NS = 25_000
 FEW_COMMANDS = 6
 COPY_NS = 300_000  # less than this may be the host's own part in a small copy
@@ -55,8 +52,6 @@ class Lane:
 
     device: int
     number: int
-    stream: Any = None
-    awaits: list[Marker] = field(default_factory=list)  # told to wait for these since its last marker
     last: Marker | None = None
     brackets: list[Bracket] = field(default_factory=list)
     queue: deque[tuple[int, float, int]] = field(default_factory=deque)  # (reached, commands, start)
@@ -64,16 +59,14 @@ class Lane:
 
 
 class Marker(Struct, eq=False, gc=False):
-    event: Any
     lane: Lane
     since: int  # when the host began what this closes
     before: int  # the host clock around the call that recorded it
     after: int
     thread: int
-    node: int
-    blamed: int  # the node that is held up if recording it stalls
+    stack: int
+    blamed: int  # the stack that is held up if recording it stalls
     tag: str = ""
-    stack: int = NONE  # the node's, unless one of autograd's threads recorded it
     awaits: list[Marker] | None = None
     is_main: bool = True  # with several devices, only one marker speaks for the host's time
     sync: tuple[int, int, list[Marker]] | None = None  # kind, site, and what the call waits for
@@ -83,32 +76,26 @@ class Marker(Struct, eq=False, gc=False):
 
 
 class Brackets:
-    def __init__(
-        self, stack_of: Callable[[int], int], statement_of: Callable[[int], str], sites: Callable[[], list[Site]]
-    ) -> None:
-        """The first two take a node. Events say little, so the source fills some gaps."""
-        self._stack_of = stack_of
-        self._may_copy = functools.cache(lambda node: statements.may_copy_from_pageable(statement_of(node)))
-        self._is_inert = functools.cache(lambda node: statements.launches_nothing(statement_of(node)))
+    def __init__(self, statement_of: Callable[[int], str], sites: list[Site]) -> None:
+        """`statement_of` takes a stack. Events say little, so the source fills some gaps."""
+        self._may_copy = functools.cache(lambda stack: statements.may_copy_from_pageable(statement_of(stack)))
+        self._is_inert = functools.cache(lambda stack: statements.launches_nothing(statement_of(stack)))
         self._ends_in_upload = functools.cache(
-            lambda node, site: site != NONE and statements.ends_in_upload(statement_of(node), sites()[site].expression)
+            lambda stack, site: site != NONE and statements.ends_in_upload(statement_of(stack), sites[site].expression)
         )
         self._closers: deque[Marker] = deque(maxlen=8)  # of the latest brackets
         self.total_ns = self.raced_ns = 0  # of work, and of work that either of two threads may have launched
         self._lanes: dict[Lane, None] = {}
         self._waits: list[tuple[int, int, int, int, int, int, Bracket | None, int, int]] = []
-        self._bounds: dict[int, int] = defaultdict(int)
+        self._bounds: list[tuple[int, int, int, int]] = []
         self._quickest: dict[tuple[object, ...], int] = {}
         self._previous: dict[int, Marker] = {}
-        self._keep_from = 0
-        self.stalled_nodes: dict[int, int] = defaultdict(int)  # stalls of our own calls, still to be charged
+        self._held_up: list[tuple[int, int, int, int]] = []
 
     def add(self, marker: Marker) -> None:
         """In the order of recording, with `reached` on the host's clock."""
         lane = marker.lane
         self._lanes[lane] = None
-        if marker.stack == NONE:
-            marker.stack = self._stack_of(marker.node)
         self._add_upload(marker)
         cause = lane.last
         for awaited in marker.awaits or ():
@@ -120,7 +107,7 @@ class Brackets:
         lag, host_part = marker.reached - marker.after, marker.before - ready
         # On an idle GPU the launch may have come anywhere in the line. Only a backlog shows that it was early.
         start = ready if lag * 10 >= host_part else marker.before
-        has_work = lag > LATE_NS and marker.reached - start > EMPTY_NS
+        has_work = lag > LATE_NS and marker.reached - start > EMPTY_BRACKET_NS
         if has_work:
             marker.work = Bracket(
                 start, marker.reached, lane, marker.before - 1, marker.thread, marker.stack, marker.work
@@ -131,7 +118,7 @@ class Brackets:
         if has_work:
             self._closers.append(marker)
         if marker.is_main and host_part > 0 and (not has_work or start > ready):
-            self._bounds[marker.stack] += host_part
+            self._bounds.append((ready, marker.before, marker.thread, marker.stack))
         if marker.is_main:
             self._find_stalls(marker, has_work)
             self._find_pageable_copy(marker, cause)
@@ -139,7 +126,7 @@ class Brackets:
         if marker.sync:
             self._add_sync(marker, *marker.sync)
             self._previous[marker.thread] = marker
-        lane.last, self._keep_from = marker, marker.before
+        lane.last = marker
 
     def _add_upload(self, marker: Marker) -> None:
         """torch announces an upload before it begins. If nothing follows it on its line, the rest is the copy."""
@@ -147,7 +134,7 @@ class Brackets:
         if not (previous and previous.sync and previous.sync[0] == tl.ON_STREAM and previous is marker.lane.last):
             return
         start, end, site = max(previous.reached, previous.after), marker.before - LINE_NS, previous.sync[1]
-        if end - start < COPY_NS or marker.node != previous.node or not self._ends_in_upload(previous.node, site):
+        if end - start < COPY_NS or marker.stack != previous.stack or not self._ends_in_upload(previous.stack, site):
             return
         copy = Bracket(start, end, marker.lane, previous.after, marker.thread, previous.stack, previous.work)
         marker.lane.brackets.append(copy)
@@ -165,13 +152,13 @@ class Brackets:
                 return
             if rival.lane is not marker.lane or not rival.work or rival.work.thread == marker.thread:
                 continue
-            if self._is_inert(marker.node):
+            if self._is_inert(marker.stack):
                 return
             length, theirs = marker.before - marker.since, rival.before - rival.since
-            if not self._is_inert(rival.node) and length < 4 * theirs:
+            if not self._is_inert(rival.stack) and length < 4 * theirs:
                 self.raced_ns += rival.work.end - rival.work.start
             # Failing better evidence, the shorter line is the likelier to have launched.
-            if self._is_inert(rival.node) or (not has_work and length < theirs):
+            if self._is_inert(rival.stack) or (not has_work and length < theirs):
                 rival.work.thread, rival.work.stack = marker.thread, marker.stack
 
     def _wait(self, marker: Marker, start: int, end: int, kind: int, target: Bracket | None, **changes: int) -> None:
@@ -185,6 +172,8 @@ class Brackets:
         has_waited = last is not None and last.reached - marker.after > LATE_NS
         end = last.reached + WAKE_NS if last and has_waited else marker.after
         self._wait(marker, marker.after, end, kind, last.work if last else None, site=site)
+        if kind == tl.ON_PROFILER:
+            self._held_up.append((marker.after, end, marker.thread, marker.stack))
         marker.sync = kind, site, []
 
     def _find_stalls(self, marker: Marker, has_work: bool) -> None:
@@ -209,8 +198,8 @@ class Brackets:
             if has_work and length - quickest > STALL_NS + 0.3 * quickest:
                 self._add_stall(marker, marker.since + int(1.1 * quickest), marker.before, marker.stack)
             if marker.after - marker.before > STALL_NS:
-                if self._add_stall(marker, marker.before, marker.after, self._stack_of(marker.blamed)):
-                    self.stalled_nodes[marker.blamed] += marker.after - marker.before
+                if self._add_stall(marker, marker.before, marker.after, marker.blamed):
+                    self._held_up.append((marker.before, marker.after, marker.thread, marker.blamed))
 
     def _add_stall(self, marker: Marker, start: int, end: int, stack: int) -> bool:
         """A stall ends when a command retires. While one long kernel runs, a slow line is only noise."""
@@ -234,26 +223,31 @@ class Brackets:
         if cause is None or (previous and previous.sync) or marker.reached - marker.after > 10 * LATE_NS:
             return
         waited = cause.reached - marker.since
-        if waited > 4 * STALL_NS and 0 <= marker.before - cause.reached < 4 * waited and self._may_copy(marker.node):
+        if waited > 4 * STALL_NS and 0 <= marker.before - cause.reached < 4 * waited and self._may_copy(marker.stack):
             self._wait(marker, marker.since, marker.before, tl.ON_PAGEABLE, cause.work)
 
     def fill(self, timeline: Timeline) -> None:
-        """Hand over what is new, with the earlier work that was still running."""
         lanes = sorted(self._lanes, key=lambda lane: (lane.device, lane.number))
         brackets = [bracket for lane in lanes for bracket in lane.brackets]
         rows: dict[Bracket | None, int] = {bracket: row for row, bracket in enumerate(brackets)}
         timeline.work = Work.from_rows(
             [
                 (b.start, b.end, b.lane.device, b.lane.number, tl.KERNEL, NONE, NONE, b.launched, b.thread, b.stack,
-                 rows.get(b.after, NONE))
+                 rows.get(b.after, NONE), NONE)
                 for b in brackets
             ]
         )  # fmt: skip
         timeline.waits = Waits.from_rows([(*w[:6], rows.get(w[6], NONE), *w[7:]) for w in self._waits])
-        timeline.bounds = dict(self._bounds)
-        self._waits, self._bounds = [], defaultdict(int)
-        for lane in lanes:
-            done = bisect_left(lane.brackets, self._keep_from, key=lambda bracket: bracket.end)
+        timeline.bounds, timeline.held_up = Ranges.from_rows(self._bounds), Ranges.from_rows(self._held_up)
+
+    def __len__(self) -> int:
+        return len(self._bounds) + sum(len(lane.brackets) for lane in self._lanes)
+
+    def forget_before(self, time: int) -> None:
+        self._waits = [wait for wait in self._waits if wait[2] >= time]
+        self._bounds, self._held_up = ([row for row in rows if row[0] >= time] for rows in (self._bounds, self._held_up))
+        for lane in self._lanes:
+            done = bisect_left(lane.brackets, time, key=lambda bracket: bracket.end)
             for bracket in lane.brackets[:done]:
                 bracket.after = None  # or the chain would keep the whole run alive
             del lane.brackets[:done]

@@ -4,22 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from syncprof import timeline as tl
-from syncprof.analysis.streams import Streams
+from syncprof.analysis.assumptions import MAX_SKEW_NS
+from syncprof.analysis.streams import Streams, rows_by_correlation
 from syncprof.analysis.waits import find_waits
-from syncprof.stacks import Stacks
-from syncprof.timeline import NONE, Calls, Ints, Timeline, Work
+from syncprof.model import timeline as tl
+from syncprof.model.stacks import Stacks
+from syncprof.model.timeline import NONE, Calls, Ints, Timeline, Work
 
-MAX_SKEW_NS = 2_000_000  # anything more is a broken record, not a shifted clock
 HELD_UP_NS = 10_000  # work that starts this late had something else to wait for
-
-
-def rows_by_correlation(calls: Calls, correlations: Ints) -> Ints:
-    if not len(calls):
-        return np.full(len(correlations), NONE, np.int64)
-    order = np.argsort(calls.correlation, kind="stable")
-    rows = order[np.minimum(np.searchsorted(calls.correlation[order], correlations), len(calls) - 1)]
-    return np.where((calls.correlation[rows] == correlations) & (correlations != NONE), rows, NONE)
 
 
 def _distinct_calls(calls: Calls) -> Calls:
@@ -92,8 +84,8 @@ def callers(timeline: Timeline, stacks: Stacks, threads: Ints, times: Ints) -> t
     """The thread and stack behind each moment. Autograd's threads answer to whoever called backward()."""
     own = tl.look_up(timeline.lines, threads, times)
     phases, threads = timeline.phases, threads.copy()
-    backward = phases.take(phases.name == timeline.names.ids.get("backward", NONE))
-    serving = phases.take(phases.name == timeline.names.ids.get("autograd", NONE))
+    backward = timeline.named(phases, "backward")
+    serving = timeline.named(phases, "autograd")
     rows = np.flatnonzero(tl.enclosing(serving, threads, times) != NONE)
     if not len(rows) or not len(backward):
         return threads, own
@@ -110,9 +102,9 @@ def callers(timeline: Timeline, stacks: Stacks, threads: Ints, times: Ints) -> t
     return threads, own
 
 
-def _count_lost(timeline: Timeline, call_rows: Ints) -> int:
+def _lost_launches(timeline: Timeline, call_rows: Ints) -> Calls:
     """An empty memset leaves no record, and nor does a launch into a graph that is being captured."""
-    calls, phases = timeline.calls, timeline.phases
+    calls = timeline.calls
 
     def named(part: str) -> tl.Mask:
         return np.array([part in text for text in [*timeline.names.texts, ""]])[calls.name]
@@ -123,10 +115,8 @@ def _count_lost(timeline: Timeline, call_rows: Ints) -> int:
         & (np.cumsum(named("BeginCapture")) <= np.cumsum(named("EndCapture")))
     )
     is_lost[call_rows[call_rows != NONE]] = False
-    captures = phases.take(phases.name == timeline.names.ids.get("capture", NONE))
-    return int(
-        (tl.Coverage(captures.start, captures.end).within(calls.start[is_lost], calls.start[is_lost] + 1) == 0).sum()
-    )
+    captures = tl.Coverage.of(timeline.named(timeline.chores, "capture"))
+    return calls.take(is_lost & (captures.within(calls.start, calls.start + 1) == 0))
 
 
 def join(timeline: Timeline, stacks: Stacks) -> Ints:
@@ -137,11 +127,11 @@ def join(timeline: Timeline, stacks: Stacks) -> Ints:
     call_rows = rows_by_correlation(calls, work.correlation)
     _correct_skew(work, calls, call_rows)
     work.launched = _launch_times(work, calls, call_rows, timeline.start)
-    timeline.lost_launches = _count_lost(timeline, call_rows)
+    timeline.lost = _lost_launches(timeline, call_rows)
 
     streams = Streams(work, calls, call_rows)
     _link(work, streams, calls, call_rows)
-    waits = timeline.waits = find_waits(work, streams, calls, call_rows, timeline.names)
+    waits = timeline.waits = find_waits(work, streams, calls, call_rows, timeline.names, timeline.stalls)
     calling_threads = waits.thread
     work.thread, work.stack = callers(timeline, stacks, np.append(calls.thread, NONE)[call_rows], work.launched)
     waits.thread, waits.stack = callers(timeline, stacks, calling_threads, waits.called)

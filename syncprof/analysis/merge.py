@@ -16,36 +16,46 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from syncprof.analysis.gated import gated_rate
 from syncprof.analysis.stragglers import find_stragglers
-from syncprof.analysis.verdict import verdict_of
+from syncprof.analysis.verdict import budget_of, verdict_of
 from syncprof.errors import SyncprofError
 from syncprof.profile import Function, Line, Notice, Profile, RankSummary, Share, Spread, Sync
 
 _WAITS_FOR_PEERS = re.compile(r"\.wait\(\)|\b(dist|distributed)\.(barrier|all_|broadcast|reduce|gather|scatter|i?recv)")
 _NOT_AVERAGED = {"line", "index", "version", "rank", "world_size", "first_line", "peak_bytes"}
+# These are left out of a line that has none.
+_ABSENT_IS_ZERO = {"beside_s", "communication_s", "self_communication_s", "exposed_s", "collective_wait_s"}
+_JOINED_BY = {
+    "steps": ["index"], "slow_steps": ["index"], "ranges": ["name"], "phases": ["name"], "kernels": ["name"],
+    "modules": ["root", "name"], "advice": ["code", "file", "line"],
+}  # fmt: skip
 
 
 class Mean:
-    """Of the numeric fields of like structs. A field that none of them measured stays None."""
+    """Of the numeric fields of like structs. One that did not measure a field has no say in it."""
 
     def __init__(self, first: Any) -> None:
         self.first = first
         self.count = 0
         self._sums: dict[str, float] = {}
+        self._unmeasured: dict[str, int] = {}
 
     def add(self, item: Any) -> None:
         self.count += 1
         for name, value in zip(item.__struct_fields__, msgspec.structs.astuple(item)):
             if type(value) in (int, float) and name not in _NOT_AVERAGED:
                 self._sums[name] = self._sums.get(name, 0) + value
+            elif value is None and name not in _ABSENT_IS_ZERO:
+                self._unmeasured[name] = self._unmeasured.get(name, 0) + 1
 
     def result(self, over: int | None = None) -> Any:
-        over = over or self.count
-        means = {
-            name: max(round(total / over), total > 0) if isinstance(total, int) else total / over
-            for name, total in self._sums.items()
-        }
-        return msgspec.structs.replace(self.first, **{name: mean + 0 for name, mean in means.items()})
+        """`over` may include ranks that never ran it, for which it is zero."""
+        means = {}
+        for name, total in self._sums.items():
+            mean = total / max(max(over or 0, self.count) - self._unmeasured.get(name, 0), 1)
+            means[name] = max(round(mean), int(total > 0)) if isinstance(total, int) else mean
+        return msgspec.structs.replace(self.first, **means)
 
 
 @dataclass
@@ -90,6 +100,8 @@ class Merger:
         self._collectives_match = True
         self._notices: dict[str, tuple[str, list[int]]] = {}
         self._world_size = 0
+        self._budget: Counter[str] = Counter()
+        self._measured_modes: Counter[str] = Counter()
 
     def _mean(self, table: str, key: Any, item: Any) -> None:
         if key not in self._means[table]:
@@ -120,12 +132,17 @@ class Merger:
                 self._mean(table, key, sync)
                 for share in sync.waited_on:
                     self._waited_on[key][files.get(share.file, share.file), share.line] += share.seconds
-        for table, name in (("steps", "index"), ("ranges", "name"), ("phases", "name")):
+        for table, names in _JOINED_BY.items():
             for item in getattr(profile, table):
-                self._mean(table, getattr(item, name), item)
-        for table, item in (("profile", profile), ("outside", profile.outside), ("evidence", profile.evidence)):
+                if hasattr(item, "file"):
+                    item.file = files.get(item.file, item.file)
+                self._mean(table, tuple(getattr(item, name) for name in names), item)
+        for table, item in (("profile", profile), ("outside", profile.outside), ("evidence", profile.evidence), ("loop", profile.loop)):
             if item is not None:
                 self._mean(table, None, item)
+        if profile.evidence:
+            self._budget.update(profile.budget or budget_of(profile.evidence))  # type: ignore[arg-type]
+        self._measured_modes.update([profile.gpu_mode] * (profile.blocked_s is not None))
         for notice in profile.warnings:
             self._notice(notice.code, notice.message, rank)
         self._add_summary(profile, rank)
@@ -168,6 +185,7 @@ class Merger:
 
     def _add_summary(self, profile: Profile, rank: int) -> None:
         summary = RankSummary(rank, profile.host, profile.wall_s, profile.blocked_s, profile.gpu_busy_s)
+        summary.gated_syncs = gated_rate(profile)
         lengths = np.array(profile.collectives_s)
         if self._quickest is None:
             self._quickest = lengths
@@ -208,12 +226,16 @@ class Merger:
         merged.outside = self._means["outside"][None].result()
         if self._means["evidence"]:
             merged.evidence = self._means["evidence"][None].result()
-            merged.verdict = verdict_of(merged.evidence)
-        for table in ("steps", "ranges", "phases"):
+            merged.budget = {key: seconds / self._means["evidence"][None].count for key, seconds in self._budget.items()}
+            merged.verdict = verdict_of(merged.budget)
+        merged.loop = self._means["loop"][None].result() if self._means["loop"] and self._means["loop"][None].count == count else None
+        merged.gpu_mode = next(iter(dict(self._measured_modes.most_common())), merged.gpu_mode)
+        for table in _JOINED_BY:
             setattr(merged, table, [mean.result() for mean in self._means[table].values()])
         merged.steps.sort(key=lambda step: step.index)
+        merged.advice.sort(key=lambda advice: -advice.least_s - advice.most_s)
         for table in ("syncs", "outside_syncs"):
-            syncs = [self._sync(key, mean, count) for key, mean in self._means[table].items()]
+            syncs = [self._sync(key, mean, self._measured_modes.total() or count) for key, mean in self._means[table].items()]
             setattr(merged, table, sorted(syncs, key=lambda sync: -sync.blocked_s))
 
         # A rank that was stopped early is compared step for step.
@@ -263,3 +285,16 @@ def merge(profiles: Iterable[Profile]) -> Profile:
     for profile in profiles:
         merger.add(profile)
     return merger.result()
+
+
+def combine(driver: Profile, workers: list[Profile]) -> tuple[list[Profile], Profile]:
+    """Every process's profile under a rank of its own, and their merge."""
+    profiles = [profile for profile in (*workers, driver) if profile.functions] or [driver]
+    taken: set[int] = set()
+    for profile in sorted(profiles, key=lambda profile: profile.rank is None):
+        if profile.rank is None or profile.rank in taken:  # tasks and actors have none
+            profile.rank = next(number for number in range(len(profiles) + 1) if number not in taken)
+        taken.add(profile.rank)
+    merged = merge(profiles) if len(profiles) > 1 else profiles[0]
+    merged.warnings += [notice for notice in driver.warnings if notice.code == "ranks-missing"]
+    return profiles, merged

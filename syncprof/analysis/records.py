@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 
-from syncprof import timeline as tl
+from syncprof.model import timeline as tl
 
 _CALLS = [
     (r"StreamSynchronize", tl.STREAM_SYNC),
@@ -18,7 +18,12 @@ _CALLS = [
     (r"(Free|FreeHost|HostUnregister)(_v\d+)*$", tl.FREE),
 ]
 _COPIES = [(r"HtoD|HostToDevice", tl.UPLOAD), (r"DtoH|DeviceToHost", tl.DOWNLOAD), (r"", tl.DEVICE_COPY)]
-SYNC_RECORDS = {"Stream Sync", "Context Sync", "Event Sync", "Stream Wait Event", "Unknown Sync"}
+# NCCL, RCCL, MSCCL, NVSHMEM, DeepEP, and the all-reduce kernels of vLLM, SGLang, TensorRT-LLM and torch itself.
+_COMMUNICATION = re.compile(
+    r"(^|[ :])_?([nr]ccl|msccl|nvshmem|rocshmem)|deep_ep::|cross_device_reduce|"
+    r"all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|all2all",
+    re.IGNORECASE,
+)
 
 
 @functools.cache
@@ -32,20 +37,18 @@ def work_kind(name: str) -> int:
         return next(kind for pattern, kind in _COPIES if re.search(pattern, name))
     if name.startswith("Memset"):
         return tl.MEMSET
-    return tl.COLLECTIVE if re.match(r"(void )?([nr]ccl|msccl)", name) else tl.KERNEL
+    return tl.COLLECTIVE if _COMMUNICATION.search(name.partition("<")[0].partition("(int")[0][:200]) else tl.KERNEL
 
 
 def phase_of(name: str) -> str | None:
     """The phase that one of torch's own range names announces."""
     if name.startswith("enumerate(DataLoader)"):
         return "data"
-    return "optimizer" if name.startswith(("Optimizer.step#", "Optimizer.zero_grad#")) else None
-
-
-def is_runtime_call(name: str) -> bool:
-    return bool(re.match(r"(cuda|cu|hip)[A-Z]\w+$|INVALID$", name))
+    return "optimizer" if name.startswith("Optimizer.step#") else None
 
 
 def range_name(name: str) -> str:
     """Ranges that differ only by a running number are one range."""
+    name = re.sub(r"^## Call CompiledFxGraph \S+ ##$", "compiled graph", name)
+    name = re.sub(r"^Torch-Compiled Region: (\S+)$", r"compiled region \1", name)
     return re.sub(r"#\d+$", "", name)[:200]

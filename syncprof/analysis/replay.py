@@ -12,27 +12,27 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from syncprof import timeline as tl
-from syncprof.timeline import NONE, Ints, Mask, Waits, Work
+from syncprof.analysis.assumptions import GAP_NS, QUEUE_DEPTH, START_NS, WAKE_NS
+from syncprof.model import timeline as tl
+from syncprof.model.timeline import NONE, Ints, Waits, Work
 
-QUEUE_DEPTH = 1022  # NVIDIA's, used unless the recording shows a deeper queue
 BLOCK = 32  # launches replayed as one
-START_NS, GAP_NS, WAKE_NS = 6000, 5000, 9000  # launch to start; most between queued kernels; end to return
-MAX_EVENTS = 30_000  # of a longer timeline only a stretch is replayed
+MAX_EVENTS = 30_000  # of a longer timeline only a stretch is replayed, and the rest is taken to be like it
+Floats = NDArray[np.float64]
 
 
 @dataclass
 class Outcome:
-    saved: Any  # by scenario
-    waited: dict[int, Any]  # sync group, or NONE for the queue: its wait by scenario
-    share: float  # of the timeline that was replayed
+    saved: Floats  # up to each mark, by scenario
+    waited: dict[int, Floats]  # sync group, or NONE for the queue: its wait by scenario
 
 
-def _blocks(work: Work, waits: Waits) -> Ints:
+def _blocks(work: Work, waits: Waits, marks: list[int]) -> Ints:
     """The first row of each run of launches that nothing else looks into or interrupts."""
     rows = np.arange(len(work))
-    era = np.searchsorted(np.sort(waits.returned), work.launched, side="right")
+    era = np.searchsorted(np.sort(np.append(waits.returned, marks)), work.launched, side="right")
     begins = (work.after != rows - 1) | (rows % BLOCK == 0)
     for column in (work.stream, work.device, work.thread, era):
         begins[1:] |= column[1:] != column[:-1]
@@ -59,10 +59,10 @@ def _without_stalls(times: Ints, threads: Ints, stalls: Waits) -> Ints:
 
 
 def replay(
-    work: Work, waits: Waits, group: Ints, removed: list[set[int]], halved: list[Mask], span: tuple[int, int]
+    work: Work, waits: Waits, group: Ints, removed: list[set[int]], factors: list[Floats], origin: int, marks: list[int]
 ) -> Outcome:
-    """Scenarios: as recorded; without each set of wait groups; with each set of work twice as fast."""
-    count, origin = 1 + len(removed) + len(halved), span[0]
+    """Scenarios: as recorded; without each set of wait groups; with the work's lengths times each of `factors`."""
+    count = 1 + len(removed) + len(factors)
     # Event brackets hold an unknown number of commands, so their stalls replay as plain waits.
     is_stall = (waits.kind == tl.ON_QUEUE) & bool((work.correlation != NONE).any())
     stalls, waits, group = waits.take(is_stall), waits.take(~is_stall), group[~is_stall]
@@ -71,7 +71,7 @@ def replay(
         _without_stalls(times, waits.thread, stalls) - origin for times in (waits.called, waits.returned)
     )
 
-    firsts = _blocks(work, waits)
+    firsts = _blocks(work, waits, marks)
     lasts = np.append(firsts[1:], len(work)) - 1
     block_of = np.append(np.repeat(np.arange(len(firsts)), lasts - firsts + 1), NONE)
     previous_end = np.append(work.end, 0)[work.after]
@@ -79,10 +79,10 @@ def replay(
     # Work that was under way when the timeline began counts from there.
     length = np.maximum(work.end - np.maximum(work.start, origin), 0).astype(float)
     costs = [_block_costs(work, length + gap, launched, firsts)] * (1 + len(removed))
-    costs += [_block_costs(work, np.where(mask, length / 2, length) + gap, launched, firsts) for mask in halved]
+    costs += [_block_costs(work, length * factor + gap, launched, firsts) for factor in factors]
     lengths, earliest = (np.stack(column, axis=1) for column in zip(*costs))
 
-    depth = QUEUE_DEPTH
+    depth = 1 if len(stalls) > 2 else QUEUE_DEPTH  # a queue that was full has shown its depth
     stream_first = np.zeros(len(work), np.int64)
     for rows in tl.groups(work.device << 32 | work.stream & 0xFFFFFFFF).values():
         stream_first[rows] = rows[0]
@@ -94,8 +94,9 @@ def replay(
 
     # A blocking copy launches its own target, so a wait is replayed once its call has returned.
     times = np.concatenate([work.launched[firsts], waits.returned - 1])
-    order = np.argsort(times, kind="stable")[:MAX_EVENTS].tolist()
-    is_whole = len(order) == len(times)
+    order = np.argsort(times, kind="stable")
+    before_marks = np.searchsorted(times[order], marks).tolist()
+    before_marks[-1] = len(order)
     threads = np.concatenate([work.thread[firsts], waits.thread]).tolist()
     target_end = np.append(work.end, 0)[waits.target]
     blocked = waits.end - waits.start
@@ -103,13 +104,15 @@ def replay(
     start = (called + np.where(blocked > 0, waits.start, waits.returned) - waits.called).tolist()
     blocked_list, call_length = blocked.tolist(), (returned - called).tolist()
     targets, groups, last_launch = block_of[waits.target].tolist(), group.tolist(), launched[lasts].tolist()
-    kept = {g: np.array([True, *(g not in gone for gone in removed), *[True] * len(halved)]) for g in set(groups)}
+    kept = {g: np.array([True, *(g not in gone for gone in removed), *[True] * len(factors)]) for g in set(groups)}
 
     ends = np.full((len(firsts) + 1, count), -np.inf)  # the last row answers for NONE
     shifts: dict[int, Any] = {}
     shift = np.zeros(count)
     waited: dict[int, Any] = defaultdict(lambda: np.zeros(count))
-    for event in order:
+
+    def play(event: int) -> None:
+        nonlocal shift
         shift = shifts.get(threads[event], shift)
         if event < len(firsts):
             ready = ends[before[event]]
@@ -127,13 +130,20 @@ def replay(
             shift = shift + wait - np.where(kept[groups[row]], blocked_list[row], call_length[row])
         shifts[threads[event]] = shift
 
-    finish, cut = ends.max(axis=0), span[1] if is_whole else int(times[order[-1]])
-    host_threads = np.concatenate([work.thread, waits.thread])
-    host_times = np.minimum(np.concatenate([work.launched, waits.returned]), cut)
-    last_active = {thread: int(host_times[rows].max()) for thread, rows in tl.groups(host_threads).items()}
-    for thread, shift in shifts.items():
-        until = last_active[thread] + cut - max(last_active.values())
-        stall_free = _without_stalls(np.array([until]), np.array([thread]), stalls)[0]
-        finish = np.maximum(finish, shift + (stall_free - origin))
-    share = len(order) / max(len(times), 1)
-    return Outcome(np.maximum(finish[0] - finish, 0), dict(waited), share)
+    host_threads, host_times = np.concatenate([work.thread, waits.thread]), np.concatenate([work.launched, waits.returned])
+
+    def saved_by(cut: int) -> Floats:
+        finish = ends.max(axis=0)
+        last_active = {thread: int(host_times[rows][host_times[rows] <= cut].max(initial=origin)) for thread, rows in tl.groups(host_threads).items()}
+        for thread, shift in shifts.items():
+            until = last_active[thread] + cut - max(last_active.values())
+            finish = np.maximum(finish, shift + (_without_stalls(np.array([until]), np.array([thread]), stalls)[0] - origin))
+        return np.maximum(finish[0] - finish, 0) if shifts else np.zeros(count)
+
+    saved, played = [], 0
+    for mark, events in zip(marks, before_marks):
+        for event in order[played : min(events, MAX_EVENTS)].tolist():
+            play(event)
+        played = min(events, MAX_EVENTS)
+        saved.append(saved_by(mark) if events == played else saved_by(int(times[order[played - 1]])) * events / played)
+    return Outcome(np.array(saved), {key: value * len(order) / played for key, value in waited.items()})

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from syncprof import timeline as tl
 from syncprof.analysis.kernel_names import readable
+from syncprof.model import timeline as tl
+from syncprof.model.stacks import Location, Scope, Stacks
+from syncprof.model.timeline import NONE, Spans, Timeline
 from syncprof.profile import Excerpt, Place, Profile
-from syncprof.stacks import Location, Scope, Stacks
-from syncprof.timeline import NONE, Spans, Timeline
 
 MAX_SLICES = 1500  # of each sort in an excerpt
 MAX_DEPTH = 6
@@ -25,11 +25,13 @@ def line_slices(spans: Spans, stacks: Stacks, start: int, end: int) -> Iterator[
     last = int(np.searchsorted(spans.times, end))
     times = np.maximum(spans.times[first:last], start).tolist()
     opened: list[tuple[Location, int]] = []
+    module = 0
     for time, stack in [*zip(times, spans.values[first:last].tolist()), (end, 0)]:
         path, shared = path_of(stack), 0
+        is_same_hit, module = bool(stacks.modules[stack] or module), stacks.modules[stack]
         while shared < min(len(path), len(opened)) and path[shared] == opened[shared][0]:
             shared += 1
-        shared -= 0 < shared == len(path) == len(opened)  # the same line again is another hit
+        shared -= 0 < shared == len(path) == len(opened) and not is_same_hit  # the same line again is another hit
         while len(opened) > shared:
             location, since = opened.pop()
             yield len(opened), location, since, time

@@ -6,11 +6,17 @@ from collections import Counter
 
 import numpy as np
 
-from syncprof import timeline as tl
-from syncprof.timeline import NONE, Calls, Ints, Work
+from syncprof.analysis.assumptions import EARLY_NS, HANDOVER_NS
+from syncprof.model import timeline as tl
+from syncprof.model.timeline import NONE, Calls, Ints, Work
 
-EARLY_NS = 10_000  # a call can appear to return this long before the work that it waited for ends
-HANDOVER_NS = 30_000  # from the end of awaited work to the start of what awaited it
+
+def rows_by_correlation(calls: Calls, correlations: Ints) -> Ints:
+    if not len(calls):
+        return np.full(len(correlations), NONE, np.int64)
+    order = np.argsort(calls.correlation, kind="stable")
+    rows = order[np.minimum(np.searchsorted(calls.correlation[order], correlations), len(calls) - 1)]
+    return np.where((calls.correlation[rows] == correlations) & (correlations != NONE), rows, NONE)
 
 
 class Streams:
@@ -44,14 +50,6 @@ class Streams:
 
     def last_ended(self, rows: Ints, times: Ints) -> Ints:
         return self._last(self._ends, rows, times)
-
-    def first_ended(self, beside: Ints, times: Ints) -> Ints:
-        """The first work to end after each time, on the stream of each row of `beside`, and no later than that row."""
-        found = beside.copy()
-        for rows in self.rows.values():
-            own = (beside >= rows[0]) & (beside <= rows[-1])
-            found[own] = np.clip(self.last_ended(rows, times[own]) + 1, rows[0], beside[own])
-        return found
 
     def end_of(self, rows: Ints) -> Ints:
         return np.append(self.work.end, np.iinfo(np.int64).min // 2)[rows]

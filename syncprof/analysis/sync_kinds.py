@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import re
 
-from syncprof import timeline as tl
-from syncprof.timeline import Site
+from syncprof.model import timeline as tl
+from syncprof.model.timeline import Site
 
 FIXES = {
     "explicit": "Remove it, or make a stream wait instead.",

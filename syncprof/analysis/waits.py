@@ -8,16 +8,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from syncprof import timeline as tl
-from syncprof.analysis.streams import EARLY_NS, HANDOVER_NS, Streams
-from syncprof.timeline import NONE, Calls, Ints, Names, Waits, Work
+from syncprof.analysis import stalls
+from syncprof.analysis.assumptions import EARLY_NS, HANDOVER_NS, LONGEST_WAKE_NS, WAKE_NS
+from syncprof.analysis.streams import Streams
+from syncprof.model import timeline as tl
+from syncprof.model.timeline import NONE, Calls, Ints, Names, Waits, Work
 
-WAKE_NS = 50_000  # from the end of the work to the return of a call that did nothing else
-FULL_QUEUE = 900  # commands; NVIDIA blocks at about 1,022, and not every command is on record
-DEEP_QUEUE = 400  # enough to believe a long stall, since events and waits take slots too
-LONG_STALL_NS = 100_000
 SAME_OPERATION_NS = 200_000  # between a blocking copy's two calls
-USUAL_WAKE_NS, BOOKKEEPING_NS = 10_000, 150_000
+BOOKKEEPING_NS = 150_000  # the most that a call does once it has woken
+STAGED_NS = 50_000  # a copy call that is longer than this did more than queue the copy
 PROMPT_COPY_NS = 300_000  # a copy that waited for its stream starts within microseconds of it
 
 
@@ -28,9 +27,16 @@ def _waits(calls: Calls, start: Ints, end: Ints, kind: Ints | int, target: Ints)
     )
 
 
-def _woken(returned: Ints, work_end: Ints) -> Ints:
+def _measure_wake(returned: Ints, work_end: Ints) -> int | None:
+    """From the end of the work to the return of the promptest calls that waited for it."""
+    tails = returned - work_end
+    tails = tails[(tails >= 0) & (tails < LONGEST_WAKE_NS)]
+    return int(np.percentile(tails, 10)) if len(tails) else None
+
+
+def _woken(returned: Ints, work_end: Ints, wake_ns: int) -> Ints:
     """When a wait ended. What follows in the call is bookkeeping, unless it is long enough to hide unrecorded work."""
-    return np.where(returned - work_end < BOOKKEEPING_NS, np.minimum(returned, work_end + USUAL_WAKE_NS), returned)
+    return np.where(returned - work_end < wake_ns + BOOKKEEPING_NS, np.minimum(returned, work_end + wake_ns), returned)
 
 
 def _previous_in_thread(calls: Calls) -> Ints:
@@ -60,7 +66,7 @@ def _sync_targets(streams: Streams, syncs: Calls, all_calls: Calls) -> Ints:
     return target
 
 
-def _blocking_copies(work: Work, streams: Streams, copies: Calls, own: Ints, names: Names) -> Waits:
+def _blocking_copies(work: Work, streams: Streams, copies: Calls, own: Ints, names: Names, wake_ns: int) -> Waits:
     """One row a copy call; those that did not block have no length."""
     before = work.after[own]
     # A call that stayed busy long after its stream had drained was not held up by it, but by page faults, say.
@@ -71,60 +77,17 @@ def _blocking_copies(work: Work, streams: Streams, copies: Calls, own: Ints, nam
     can_block = (pageable & (work.kind[own] != tl.DEVICE_COPY)) | is_whole_call
     # A staged upload returns before its copy ends, but not before the stream reaches it.
     reached = np.where(pending, streams.end_of(before), work.start[own]) <= copies.end + EARLY_NS
-    outlasted = (work.end[own] <= copies.end + EARLY_NS) | (copies.end - copies.start > WAKE_NS)
+    outlasted = (work.end[own] <= copies.end + EARLY_NS) | (copies.end - copies.start > STAGED_NS)
     start = np.where(pending, copies.start, np.clip(work.start[own], copies.start, copies.end))
-    end = np.where(can_block & reached & outlasted, np.minimum(copies.end, work.end[own] + USUAL_WAKE_NS), start)
+    end = np.where(can_block & reached & outlasted, np.minimum(copies.end, work.end[own] + wake_ns), start)
     direction = np.where(work.kind[own] == tl.UPLOAD, tl.ON_UPLOAD, tl.ON_DOWNLOAD)
     return _waits(copies, start, end, np.where(is_whole_call, direction, tl.ON_PAGEABLE), own)
 
 
-def _queue_stalls(work: Work, streams: Streams, calls: Calls, own: Ints, eligible: tl.Mask) -> Waits:
-    """Launches that were slow while the queue was full, and returned as it made room."""
-    duration = calls.end - calls.start
-    is_command = (own != NONE) | np.isin(calls.kind, (tl.EVENT_RECORD, tl.STREAM_WAIT))
-    events = calls.start[is_command & (own == NONE)]
-    depth = np.zeros(len(calls), np.int64)
-    freed = np.full(len(calls), NONE, np.int64)
-    own_device = np.append(work.device, NONE)[own]
-    for device, on_device in tl.groups(work.device).items():
-        rows = np.flatnonzero(is_command & eligible & np.isin(own_device, (device, NONE)))
-        oldest, pending = calls.start[rows].copy(), np.zeros(len(rows), np.int64)
-        latest, on_own_stream = freed[rows].copy(), freed[rows].copy()
-        for stream_rows in (r for r in streams.rows.values() if work.device[r[0]] == work.device[on_device[0]]):
-            last = streams.last_launched(stream_rows, calls.start[rows])
-            done = streams.last_ended(stream_rows, calls.end[rows])
-            waiting = np.maximum(last - np.maximum(done, stream_rows[0] - 1), 0) * (last != NONE)
-            pending += waiting
-            oldest = np.minimum(oldest, np.where(waiting > 0, work.launched[last - waiting + (waiting > 0)], oldest))
-            latest = streams.later(latest, done)
-            is_own = (own[rows] >= stream_rows[0]) & (own[rows] <= stream_rows[-1])
-            on_own_stream = np.where(is_own, done, on_own_stream)
-        pending += np.searchsorted(events, calls.start[rows]) - np.searchsorted(events, oldest)
-        deeper = pending > depth[rows]
-        depth[rows[deeper]] = pending[deeper]
-        freed[rows[deeper]] = np.where(streams.end_of(on_own_stream) > calls.start[rows], on_own_stream, latest)[deeper]
-    usual = np.zeros(len(calls), np.int64)
-    for rows in tl.groups(np.where(is_command, calls.name, NONE)).values():
-        unhindered = duration[rows[depth[rows] < DEEP_QUEUE]]
-        usual[rows] = np.median(unhindered) if len(unhindered) >= 5 else min(duration[rows].min(), HANDOVER_NS)
-    excess = duration - usual
-    made_room = streams.end_of(freed) > calls.start + usual // 2
-    on_cue = calls.end - streams.end_of(freed) < WAKE_NS
-    is_stall = (depth >= FULL_QUEUE) & (excess > np.maximum(usual // 2, 2000))
-    is_stall |= (depth >= DEEP_QUEUE) & (excess > LONG_STALL_NS) & on_cue
-    rows = np.flatnonzero(is_stall & made_room)
-    start, returned, last = calls.start[rows] + usual[rows] // 2, calls.end[rows], freed[rows]
-    # One retirement makes room. Short work that ended while the call was returning had no part in it.
-    first = streams.first_ended(last, start)
-    target = np.where(returned - streams.end_of(first) < 2 * WAKE_NS, first, last)
-    return _waits(calls.take(rows), start, _woken(returned, streams.end_of(target)), tl.ON_QUEUE, target)
-
-
-def find_waits(work: Work, streams: Streams, calls: Calls, call_rows: Ints, names: Names) -> Waits:
+def find_waits(work: Work, streams: Streams, calls: Calls, call_rows: Ints, names: Names, stall_records: Calls | None) -> Waits:
     own = np.full(len(calls), NONE, np.int64)  # each call's last piece of work
     own[call_rows[call_rows != NONE]] = np.flatnonzero(call_rows != NONE)
     copy_rows = np.flatnonzero((calls.kind == tl.COPY) & (own != NONE))
-    copies = _blocking_copies(work, streams, calls.take(copy_rows), own[copy_rows], names)
 
     sync_rows = np.flatnonzero(np.isin(calls.kind, (tl.STREAM_SYNC, tl.DEVICE_SYNC, tl.EVENT_SYNC)))
     syncs = calls.take(sync_rows)
@@ -138,9 +101,14 @@ def find_waits(work: Work, streams: Streams, calls: Calls, call_rows: Ints, name
     kind = np.select([syncs.kind == tl.DEVICE_SYNC, syncs.kind == tl.EVENT_SYNC], [tl.ON_DEVICE, tl.ON_EVENT])
     kind[paired] = np.where(copied[paired] == tl.UPLOAD, tl.ON_UPLOAD, tl.ON_DOWNLOAD)
     waited = streams.end_of(target) > syncs.start
-    found = _waits(
-        syncs, syncs.start, np.where(waited, _woken(syncs.end, streams.end_of(target)), syncs.start), kind, target
-    )
+    # A download to pageable memory waits in its copy call, and then its sync has nothing to show.
+    downloads = calls.take(copy_row[paired & ~waited])
+    awaited_ends = np.concatenate([streams.end_of(target)[waited], streams.end_of(own[copy_row[paired & ~waited]])])
+    measured_wake = _measure_wake(np.concatenate([syncs.end[waited], downloads.end]), awaited_ends)
+    wake_ns = WAKE_NS if measured_wake is None else measured_wake
+    copies = _blocking_copies(work, streams, calls.take(copy_rows), own[copy_rows], names, wake_ns)
+    end = np.where(waited, _woken(syncs.end, streams.end_of(target), wake_ns), syncs.start)
+    found = _waits(syncs, syncs.start, end, kind, target)
     first_half = np.searchsorted(copy_rows, copy_row[paired])
     blocked_in_copy = copies.end[first_half] > copies.start[first_half]
     found.called[paired] = copies.called[first_half]
@@ -157,9 +125,18 @@ def find_waits(work: Work, streams: Streams, calls: Calls, call_rows: Ints, name
 
     frees = calls.take(calls.kind == tl.FREE)
     target = streams.drained_by(frees)
-    end = np.minimum(frees.end, streams.end_of(target) + USUAL_WAKE_NS)
+    end = np.minimum(frees.end, streams.end_of(target) + wake_ns)
     frees_waits = _waits(frees, frees.start, end, tl.ON_FREE, target).take(streams.end_of(target) > frees.start)
 
-    parts = [found, copies.take(is_blocking), frees_waits, _queue_stalls(work, streams, calls, own, eligible)]
-    waits = Waits.concatenate(parts)
+    if stall_records is None:
+        held = stalls.inferred(work, streams, calls, own, eligible)
+    else:
+        is_counted = np.isin(stall_records.correlation, calls.correlation[~eligible])
+        held = stalls.reported(streams, calls, own, stall_records.take(~is_counted))
+    target, stall_wake = stalls.targets(streams, held, measured_wake)
+    end = _woken(held.calls.end, streams.end_of(target), wake_ns if stall_wake is None else stall_wake)
+    queue_waits = _waits(held.calls, held.calls.start, end, tl.ON_QUEUE, target)
+    queue_waits.called = held.called
+
+    waits = Waits.concatenate([found, copies.take(is_blocking), frees_waits, queue_waits])
     return waits.take(np.argsort(waits.called, kind="stable"))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import importlib
+import io
 import os
 import sys
 from collections.abc import Callable
 
-from syncprof import __version__
-from syncprof.errors import SyncprofError
+from syncprof.errors import SyncprofError, describe_error
+from syncprof.importing import import_ours
+from syncprof.model.text import clean
 
 COMMANDS = {"run": "run", "report": "report", "import": "import_", "diff": "diff", "check": "check", "doctor": "doctor"}
 USAGE = """\
@@ -31,34 +32,64 @@ def main(arguments: list[str] | None = None) -> int:
         print(USAGE, end="", file=sys.stdout if first else sys.stderr)
         return 0 if first else 2
     if first in ("-V", "--version"):
-        print(f"syncprof {__version__}")
+        print(f"syncprof {sys.modules['syncprof'].__version__}")
         return 0
     try:
         if first in COMMANDS:
-            command, arguments = importlib.import_module(f"syncprof.cli.{COMMANDS[first]}"), arguments[1:]
+            command, arguments = import_ours(f"syncprof.cli.{COMMANDS[first]}"), arguments[1:]
         elif first.startswith("-"):
-            command = importlib.import_module("syncprof.cli.kernprof")
+            command = import_ours("syncprof.cli.kernprof")
         else:
             hint = f"; to profile it, use `syncprof run {first}`" if first.endswith(".py") else f"\n\n{USAGE}"
             raise SyncprofError(f"there is no command {first!r}{hint}")
         start = command.prepare(arguments)
         if first in COMMANDS and first != "run":
             return _as_a_tool(start)
-    except SyncprofError as error:
-        from syncprof.reports.view import clean
-
-        print("syncprof: error:", "\n".join(map(clean, str(error).split("\n"))), file=sys.stderr)
-        return 2
+    except Exception as error:
+        return _refuse(error)
+    except KeyboardInterrupt:
+        return 130
     return start()  # the program's own errors are not ours to catch
 
 
+def _refuse(error: Exception) -> int:
+    if isinstance(error, SyncprofError):
+        message = str(error)
+    elif isinstance(error, OSError):
+        message = ": ".join(str(part) for part in (error.filename, error.strerror or error) if part)
+    else:
+        message = f"syncprof failed: {describe_error(error)}"
+    import_ours("syncprof.recording.console").say("error: " + "\n".join(map(clean, message.split("\n"))))
+    return 2
+
+
+class _Stdout(io.TextIOBase):
+    """Lets a command run to its verdict when nobody reads its output, as under `| head`."""
+
+    def __init__(self) -> None:
+        self.real = sys.stdout
+
+    encoding = property(lambda self: getattr(self.real, "encoding", None) or "utf-8")  # type: ignore[assignment]
+
+    def isatty(self) -> bool:
+        return bool(self.real and self.real.isatty())
+
+    def write(self, text: str) -> int:
+        if self.real is None:
+            raise SyncprofError("cannot write to stdout: it is closed")
+        try:
+            self.real.write(text.encode(self.encoding, "replace").decode(self.encoding))
+            self.real.flush()
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.real.fileno())  # or Python fails again at exit
+            if not isinstance(error, BrokenPipeError):
+                raise SyncprofError(f"cannot write to stdout: {error.strerror}") from None
+        return len(text)
+
+
 def _as_a_tool(start: Callable[[], int]) -> int:
+    sys.stdout = stdout = _Stdout()
     try:
-        status = start()
-        sys.stdout.flush()
-        return status
-    except BrokenPipeError:  # `| head` has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
-    except KeyboardInterrupt:
-        return 130
+        return start()
+    finally:
+        sys.stdout = stdout.real

@@ -38,9 +38,10 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--gpu", choices=GPU_MODES, default="auto", help="how GPU time is measured (default: auto)")
         self.add_argument("--skip", type=int, default=0, metavar="N", help="leave out the first N steps")
         self.add_argument("--steps", type=int, metavar="N", help="record N steps, then save and detach")
-        self.add_argument("--ops", action="store_true", help="operator names, and backward cost on forward lines")
+        self.add_argument("--ops", action="store_true", help="the operators of each line, with their times and shapes")
         self.add_argument("--memory", action="store_true", help="GPU memory kept and peak for each line")
         self.add_argument("--nvtx", action="store_true", help="emit an NVTX range for each profiled line")
+        self.add_argument("--no-libraries", dest="libraries", action="store_false", help="do not follow the work into libraries")
         self.add_argument("--ranks", metavar="LIST", help="the ranks to profile, such as 0,2-5 (default: all)")
 
     def split_at_program(self, arguments: list[str]) -> tuple[list[str], list[str]]:
@@ -67,7 +68,7 @@ class Parser(argparse.ArgumentParser):
 def recording_options(parsed: argparse.Namespace) -> dict[str, Any]:
     return {
         name: getattr(parsed, name)
-        for name in ("gpu", "skip", "steps", "ops", "memory", "nvtx", "ranks", "lprof_times")
+        for name in ("gpu", "skip", "steps", "ops", "memory", "nvtx", "ranks", "lprof_times", "libraries")
     }
 
 

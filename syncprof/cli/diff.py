@@ -11,10 +11,11 @@ from rich.text import Text
 from syncprof.cli.arguments import Parser, Start
 from syncprof.cli.report import load_all
 from syncprof.errors import SyncprofError
+from syncprof.model.text import DASH, clean, duration, percent
 from syncprof.reports.diff import Comparison, Pair, compare
 from syncprof.reports.tables import Table
 from syncprof.reports.terminal import console_for, draw_table, wrapped, write
-from syncprof.reports.view import DASH, View, clean, duration, percent
+from syncprof.reports.view import View
 
 
 def _row(pair: Pair, before: View, after: View) -> list[str]:
@@ -66,6 +67,11 @@ def diff(before_path: str, after_path: str, limit: float | None) -> int:
         return 0
     if before.has_gpu and not after.has_gpu:
         raise SyncprofError(f"{after_path} has no GPU measurement and {before_path} has, so the gate cannot judge")
+    for path, view in ((before_path, before), (after_path, after)):
+        failure = next((n for n in view.profile.warnings if n.code in ("internal-error", "window-missed")), None)
+        failure = failure or next((n for n in view.profile.warnings if n.code == "incomplete" and not result.per_step), None)
+        if failure and result.slowdown <= limit:
+            raise SyncprofError(f"{path} is incomplete, so the gate cannot judge: {failure.message}")
     print(f"\n{'FAIL' if result.slowdown > limit else 'OK'}: {result.slowdown:+.1%}; the limit is +{limit * 100:g}%.")
     return int(result.slowdown > limit)
 

@@ -8,9 +8,10 @@ import subprocess
 import sys
 from importlib import metadata
 
-from syncprof import environment, process
 from syncprof.cli.arguments import Parser, Start
-from syncprof.reports.view import DASH, clean
+from syncprof.errors import describe_error
+from syncprof.model.text import DASH, clean
+from syncprof.recording import environment
 
 LIMITS = {"kernels": 0.05, "events": 0.08, "sync": 0.08, "off": None}  # of time on the wrong line
 TIMEOUT_S = 180
@@ -20,7 +21,7 @@ def _why_no_gpu() -> str | None:
     try:
         import torch
     except Exception as error:
-        return f"torch does not import ({process.describe_error(error)})"
+        return f"torch does not import ({describe_error(error)})"
     if not torch.backends.cuda.is_built():
         return "this is a CPU build of torch"
     if not torch.cuda.is_available():
@@ -31,7 +32,7 @@ def _why_no_gpu() -> str | None:
 
 def _test(mode: str) -> tuple[str, list[str], bool]:
     """In a process of its own, since CUPTI can leave a process slower and a crash should cost one row."""
-    command = [sys.executable, "-m", "syncprof.selftest", mode]
+    command = [sys.executable, "-m", "syncprof.cli.selftest", mode]
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, timeout=TIMEOUT_S, env={**os.environ, "SYNCPROF": "1"}

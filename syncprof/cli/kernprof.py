@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import argparse
 import ast
 import importlib.util
 import os
 import runpy
 import sys
-from time import monotonic_ns
 
-from syncprof import process
 from syncprof.cli.arguments import Parser, Start, protect_inputs, recording_options
 from syncprof.cli.program import Program
 from syncprof.cli.run import run, split_patterns
 from syncprof.errors import SyncprofError
-from syncprof.files import check_writable, write_atomically
-from syncprof.options import ENDINGS, Options
-from syncprof.profile import Profile
-from syncprof.session import Session
+from syncprof.files import check_writable
+from syncprof.options import Options
+from syncprof.recording.session import Session
 
 UNSUPPORTED = ("--config", "--no-config", "--preimports", "--no-preimports")
 
@@ -72,64 +68,6 @@ def _imports_of(program: Program) -> list[str]:
     return names
 
 
-class _Output:
-    def __init__(self, parsed: argparse.Namespace, path: str) -> None:
-        self._parsed, self._given, self._path = parsed, path, os.path.abspath(path)
-        self._stdout = sys.stdout
-        self._next_save = 0
-
-    def attach(self, session: Session) -> None:
-        self._session = session
-        session.publishes = lambda _: False
-        session.on_finish.append(self._finish)
-        if self._parsed.output_interval:
-            session.ticker = self._tick
-
-    def _save(self, profile: Profile) -> str:
-        from syncprof.api import decorated_functions
-        from syncprof.publish import path_for_rank, trace_of
-        from syncprof.reports import lprof, render
-
-        ending = next((ending for ending in ENDINGS if self._path.endswith(ending)), None)
-        path = (
-            path_for_rank(self._path, profile.rank)
-            if ending
-            else f"{self._path}{f'.rank{profile.rank}' * (profile.rank is not None)}"
-        )
-        if ending in (None, ".lprof"):
-            content = lprof.dump(profile, self._parsed.lprof_times, decorated_functions())
-        else:
-            content = trace_of(self._session, profile) if ending == ENDINGS[0] else render(profile, path)
-        write_atomically(path, content)
-        return self._given if path == self._path else path
-
-    def _tick(self, now: int) -> None:
-        if 0 < self._next_save <= now:
-            self._save(self._session.snapshot())
-        if self._next_save <= now:
-            self._next_save = monotonic_ns() + int(max(self._parsed.output_interval, 1) * 1e9)
-
-    def _finish(self, session: Session) -> None:
-        from syncprof.api import decorated_functions
-        from syncprof.reports import answer, lprof
-        from syncprof.reports.view import View
-
-        profile, parsed = session.profile, self._parsed
-        assert profile
-        path, level = self._save(profile), parsed.view - parsed.quiet
-        if level < 0 or profile.rank:
-            return
-        print(f"Wrote profile results to {path!r}", file=self._stdout)
-        if level > 0:
-            options = {"output_unit": parsed.unit, "stripzeros": parsed.skip_zero, "summarize": parsed.summarize}
-            lprof.show(profile, parsed.lprof_times, self._stdout, decorated_functions(), rich=parsed.rich, **options)
-        else:
-            print(f"Inspect results with:\npython -m line_profiler -rmt {path}", file=self._stdout)
-        if (view := View(profile)).has_gpu:
-            self._stdout.flush()
-            process.say(f"times are {parsed.lprof_times}. " + " ".join(answer.sentences(view)))
-
-
 def prepare(arguments: list[str]) -> Start:
     parser = _parser()
     ours, words = parser.split_at_program(arguments)
@@ -146,24 +84,24 @@ def prepare(arguments: list[str]) -> Start:
         raise SyncprofError(f"cannot read {parsed.setup}: no such file")
     options, path = Options.checked(**recording_options(parsed)), parsed.outfile or f"{program.name}.lprof"
     check_writable(path)
+    target = os.path.abspath(path)
     protect_inputs([program.target] * (program.kind == "script"), [path])
-    program.set_path()
+    program.check()
 
     def start() -> int:
         if parsed.setup:
             sys.path.insert(1, os.path.dirname(os.path.abspath(parsed.setup)))
             runpy.run_path(parsed.setup, run_name="__main__")
-        output, patterns = _Output(parsed, path), split_patterns(parsed.prof_mod)
+        session, patterns = Session(options), split_patterns(parsed.prof_mod)
+        show = {"output_unit": parsed.unit, "stripzeros": parsed.skip_zero, "summarize": parsed.summarize, "rich": parsed.rich}
+        flags = {"given": path, "path": target, "level": parsed.view - parsed.quiet, "show": show, "decorated": []}
+        session.terms |= {"kernprof": flags, "snapshot_s": parsed.output_interval and max(parsed.output_interval, 1)}
+        session.stdout = sys.stdout
         names = {program.target, os.path.abspath(program.target), program.name.removesuffix(".py")}
         has_script = any(pattern in names or os.path.abspath(pattern) in names for pattern in patterns)
         imported = _imports_of(program) if parsed.prof_imports and has_script else []
         for stream in ("stdout", "stderr")[: max(parsed.quiet - parsed.view - 1, 0)]:
             setattr(sys, stream, open(os.devnull, "w"))
-
-        def configure(session: Session) -> None:
-            session.engine.selection.choose_patterns(imported)
-            output.attach(session)
-
-        return run(program, options, patterns, configure)
+        return run(program, session, patterns, imported)
 
     return start

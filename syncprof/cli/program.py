@@ -9,18 +9,27 @@ import importlib.util
 import linecache
 import os
 import runpy
-import shutil
 import sys
-import zipfile
+import zipimport
 from dataclasses import dataclass
 from types import ModuleType, TracebackType
 from typing import Any
 
+from syncprof import api
 from syncprof.errors import SyncprofError
-from syncprof.imports import after_import
-from syncprof.lines.targets import PACKAGE
+from syncprof.importing import forget, shadowed_by
+from syncprof.model.ownership import PACKAGE
+from syncprof.options import Options
+from syncprof.recording import native
+from syncprof.recording.imports import after_import
 
 COMMAND_FILE = "<syncprof-command>"
+_ALWAYS_LOADED = set("os abc codecs encodings io site stat posixpath genericpath zipimport importlib runpy".split())
+
+
+def _on_path(name: str) -> str | None:
+    paths = (os.path.join(folder, name) for folder in os.get_exec_path())
+    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
 
 
 @dataclass
@@ -38,7 +47,7 @@ class Program:
             return cls(kind, rest[0], rest[1:])
         if not words:
             raise SyncprofError("give a script to run, or -m and a module")
-        script = words[0] if os.path.exists(words[0]) else shutil.which(words[0])
+        script = words[0] if os.path.exists(words[0]) else _on_path(words[0])
         if script is None or not os.access(script, os.R_OK):
             raise SyncprofError(f"cannot read {words[0]}: {'no such file' if script is None else 'permission denied'}")
         return cls("script", script, words[1:])
@@ -49,9 +58,13 @@ class Program:
 
     @property
     def _is_archive(self) -> bool:
-        return os.path.isdir(self.target) or (os.path.isfile(self.target) and zipfile.is_zipfile(self.target))
+        try:
+            return os.path.isdir(self.target) or (os.path.isfile(self.target) and bool(zipimport.zipimporter(self.target)))
+        except (ImportError, EOFError):
+            return False
 
-    def set_path(self) -> None:
+    def check(self) -> None:
+        """Put its folder on the path, and see that it is there."""
         folder = {"-m": os.getcwd(), "-c": ""}.get(self.kind)
         if folder is None:
             folder = (
@@ -70,7 +83,9 @@ class Program:
     def execute(self) -> None:
         # It stays in place afterwards: threads and exit handlers may still pickle its classes.
         main = sys.modules["__main__"] = ModuleType("__main__")
-        vars(main).update(__builtins__=builtins, __annotations__={})
+        vars(main).update(__builtins__=builtins, **{"__annotations__": {}} if sys.version_info < (3, 14) else {})
+        # The program's own module must win over one of the same name that only we had imported.
+        forget(shadowed_by(sys.path[0]) - _ALWAYS_LOADED)
         sys.argv = [self.target if self.kind == "script" else self.kind, *self.arguments]
         if self.kind == "-m":
             runpy._run_module_as_main(self.target)  # type: ignore[attr-defined]
@@ -94,6 +109,11 @@ class Program:
             exec(code or "", vars(main))
 
     def run(self) -> int:
+        frame, depth = sys._getframe(), 1 + (sys.version_info < (3, 12))  # execute(), and its call of exec()
+        while frame:
+            frame, depth = frame.f_back, depth + 1  # type: ignore[assignment]
+        lend_frames = getattr(native.extension("lines._recorder"), "lend_frames", int)
+        lend_frames(depth)  # the program gets the recursion that it would have without us
         try:
             self.execute()
         except SystemExit:
@@ -102,6 +122,8 @@ class Program:
             # Python itself prints it and picks the exit status, so only our frames need hiding.
             sys.excepthook = functools.partial(_without_our_frames, sys.excepthook)
             raise
+        finally:
+            lend_frames(-depth)
         return 0
 
 
@@ -128,17 +150,13 @@ class BuiltinProfile:
         self._is_active = is_active
 
     def __call__(self, target: Any) -> Any:
-        import syncprof
-
-        return syncprof.syncprof(target) if self._is_active else target
+        return api.decorate(target, Options()) if self._is_active else target
 
     add_function = add_callable = add_class = add_module = __call__
 
     def _section(self, is_open: bool) -> None:
         if self._is_active:
-            from syncprof.api import mark_section
-
-            mark_section(sys._getframe(2), is_open)
+            api.mark_section(sys._getframe(2), is_open)
 
     def enable(self) -> None:
         self._section(True)

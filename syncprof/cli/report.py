@@ -11,6 +11,7 @@ from syncprof.cli.arguments import Parser, Start, expand_folders, protect_inputs
 from syncprof.files import write_atomically
 from syncprof.options import TRACE_ENDING, check_outputs, ending_of
 from syncprof.profile import Profile, load
+from syncprof.recording import console
 from syncprof.reports import render
 from syncprof.reports.terminal import show
 
@@ -28,7 +29,7 @@ def deliver(profile: Profile, parsed: argparse.Namespace, trace: Callable[[], by
     if not parsed.quiet:
         show(profile, sys.stdout, parsed.details)
         for path in contents:
-            print(f"syncprof: saved {path}", file=sys.stderr)
+            console.say(f"saved {path}")
     return 0
 
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-from syncprof import api, process
+from syncprof import api
 from syncprof.cli.arguments import Parser, Start, protect_inputs, recording_options
 from syncprof.cli.program import Program, provide_profile
-from syncprof.options import Options
-from syncprof.publish import default_output
-from syncprof.session import Session
+from syncprof.options import Options, default_output
+from syncprof.recording import conductor
+from syncprof.recording.session import Session
 
 
 def split_patterns(values: list[str]) -> list[str]:
@@ -19,25 +17,17 @@ def split_patterns(values: list[str]) -> list[str]:
     return patterns
 
 
-def run(
-    program: Program, options: Options, patterns: list[str], configure: Callable[[Session], None] | None = None
-) -> int:
-    """The session ends at exit, after the program's threads and exit handlers."""
+def run(program: Program, session: Session, patterns: list[str], also: list[str] | None = None) -> int:
+    """The session ends at exit, after the program's threads and exit handlers. `also` need not match anything."""
+
+    def note_unmatched(session: Session) -> None:
+        if running := conductor.current():
+            session.terms["unmatched"] = [pattern for pattern in patterns if pattern not in running.selection.matched]
+
     provide_profile(True)
-    session = api.start_run(options, patterns)
-    if session:
-        session.on_finish.append(_warn_of_unmatched(patterns))
-        if configure:
-            configure(session)
+    session.before_finish.append(note_unmatched)
+    api.start_run(session, [*patterns, *(also or ())])
     return program.run()
-
-
-def _warn_of_unmatched(patterns: list[str]) -> Callable[[Session], None]:
-    def warn(session: Session) -> None:
-        if unmatched := [pattern for pattern in patterns if pattern not in session.engine.selection.matched]:
-            process.say(f"warning [nothing-matched]: no code ran from -p {', '.join(unmatched)}")
-
-    return warn
 
 
 def prepare(arguments: list[str]) -> Start:
@@ -55,5 +45,5 @@ def prepare(arguments: list[str]) -> Start:
     outputs = parsed.output or [default_output(program.name)]
     options = Options.checked(**recording_options(parsed), output=outputs, quiet=parsed.quiet, details=parsed.details)
     protect_inputs([program.target] * (program.kind == "script"), options.output)
-    program.set_path()
-    return lambda: run(program, options, split_patterns(parsed.prof_mod))
+    program.check()
+    return lambda: run(program, Session(options), split_patterns(parsed.prof_mod))

@@ -17,7 +17,7 @@ from syncprof.cli.arguments import Parser, recording_options
 from syncprof.errors import SyncprofError
 from syncprof.options import Options
 from syncprof.profile import Profile
-from syncprof.session import Session
+from syncprof.recording.session import Session
 
 _WORD = re.compile(r"""\s*("[^"]*"|'[^']*'|\S+)""")
 

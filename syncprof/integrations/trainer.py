@@ -7,10 +7,13 @@ from collections.abc import Iterable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from syncprof import api, process
-from syncprof.lines.targets import functions_of, is_users_file
+from syncprof import api
+from syncprof.errors import describe_error
+from syncprof.model.steps import TRAINER
 from syncprof.options import Options
-from syncprof.session import Session
+from syncprof.recording import console
+from syncprof.recording.lines.targets import functions_of, is_users_file
+from syncprof.recording.session import Session
 
 if TYPE_CHECKING:
     from syncprof.profile import Profile
@@ -49,16 +52,16 @@ class TrainerWindow:
 
     def _open(self, model: Any, *targets: object) -> None:
         self._close()
-        self._session = Session(self._options)
-        self._session.step_sources, self._session.lists_outside_syncs = {"trainer"}, True
+        self._session = Session(self._options, ["trainer"])
+        self._session.terms["lists_outside_syncs"] = self._session.follows_libraries = True
         try:
             api.open_session(self._session, [*model_code(model), *targets, *self._targets])
         except Exception as error:
-            process.say(f"warning [internal-error]: syncprof did not start: {process.describe_error(error)}")
+            console.say(f"warning [internal-error]: syncprof did not start: {describe_error(error)}")
 
     def _end_step(self) -> None:
         if self._session and not self._session.is_finished:
-            process.step("trainer")
+            api.step(TRAINER)
         if self._session and self._session.is_finished:
             self._close()
 

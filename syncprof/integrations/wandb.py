@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import pickle
 from typing import Any
 
+from syncprof.analysis.gated import gated_rate
 from syncprof.errors import SyncprofError
 from syncprof.profile import Profile
-from syncprof.publish import trace_of
-from syncprof.reports.gates import gated_syncs, rate
+from syncprof.reports.chrome import export
 from syncprof.reports.html import page
 from syncprof.reports.view import View
 
@@ -35,7 +36,7 @@ def log(result: Any, run: Any = None) -> None:
         for name in ("verdict", "wall_s", "blocked_s", "gpu_busy_s", "step_s", "saving_all_s")
     }
     if view.has_gpu:
-        headline["syncs_per_step"] = sum(rate(profile, sync) for sync in gated_syncs(profile))
+        headline["syncs_per_step"] = gated_rate(profile)
     rows = [
         [view.where(s), s.function.name, s.text, s.hits, *(s.total(figure) for figure in _FIGURES)]
         for s in view.ranked[:MOST_ROWS]
@@ -46,8 +47,8 @@ def log(result: Any, run: Any = None) -> None:
 
     artifact = wandb.Artifact(f"syncprof-{run.id}", type="profile")
     files = {"profile.syncprof.json": profile.to_json()}
-    if session:
-        files["trace.pt.trace.json"] = trace_of(session, profile)
+    if session and (recorded := session.answer.get("timelines")):
+        files["trace.pt.trace.json"] = export(*pickle.loads(recorded), profile)  # type: ignore[call-arg]
     for name, content in files.items():
         with artifact.new_file(name, "wb") as file:
             file.write(content)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from statistics import mean, median
 from typing import NamedTuple
 
+from syncprof.model.text import clean, counted, duration, percent, size
 from syncprof.profile import Sync
-from syncprof.reports.view import View, clean, counted, duration, percent, size
+from syncprof.reports.view import View
 
 WORTH_IT = 0.02  # of the run
 

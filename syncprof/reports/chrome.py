@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from syncprof import timeline as tl
 from syncprof.analysis.slices import line_slices
+from syncprof.model import timeline as tl
+from syncprof.model.stacks import CONTINUED, Location, Stacks, line_label
+from syncprof.model.timeline import NONE, Calls, Timeline
 from syncprof.profile import Profile
-from syncprof.stacks import CONTINUED, Location, Stacks, line_label
-from syncprof.timeline import NONE, Calls, Timeline
 
 HOST = 1000  # a process id above every device's
 SIDE_TRACKS = {"ranges": 1000, "phases": 2000}  # they cross line boundaries, so they cannot nest under lines
@@ -119,6 +119,9 @@ class _Exporter:
                 if stop == end:
                     self._unfinished.add((thread, location))
                 self._slice("user_annotation", label, track, start, stop)
+        for start, stop, thread in _rows(timeline.callbacks, "start", "end", "thread"):
+            if thread in timeline.lines and stop <= end:
+                self._slice("syncprof", "syncprof", (HOST, self._thread(thread)), start, stop)
         for table, offset in SIDE_TRACKS.items():
             for start, stop, thread, name in _rows(getattr(timeline, table), "start", "end", "thread", "name"):
                 if start < end and stop > timeline.start:

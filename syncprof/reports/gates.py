@@ -1,20 +1,11 @@
-"""Which syncs count against `syncprof check` and `no_syncs()`."""
+"""What a gate says of the syncs that it found."""
 
 from __future__ import annotations
 
+from syncprof.analysis.gated import blind_spot, gated_syncs
+from syncprof.model.text import clean
 from syncprof.profile import Profile, Sync
-from syncprof.reports.view import View, clean
-
-NOT_THE_PROGRAMS = {"full-queue", "deliberate"}
-
-
-def gated_syncs(profile: Profile) -> list[Sync]:
-    return [sync for sync in profile.syncs if not sync.allowed and sync.kind not in NOT_THE_PROGRAMS]
-
-
-def rate(profile: Profile, sync: Sync) -> float:
-    """Syncs a step. A run without steps is one step."""
-    return sync.count / max(profile.step_count, 1) if sync.per_step is None else sync.per_step
+from syncprof.reports.view import View
 
 
 def describe(profile: Profile, rates: list[tuple[Sync, float]], unit: str) -> str:
@@ -25,3 +16,13 @@ def describe(profile: Profile, rates: list[tuple[Sync, float]], unit: str) -> st
         lines.append(f"  {view.place(sync.file, sync.line)}: {count:g} {clean(sync.kind)}{unit}{source}")
         lines += [f"      {note}" for note in (view.library_site(sync), clean(sync.fix or "")) if note]
     return "\n".join(lines)
+
+
+def objection(profile: Profile) -> str:
+    """Why a no_syncs() block fails, if it does."""
+    if profile.blocked_s is None:
+        return "no_syncs() measured no GPU, so it cannot vouch for this block"
+    if found := gated_syncs(profile):
+        return f"the block waits for the GPU:\n{describe(profile, [(sync, sync.count) for sync in found], '')}"
+    reason = blind_spot(profile)
+    return f"no_syncs() cannot vouch for this block: {reason}" if reason else ""

@@ -11,10 +11,11 @@ import msgspec
 from pygments.lexers import PythonLexer
 from pygments.token import Comment, Keyword, Name, Number, String
 
+from syncprof.model.text import clean, counted, duration, percent, size
 from syncprof.profile import Function, Profile
 from syncprof.reports import answer, tables
 from syncprof.reports.listing import gpu_text, notes_for
-from syncprof.reports.view import Statement, View, clean, counted, duration, percent, size
+from syncprof.reports.view import Statement, View
 
 _FOLDER = Path(__file__).with_name("page")
 _TOKEN_CLASSES = (

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 
 from rich.text import Text
 
+from syncprof.model.text import clean, counted, duration, percent, size
 from syncprof.profile import Function
-from syncprof.reports.view import Statement, View, clean, counted, duration, percent, size
+from syncprof.reports.view import Statement, View
 
 MOST_FUNCTIONS = 10
 EXPLAINED_SYNCS = 2  # in the table above the listing

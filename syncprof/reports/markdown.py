@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 
+from syncprof.model.text import clean
 from syncprof.profile import Profile
 from syncprof.reports import answer, tables
-from syncprof.reports.view import View, clean
+from syncprof.reports.view import View
 
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 

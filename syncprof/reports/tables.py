@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from syncprof.model.text import DASH, clean, duration, percent, size
 from syncprof.profile import Range, Sync
-from syncprof.reports.view import DASH, View, clean, duration, percent, size
+from syncprof.reports.view import View
 
 
 class Table(NamedTuple):

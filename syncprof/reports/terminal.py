@@ -10,10 +10,11 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
+from syncprof.model.text import clean, counted, duration
 from syncprof.profile import Profile
 from syncprof.reports import answer, tables
 from syncprof.reports.listing import EXPLAINED_SYNCS, listings
-from syncprof.reports.view import View, clean, counted, duration
+from syncprof.reports.view import View
 
 _ASCII = str.maketrans({"↳": ">", "…": "~", "≤": "<", "█": "#", "⋮": ":", **dict.fromkeys("▏▎▍▌▋▊▉", "|")})
 
@@ -117,3 +118,11 @@ def plain(profile: Profile, details: bool = False, width: int = 80) -> str:
     buffer = io.StringIO()
     write(_lines(profile, width, details, False), console_for(buffer, False))
     return buffer.getvalue().lstrip("\n")
+
+
+def text_for(profile: Profile, details: bool, width: int, colour: bool, encoding: str) -> str:
+    """For a terminal in another process."""
+    file = io.TextIOWrapper(io.BytesIO(), encoding, "replace", newline="")
+    write(_lines(profile, max(width, 60), details, colour), console_for(file, colour))
+    file.seek(0)
+    return file.read()

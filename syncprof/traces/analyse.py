@@ -8,20 +8,24 @@ from collections import Counter
 
 import numpy as np
 
-from syncprof import timeline as tl
-from syncprof.analysis.build import Builder, Context
-from syncprof.analysis.figures import measure, sums
+from syncprof.analysis.build import Builder
+from syncprof.analysis.figures import line_times, ours_in
 from syncprof.analysis.join import join
+from syncprof.analysis.ledger import Ledger, Series
 from syncprof.analysis.records import phase_of, range_name
+from syncprof.analysis.rollup import Context
 from syncprof.analysis.slices import excerpt
-from syncprof.analysis.totals import HostTime, Totals
+from syncprof.analysis.sums import Counters
+from syncprof.model import timeline as tl
+from syncprof.model.stacks import Scope, Stacks, parse_line_label
+from syncprof.model.timeline import NONE, Ints, Phases, Ranges, Site, Steps, Timeline, sums
 from syncprof.profile import Loader, Notice, Profile
-from syncprof.stacks import Scope, Stacks, parse_line_label
-from syncprof.steps import StepSeries
-from syncprof.timeline import NONE, Ints, Ranges, Site, Timeline
+from syncprof.reports.chrome import export
 from syncprof.traces.frames import Attributor
 from syncprof.traces.raw import RawTrace
 from syncprof.traces.sources import SourceFinder
+
+_COMPILING = r"\(dynamo_timed\)$|^(entire_frame_compile|_compile\.|backend_compile)|convert_frame\.py\(\d+\): _compile$"
 
 
 def _matching(trace: RawTrace, ranges: Ranges, pattern: str) -> Ranges:
@@ -59,13 +63,27 @@ def _phases(trace: RawTrace) -> Ranges:
     if trace.is_ours:
         return trace.phases
     phases = _backward_phases(trace)
+    backward = Ranges.concatenate(phases)
     for name in ("data", "optimizer"):
         chosen = [n for n in np.unique(trace.annotations.name).tolist() if phase_of(trace.names[n]) == name]
         phases.append(_as_phase(trace, trace.annotations.take(np.isin(trace.annotations.name, chosen)), name))
+    # A step's closure is no part of it, and ends with its backward pass.
+    around = tl.enclosing(phases[-1], backward.thread, backward.start)
+    np.maximum.at(phases[-1].start, around[around != NONE], np.minimum(backward.end[around != NONE], phases[-1].end[around[around != NONE]]))
     modules = _as_phase(trace, _matching(trace, trace.frames, "^nn.Module: "), "forward")
     others = Ranges.concatenate(phases)
     others = others.take(others.name != trace.names.ids["optimizer"])
     return Ranges.concatenate([*phases, modules.take(tl.enclosing(others, modules.thread, modules.start) == NONE)])
+
+
+def _chores(trace: RawTrace) -> Ranges:
+    named = {
+        "gc": [_matching(trace, ranges, r"^Python GC") for ranges in (trace.annotations, trace.frames)],
+        "compile": [_matching(trace, ranges, _COMPILING) for ranges in (trace.annotations, trace.frames)],
+        "checkpoint": [_matching(trace, trace.frames, r"torch.serialization\.py\(\d+\): (save|load)$")],
+        "loading": [trace.loading],
+    }
+    return Ranges.concatenate([_as_phase(trace, Ranges.concatenate(parts), name) for name, parts in named.items()])
 
 
 def _step_edges(trace: RawTrace, start: int) -> tuple[str, list[int]]:
@@ -113,10 +131,11 @@ class Analysis:
     def __init__(self, library_frames: bool = False) -> None:
         self._library_frames = library_frames
         self._stacks = Stacks()
-        self._totals = Totals(self._stacks)
+        self._ledger, self._counters = Ledger(self._stacks), Counters()
         self._calls: Counter[Scope] = Counter()
-        self._series: StepSeries | None = None
+        self._step_source: str | None = None
         self._loaders: set[int] = set()
+        self._modules: dict[int, tuple[str, str, str]] = {}
         self._facts = RawTrace("")
         self._level = ""
         self.timeline: Timeline | None = None
@@ -130,26 +149,27 @@ class Analysis:
             trace.frames = trace.frames.take(np.isin(trace.frames.thread, busy_threads))
         attributor = Attributor(trace, self._stacks, self._library_frames)
         attribution = attributor.attribute()
-        timeline = Timeline(start, end, trace.names, attribution.lines, calls=trace.calls, work=trace.work)
-        timeline.operators, timeline.phases, timeline.ranges = trace.operators, _phases(trace), self._ranges(trace)
+        timeline = Timeline(start, end, trace.names, attribution.lines, "imported", calls=trace.calls, work=trace.work)
+        timeline.operators, timeline.ranges, timeline.chores = trace.operators, self._ranges(trace), _chores(trace)
+        timeline.phases, timeline.sampled = Phases.of(**vars(_phases(trace))), Ranges.of(start=[start], end=end)
+        timeline.callbacks, timeline.shapes = trace.callbacks, trace.shapes
         _add_sites(trace, timeline, attributor, join(timeline, self._stacks))
         if len(timeline.work):  # correcting skew can move work a little past either end
             timeline.start = min(start, int(timeline.work.start.min()))
             timeline.end = max(end, int(timeline.work.end.max()))
-        self._add_steps(trace, timeline)
+        elif not len(timeline.lost) and not len(timeline.waits):
+            timeline.mode = tl.UNUSED
+        timeline.end += 1  # so that what happens in its last instant is inside it
 
-        host = HostTime(timeline.end - timeline.start)
-        for spans in timeline.lines.values():
-            for stack, total, _ in sums(np.diff(spans.times), spans.values[:-1]):
-                host.wall[stack] += total
-        host.wall.pop(0, None)
-        host.hits.update(attribution.hits)
-        self._totals.add_host(host, "imported")
-        for table, ranges in (("range", timeline.ranges), ("phase", timeline.phases)):
-            for name, total, count in sums(ranges.end - ranges.start, ranges.name):
-                self._totals.add_range(table, trace.names[name], count, total)
-        mode = "imported" if len(timeline.work) or timeline.lost_launches else "off"
-        self._totals.add_figures(measure(timeline, self._stacks), mode, self._series.rows if self._series else ())
+        for thread in timeline.lines:
+            stack_of, lengths = line_times(timeline, thread, ours_in(timeline, thread))
+            for stack, total, _ in sums(lengths, stack_of):
+                self._counters.wall[stack] += total * bool(stack)
+        for stack, count in attribution.hits.items():
+            self._counters.hits[stack] += count
+        if self._ledger.whole.span:
+            self._ledger.resume(timeline.start)
+        timeline = self._ledger.add(timeline, self._series(trace, timeline))
 
         self._calls.update(attribution.calls)
         self._level, self.timeline = attribution.level, timeline
@@ -165,27 +185,27 @@ class Analysis:
         renamed = np.full(len(trace.names.texts), NONE, np.int64)
         for name in np.unique(trace.annotations.name).tolist():
             text = trace.names[name]
-            if not (phase_of(text) or text.startswith("ProfilerStep#") or parse_line_label(text)):
+            if not (phase_of(text) or text.startswith(("ProfilerStep#", "Optimizer.zero_grad#")) or parse_line_label(text)):
                 renamed[name] = trace.names.add(range_name(text))
         ranges = trace.annotations.take(renamed[trace.annotations.name] != NONE)
         ranges.name = renamed[ranges.name]
         return ranges
 
-    def _add_steps(self, trace: RawTrace, timeline: Timeline) -> None:
+    def _series(self, trace: RawTrace, timeline: Timeline) -> Series | None:
         source, edges = _step_edges(trace, timeline.start)
-        if edges:
-            series = self._series = self._series or StepSeries(source, 0, 0)
-            series.resume(edges[0], 0)
-            timeline.step_edges, timeline.first_step = np.array(edges, np.int64), series.count
-            for edge in edges[1:]:
-                series.end_step(edge, 0)
+        if not edges:
+            return None
+        self._step_source = source
+        if self._ledger.steps:
+            self._ledger.steps.resume(edges[0])
+        return Series(source, source, edges[0], True, 0, Steps.of(start=edges[:-1], end=edges[1:], count=1))
 
     def profile(self, finder: SourceFinder) -> Profile:
         files = {leaf.scope.file for leaf in self._stacks.leaves if leaf}
-        context = Context({file: finder.lines(file) for file in files}, self._calls, self._series)
-        context.has_operators = bool(self._totals.tables["operator_count"])
-        context.lists_outside_syncs = True
-        profile = Builder(self._totals, context).build()
+        context = Context({file: finder.lines(file) for file in files}, self._calls, modules=self._modules)
+        context.step_source, context.lists_outside_syncs = self._step_source, True
+        context.lists_operators = bool(self._ledger.whole.sample.operator_count)
+        profile = Builder(self._ledger, self._counters, context).build()
         profile.gpu_mode, profile.attribution = "imported", self._level
         if profile.blocked_s is None:  # a trace without GPU records shows that nothing ran there
             profile.blocked_s = profile.gpu_busy_s = 0.0
@@ -199,6 +219,4 @@ class Analysis:
         return profile
 
     def export(self, profile: Profile) -> bytes:
-        from syncprof.reports.chrome import export
-
         return export([self.timeline] if self.timeline else [], self._stacks, profile)

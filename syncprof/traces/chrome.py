@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from syncprof import timeline as tl
-from syncprof.analysis.join import rows_by_correlation
 from syncprof.analysis.records import call_kind, work_kind
+from syncprof.analysis.streams import rows_by_correlation
 from syncprof.errors import SyncprofError
-from syncprof.timeline import NONE, Calls, Ints, Operators, Ranges, Work
+from syncprof.model import timeline as tl
+from syncprof.model.timeline import NONE, Calls, Ints, Operators, Ranges, Work
 from syncprof.traces.json_events import Arguments, Event, EventReader
 from syncprof.traces.raw import Frames, RawTrace
 from syncprof.traces.stream import Stream
 
-CALL, KERNEL, COPY, MEMSET, SYNC, OPERATOR, ANNOTATION, FRAME, PHASE = range(9)
+CALL, KERNEL, COPY, MEMSET, SYNC, OPERATOR, ANNOTATION, FRAME, PHASE, OVERHEAD, CALLBACK = range(11)
 _CATEGORIES = {
     **dict.fromkeys(("cuda_runtime", "cuda_driver", "Runtime", "runtime"), CALL),
     **dict.fromkeys(("kernel", "Kernel"), KERNEL),
@@ -26,6 +26,8 @@ _CATEGORIES = {
     **dict.fromkeys(("gpu_memset", "Memset", "memset"), MEMSET),
     **dict.fromkeys(("cpu_op", "Operator", "operator"), OPERATOR),
     "cuda_sync": SYNC,
+    "overhead": OVERHEAD,
+    "syncprof": CALLBACK,
     "user_annotation": ANNOTATION,
     "python_function": FRAME,
 }
@@ -92,7 +94,7 @@ class _Columns:
                     extra = add_name(args.call_stack) if args.call_stack else NONE, args.sequence, NONE, NONE
                     if args.ranges_of or args.phases_of:
                         track, sort = args.ranges_of or args.phases_of, PHASE if args.phases_of else sort
-                elif sort == CALL:
+                elif sort in (CALL, OVERHEAD, CALLBACK):
                     extra = args.correlation, NONE, NONE, NONE
                 else:
                     device = _number(event.pid if args.device is None else args.device)
@@ -153,6 +155,8 @@ class _Columns:
         columns, extra = rows(FRAME)
         trace.frames = Frames.of(**columns, origin=extra[3])
         trace.phases = Ranges.of(**rows(PHASE)[0])
+        trace.callbacks, overhead = Ranges.of(**rows(CALLBACK)[0]), Ranges.of(**rows(OVERHEAD)[0])
+        trace.loading = overhead.take(by_name(lambda text: "Loading" in text or "Compil" in text, overhead.name) > 0)
         columns, extra = rows(OPERATOR, ANNOTATION)
         trace.stacked = Frames.of(**columns, origin=extra[3]).take(extra[3] != NONE)
         is_backward = by_name(lambda text: bool(_BACKWARD.match(text)), columns["name"])

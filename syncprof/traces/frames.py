@@ -8,30 +8,19 @@ from __future__ import annotations
 
 import functools
 import re
-import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from syncprof import timeline as tl
 from syncprof.analysis.records import range_name
-from syncprof.stacks import CONTINUED, Location, Scope, Stacks, parse_line_label
-from syncprof.timeline import NONE, Ints, Ranges, Spans
+from syncprof.model import timeline as tl
+from syncprof.model.ownership import LIBRARY, RUNTIME, USER, WRAPPERS, owner_of
+from syncprof.model.stacks import CONTINUED, Location, Scope, Stacks, parse_line_label
+from syncprof.model.timeline import NONE, Ints, Ranges, Spans
 from syncprof.traces.raw import Frames, RawTrace
 
-USER, LIBRARY, RUNTIME = range(3)
-_LIBRARIES = set(
-    """transformers accelerate datasets diffusers peft trl timm tokenizers safetensors huggingface_hub torchvision
-    torchaudio torchmetrics torchrec torchao lightning lightning_fabric pytorch_lightning lightning_utilities deepspeed
-    einops numpy scipy pandas sklearn PIL cv2 tqdm wandb tensorboard triton sympy ray hydra omegaconf click fire absl
-    apex flash_attn xformers vllm sglang IPython ipykernel tornado zmq traitlets psutil""".split()
-)
-_RUNTIME = (set(sys.stdlib_module_names) - {"test", "code", "profile", "trace", "parser"}) | {
-    "torch",
-    "typing_extensions",
-}
 _FRAME = re.compile(r"(.+?)\((-?\d{1,9})\): (.+)", re.DOTALL)
 # In a trace from Windows, a path's `\t` or `\n` is read as an escape.
 _UNESCAPE = str.maketrans({"\t": "\\t", "\n": "\\n", "\r": "\\r", "\b": "\\b", "\f": "\\f"})
@@ -41,21 +30,6 @@ _UNESCAPE = str.maketrans({"\t": "\\t", "\n": "\\n", "\r": "\\r", "\b": "\\b", "
 def parse_frame(text: str) -> tuple[str, int, str] | None:
     match = _FRAME.fullmatch(text)
     return (match[1].translate(_UNESCAPE), max(int(match[2]), 0), match[3]) if match else None
-
-
-@functools.lru_cache(65536)
-def ownership(file: str) -> int:
-    """torch strips the folders of sys.path from file names, so a library is often known only by its name."""
-    path = file.replace("\\", "/")
-    installed = re.split(r"(?:site|dist)-packages/", path)[1:]
-    top = (installed[-1] if installed else path).split("/")[0].removesuffix(".py")
-    if path.startswith("<"):
-        return USER if path.startswith("<ipython") else RUNTIME
-    if top in _RUNTIME or "/torch/" in path or "torchinductor_" in path:
-        return RUNTIME
-    if installed or top in _LIBRARIES:
-        return LIBRARY
-    return RUNTIME if re.search(r"/[Ll]ib/python3|/Python3\d+/[Ll]ib/|/bin/\w+$", path) else USER
 
 
 @dataclass
@@ -130,7 +104,7 @@ class Attributor:
 
     def _reach(self, files: set[str]) -> int | None:
         """The user's frames if there are any, else those of libraries other than torch."""
-        nearest = min(map(ownership, files), default=RUNTIME)
+        nearest = min(map(owner_of, files), default=RUNTIME)
         return None if nearest == RUNTIME else max(nearest, self._least_reach)
 
     def _by_call_stacks(self) -> Attribution | None:
@@ -151,7 +125,7 @@ class Attributor:
         for origin, path in paths.items():
             stack = 0
             for file, line, name in path:
-                if ownership(file) <= reach:
+                if owner_of(file) <= reach:
                     stack = self._stacks.child(stack, Location(Scope(file, name, first_lines[file, name]), line))
             stack_of[origin] = stack
         result, origins = Attribution("lines (Call stack)"), stacked.origin.tolist()
@@ -164,7 +138,7 @@ class Attributor:
         reach = self._reach({frame[0] for frame in parsed.values()})
         if reach is None:
             return None
-        chosen = {name: frame for name, frame in parsed.items() if ownership(frame[0]) <= reach}
+        chosen = {name: frame for name, frame in parsed.items() if owner_of(frame[0]) <= reach}
         has_lines = bool((frames.origin != NONE).any())
         scopes = {name: Scope(f[0], f[2], f[1], "lines" if has_lines else "function") for name, f in chosen.items()}
         if has_lines:
@@ -225,8 +199,6 @@ class Attributor:
 
     def innermost_frames(self, threads: Ints, times: Ints) -> list[tuple[str, int, str] | None]:
         """For each moment, the innermost Python frame that is more than a wrapper: the site of a sync."""
-        from syncprof.device.sites import WRAPPERS
-
         ranges = self._trace.stacked if len(self._trace.stacked) else self._trace.frames
         keys = ranges.origin if ranges is self._trace.stacked else ranges.name
         found = {}

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from syncprof.analysis.join import rows_by_correlation
 from syncprof.analysis.records import call_kind, work_kind
+from syncprof.analysis.streams import rows_by_correlation
 from syncprof.errors import SyncprofError
-from syncprof.timeline import NONE, Calls, Ints, Operators, Ranges, Work
+from syncprof.model.timeline import NONE, Calls, Ints, Operators, Ranges, Work
 from syncprof.traces.raw import RawTrace
 from syncprof.traces.stream import Stream
 
@@ -130,7 +130,7 @@ class _Export:
                 sequence = re.search(r", seq = (\d{1,15})", whole)
                 is_backward = label.startswith("autograd::engine") or "Backward" in label
                 operators.extend(
-                    (start, end, thread, names.add(label), int(sequence[1]) if sequence else NONE, is_backward)
+                    (start, end, thread, names.add(label), int(sequence[1]) if sequence else NONE, is_backward, NONE)
                 )
             else:
                 ranges.extend((start, end, thread, names.add(label)))

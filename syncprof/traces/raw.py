@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
-from syncprof.timeline import Calls, Ints, Names, Operators, Ranges, Work
+from syncprof.model.timeline import Calls, Ints, Names, Operators, Ranges, Work
 
 
 @dataclass
@@ -25,6 +26,9 @@ class RawTrace:
     frames: Frames = field(default_factory=Frames.of)
     stacked: Frames = field(default_factory=Frames.of)
     phases: Ranges = field(default_factory=Ranges.of)  # only our own exports have them
+    callbacks: Ranges = field(default_factory=Ranges.of)  # and these
+    loading: Ranges = field(default_factory=Ranges.of)  # of GPU code
+    shapes: list[Any] = field(default_factory=list)
     is_ours: bool = False
     is_torch: bool = True
     rank: int | None = None

@@ -219,7 +219,7 @@ def test_from_torch_profiler(tmp_path):
 
 def test_nvtx_ranges_name_lines(tmp_path):
     program = gpu_program("""
-    from syncprof.stacks import parse_line_label
+    from syncprof.model.stacks import parse_line_label
     seen, start = [], torch.cuda.nvtx.range_start
     torch.cuda.nvtx.range_start = lambda label: (seen.append(label), start(label))[1]
 

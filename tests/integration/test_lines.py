@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from support import python, run, write
+from syncprof.recording import native
 
 
 @pytest.fixture(params=["c", "python"])
@@ -14,10 +15,8 @@ def recorder(request, monkeypatch):
     return request.param
 
 
-def test_the_c_recorder_was_built():
-    from syncprof.lines import _recorder, recorder_type
-
-    assert recorder_type() is _recorder.Recorder
+def test_the_c_extensions_were_built():
+    assert all(map(native.extension, ("lines._recorder", "_signals", "device._relay", "device._cupti")))
 
 
 def test_time_includes_callees_and_self_time_does_not(tmp_path, recorder):

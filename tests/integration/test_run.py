@@ -149,8 +149,8 @@ def test_its_own_failure_is_one_warning(tmp_path):
     result = run(
         tmp_path,
         """
-    from syncprof.lines.selection import Selection
-    Selection._matches = None
+    from syncprof.recording.lines.selection import Selection
+    Selection._match = None
 
     def later():
         return "went on"

@@ -9,7 +9,7 @@ from made_up import Trace, by_line, hotspot
 from syncprof.analysis.attribution import share_waits
 from syncprof.analysis.kernel_names import readable
 from syncprof.analysis.statements import ends_in_upload
-from syncprof.timeline import Coverage, Waits, Work
+from syncprof.model.timeline import Coverage, Waits, Work
 
 
 def test_a_wait_goes_to_the_pending_work(tmp_path):

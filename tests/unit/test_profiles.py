@@ -13,7 +13,7 @@ import syncprof
 from made_up import profile_of
 from syncprof.analysis.merge import merge
 from syncprof.cli import main
-from syncprof.environment import Rank
+from syncprof.recording.environment import Rank
 from syncprof.profile import Kernel, Step, parse
 from syncprof.reports import render
 

@@ -1,0 +1,145 @@
+"""The part of a profile that is about the judged span: its steps, its budget and its lines."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from syncprof.analysis.account import BUSY_KEYS, KEYS
+from syncprof.analysis.ledger import STEPS, Ledger
+from syncprof.analysis.rollup import Context, Rollup
+from syncprof.analysis.sums import Account, ByStack, Counters, Figures, Sample
+from syncprof.analysis.verdict import verdict_of
+from syncprof.model.stacks import Location
+from syncprof.profile import Evidence, Line, Loop, Module, Period, Profile, Share, SlowStep, SpanKernel, Step
+
+MOST_KERNELS, LINES_A_KERNEL = 200, 5
+
+
+def add_steps(profile: Profile, ledger: Ledger, context: Context, rollup: Rollup) -> None:
+    if not ledger.steps or not ledger.steps.count:
+        return
+    has_gpu, is_judged = bool(ledger.whole.modes), ledger.basis == STEPS
+    profile.step_source, profile.step_name, profile.step_count = context.step_source, context.step_name, ledger.steps.count
+    for number, row in ledger.steps.rows.items():
+        step = Step(number + context.first_step, row.host / 1e9, warm_up=is_judged and number < ledger.warm_up)
+        if has_gpu and row.blocked is not None and row.gpu is not None:
+            step.blocked_s, step.gpu_s = row.blocked / 1e9, row.gpu / 1e9
+        profile.steps.append(step)
+    # Where the steps are not the loop, they still have a length. Work that a step leaves queued is part of it.
+    lengths = [max(step.wall_s, step.gpu_s or 0) for step in profile.steps]
+    profile.step_s = sum(lengths) / len(lengths) if lengths else None
+    for slow in sorted(ledger.steps.slow, key=lambda slow: slow.number) if is_judged else ():
+        at = rollup.leaf(slow.stack)
+        place = (at.scope.file, at.line) if at else ("", 0)
+        profile.slow_steps.append(SlowStep(slow.number + context.first_step, slow.length / 1e9, *place, float(slow.excess) / 1e9))
+
+
+def _to_forward_lines(values: ByStack, pairs: dict[tuple[int, int], float], sampled: ByStack, ledger: Ledger) -> None:
+    """Hand on each backward() call's time as the sample divides it. A line of one's own that runs there keeps its."""
+    before = dict(values)
+    placed: dict[int, float] = defaultdict(float)
+    for (stack, _), value in pairs.items():
+        placed[stack] += value
+    for (stack, maker), value in pairs.items():
+        if stack not in ledger.stacks.origins and before.get(stack, 0) > 0 and value:
+            moved = before[stack] * value / max(sampled.get(stack, 0), placed[stack])
+            values[stack] -= moved
+            values[maker] += moved
+
+
+def _own_times(account: Account, ledger: Ledger, counters: Counters, sample: Sample) -> tuple[ByStack, ByStack, ByStack]:
+    """By stack: host time, the part of it that was no wait, and the waits that its work caused."""
+    logged, held_up = ledger.whole.logged().wall, ledger.whole.held_up
+    wall, working, caused = (defaultdict[int, float](float) for _ in range(3))
+    for stack, value in account.wall.items():
+        # The log merges very short lines and may have gaps. The counters are exact, but know no periods.
+        exact, seen = counters.wall.get(stack, 0) + held_up.get(stack, 0), logged.get(stack, 0) + held_up.get(stack, 0)
+        wall[stack] = working[stack] = value * exact / seen if seen else 0
+    for (waiter, cause), value in account.waited.items():
+        working[ledger.stacks.own_stacks.get(waiter, waiter)] -= value
+        caused[cause] += value
+    for stack, value in account.queued.items():
+        caused[stack] += value
+    working = defaultdict(float, {stack: max(value, 0) for stack, value in working.items()})
+    _to_forward_lines(working, sample.backward_wall, sample.wall, ledger)
+    _to_forward_lines(caused, sample.backward_gpu, sample.gpu, ledger)
+    return wall, working, caused
+
+
+def _period(seconds: float, wall: ByStack, rollup: Rollup) -> Period:
+    own = rollup.spread(wall).own
+    top = max((at for at in own if at), key=own.__getitem__, default=None)
+    return Period(max(seconds, 0), top and Share(top.scope.file, top.line, min(own[top], max(seconds, 0))))
+
+
+def _budget(account: Account, figures: Figures, can_remove_syncs: bool) -> dict[str, float]:
+    seen = sum(account.budget.values())
+    budget = {key: account.budget.get(key, 0) * account.span / seen / 1e9 for key in KEYS}
+    saving = max(figures.savings.of_all, 0) / 1e9 * can_remove_syncs
+    idle = budget["host"] + budget["launch"]
+    budget["sync"] = min(saving, idle)
+    for key in ("host", "launch"):
+        budget[key] *= 1 - budget["sync"] / (idle or 1)
+    return budget
+
+
+def _kernels(figures: Figures, rollup: Rollup) -> list[SpanKernel]:
+    seconds: dict[str, Counter[Any]] = defaultdict(Counter)
+    counts: Counter[str] = Counter()
+    for (stack, name), value in figures.kernel_time.items():
+        seconds[name][rollup.leaf(stack)] += value / 1e9  # type: ignore[assignment]
+        counts[name] += round(figures.kernel_count[stack, name])
+    kernels = [
+        SpanKernel(name, counts[name], by_line.total(), [Share(at.scope.file, at.line, s) for at, s in by_line.most_common(LINES_A_KERNEL) if at])
+        for name, by_line in seconds.items()
+    ]
+    return sorted(kernels, key=lambda kernel: -kernel.gpu_s)[:MOST_KERNELS]
+
+
+def loop_account(ledger: Ledger) -> Account:
+    return Account().add(ledger.loop.account, ledger.loop.figures.scaling(ledger.stacks)).add(ledger.queued)
+
+
+def add_loop(
+    profile: Profile, ledger: Ledger, figures: Figures, counters: Counters, rollup: Rollup,
+    lines: dict[Location, Line], modules: dict[int, Module],
+) -> None:  # fmt: skip
+    account, sample = loop_account(ledger), ledger.whole.sample
+    wall, working, caused = _own_times(account, ledger, counters, sample)
+    gpu = defaultdict(float, figures.gpu)
+    _to_forward_lines(gpu, sample.backward_gpu, sample.gpu, ledger)
+    adjusted, own_wall, own_gpu = rollup.spread(working, caused), rollup.spread(wall).own, rollup.spread(gpu).own
+    beside = rollup.spread(account.beside).own
+    for location, line in lines.items():
+        line.loop_s, line.loop_wall_s = max(adjusted.own[location], 0), max(own_wall[location], 0)
+        line.beside_s = min(beside[location], line.loop_s) or None
+        line.loop_gpu_s = None if line.gpu_s is None else max(own_gpu[location], 0)
+    for number, module in modules.items():
+        module.loop_s = max(adjusted.whole[number], 0)
+    span_s, tail = account.span / 1e9, ledger.tail.account
+    tail_s = min(tail.span / 1e9 - ledger.queued.span / 1e9, profile.wall_s - span_s)
+    # Imports in the midst of a loop without steps are set-up too.
+    set_up_wall = ledger.whole.logged().wall if not ledger.set_up.span else ledger.set_up.wall
+    if not ledger.set_up.span:
+        set_up_wall = defaultdict(float, {stack: value - account.wall.get(stack, 0) - tail.wall.get(stack, 0) for stack, value in set_up_wall.items()})
+    set_up = _period(profile.wall_s - span_s - max(tail_s, 0), set_up_wall, rollup)
+    in_lines = sum((line.loop_s or 0) - (line.beside_s or 0) for line in lines.values())
+    profile.loop = Loop(span_s, round(ledger.loop.steps), set_up, _period(tail_s, tail.wall, rollup), max(span_s - in_lines, 0))
+    if ledger.loop.steps:
+        profile.step_s = span_s / ledger.loop.steps
+    if not any(account.budget.get(key) for key in BUSY_KEYS) or not account.span:
+        is_unknown = ledger.whole.lost_launches or ledger.whole.unrecorded.span > ledger.whole.recorded.span or ledger.whole.busy
+        profile.verdict = None if is_unknown or ledger.whole.sync_count and profile.gpu_mode == "imported" else "cpu-only"
+        if not ledger.whole.busy or not sum(account.budget.values()):
+            return
+    in_loop = [sync for sync in (*profile.syncs, *profile.outside_syncs) if sync.loop_saving_s is not None and sync.loop_count]
+    budget = profile.budget = _budget(account, figures, bool(in_loop))
+    removable = sum(budget[key] for key in KEYS if key != "compute")
+    for sync in in_loop:
+        sync.loop_saving_s = min(sync.loop_saving_s or 0, removable)
+    stalled = sum(value for at, value in figures.blocked.items() if at.kind == "full-queue") / 1e9
+    parts = budget["compute"] + budget["transfer"], budget["communication"], budget["input"], budget["sync"], stalled
+    profile.evidence = Evidence(span_s, *(min(part / span_s, 1) for part in parts))
+    profile.verdict, profile.kernels = verdict_of(budget), _kernels(figures, rollup)
+    profile.loop.launches = round(sum(figures.launches.values())) if figures.launches else None

@@ -1,0 +1,82 @@
+"""Turns sums by stack into sums by line and by module."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from syncprof.model.source import statement_at
+from syncprof.model.stacks import Location, Scope, Stacks
+
+BySeconds = defaultdict[Any, float]
+
+
+@dataclass
+class Context:
+    """What a profile needs beside the sums."""
+
+    sources: Mapping[str, list[str]] = field(default_factory=dict)
+    calls: Mapping[Scope, int] = field(default_factory=dict)
+    hidden: set[Scope] = field(default_factory=set)
+    reached_from: Mapping[Scope, tuple[str, int]] = field(default_factory=dict)
+    modules: Mapping[int, tuple[str, str, str]] = field(default_factory=dict)  # root, name and type
+    step_source: str | None = None
+    step_name: str | None = None
+    first_step: int = 0
+    lists_operators: bool = False
+    lists_outside_syncs: bool = False
+
+    def statement(self, file: str, line: int) -> str:
+        return statement_at(self.sources.get(file, []), line)
+
+
+class Spread(NamedTuple):
+    """Seconds by line. None is outside profiled code."""
+
+    whole: BySeconds  # with callees; also by module, under its number
+    own: BySeconds
+
+
+class Rollup:
+    def __init__(self, stacks: Stacks, hidden: set[Scope]) -> None:
+        self.stacks, self._hidden = stacks, hidden
+        self.levels = functools.lru_cache(50_000)(self._levels)
+
+    def _levels(self, stack: int) -> list[Any]:
+        """Innermost first, and each once, so that recursion does not count time twice."""
+        levels = reversed(self.stacks.levels(stack))
+        return list(dict.fromkeys(at for at in levels if isinstance(at, int) or at.scope not in self._hidden))
+
+    def path(self, stack: int) -> list[Location]:
+        return [level for level in self.levels(stack) if not isinstance(level, int)]
+
+    def leaf(self, stack: int) -> Location | None:
+        leaf = self.stacks.leaves[stack]
+        return next(iter(self.path(stack)), None) if leaf and leaf.scope in self._hidden else leaf
+
+    def chosen_leaf(self, stack: int) -> Location | None:
+        return next((at for at in self.path(stack) if not at.scope.is_followed), None)
+
+    def spread(self, *tables: Mapping[int, float] | Iterable[tuple[int, float]], unit: float = 1e9) -> Spread:
+        by_stack: dict[int, float] = defaultdict(float)
+        for values in tables:
+            for stack, value in values.items() if isinstance(values, Mapping) else values:
+                by_stack[stack] += value / unit
+        found = Spread(defaultdict(float), defaultdict(float))
+        for stack, value in by_stack.items():
+            if value:
+                found.own[self.leaf(stack)] += value
+                for level in self.levels(stack):
+                    found.whole[level] += value
+        return found
+
+    def named(self, table: Mapping[tuple[int, str], float]) -> dict[Location, Counter[str]]:
+        """Each line's sums by name, with its callees."""
+        found: dict[Location, Counter[str]] = defaultdict(Counter)
+        for (stack, label), value in table.items():
+            for location in self.path(stack):
+                found[location][label] += value  # type: ignore[assignment]
+        return found

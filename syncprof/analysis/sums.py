@@ -1,0 +1,206 @@
+"""The sums that a timeline is reduced to. They add up, so memory does not grow with the length of a run.
+
+Times are nanoseconds. Where the GPU was not recorded, its figures are scaled from the same lines
+where it was: per hit for what a line launches, per second for what it waits.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, TypeVar
+
+from syncprof.model.stacks import Location, Stacks
+from syncprof.model.timeline import Site
+
+S = TypeVar("S", bound="Sums")
+ByStack = defaultdict[int, float]
+ByStackAndName = defaultdict[tuple[int, str], float]
+ByName = defaultdict[str, float]
+PER_HIT, PER_SECOND, PER_SPAN, EXACT = "hit", "second", "span", "exact"
+
+
+def table(scaling: str = EXACT) -> Any:
+    """A key of a table that scales per hit or per second is a stack, or starts with one."""
+    return field(default_factory=lambda: defaultdict(float), metadata={"scaling": scaling})
+
+
+def number(scaling: str = EXACT) -> Any:
+    return field(default=0.0, metadata={"scaling": scaling})
+
+
+class SyncAt(NamedTuple):
+    """A sync as one stack reaches it."""
+
+    stack: int
+    kind: str
+    site: Site
+
+
+class Blame(NamedTuple):
+    """A sync, and the stack whose work it waited for."""
+
+    stack: int
+    kind: str
+    site: Site
+    cause: int
+    is_collective: bool
+
+
+class SyncKey(NamedTuple):
+    """A sync as the source has it, from whichever stack."""
+
+    location: Location | None
+    kind: str
+    file: str
+    line: int
+
+    @classmethod
+    def of(cls, location: Location | None, kind: str, site: Site) -> SyncKey:
+        if not site.file and location:
+            return cls(location, kind, location.scope.file, location.line)
+        return cls(location, kind, site.file, site.line)
+
+
+@dataclass
+class Sums:
+    def add(self: S, other: S, factor: Callable[[str, Any], float] | None = None) -> S:
+        """`factor` takes how a figure scales, and its key."""
+        for column in fields(self):
+            mine, theirs = getattr(self, column.name), getattr(other, column.name)
+            scaling = column.metadata.get("scaling", EXACT)
+            if isinstance(mine, Sums):
+                mine.add(theirs, factor)
+            elif isinstance(mine, dict):
+                for key, value in theirs.items():
+                    mine[key] += value * factor(scaling, key) if factor else value
+            else:
+                setattr(self, column.name, mine + (theirs * factor(scaling, None) if factor else theirs))
+        return self
+
+    def copy(self: S) -> S:
+        return type(self)().add(self)
+
+
+@dataclass
+class HostTime(Sums):
+    """By stack, without callees."""
+
+    span: float = number()
+    hits: ByStack = table()
+    wall: ByStack = table()
+
+
+@dataclass
+class Counters(HostTime):
+    """What the recorder counted, which is exact."""
+
+    cpu: ByStack = table()
+    cpu_wall: ByStack = table()  # the time over which `cpu` was read
+    detached: ByStack = table()  # in callees that are not below it in the tree
+
+
+@dataclass
+class Savings(Sums):
+    """From replays."""
+
+    of_all: float = number(PER_SPAN)
+    of_sync: defaultdict[SyncKey, float] = table(PER_SPAN)
+    moved: defaultdict[tuple[SyncKey, SyncKey | None], float] = table(PER_SPAN)  # None is the launch queue
+    halved: defaultdict[Location, float] = table(PER_SPAN)
+    of_change: defaultdict[tuple[str, bool], float] = table(PER_SPAN)  # by its code, and whether at its best
+
+
+@dataclass
+class Sample(Sums):
+    """What holds only of the time in which operators were logged."""
+
+    hits: ByStack = table()
+    gpu: ByStack = table()
+    wall: ByStack = table()
+    operator_time: ByStackAndName = table()
+    operator_gpu: ByStackAndName = table()
+    operator_count: ByStackAndName = table()
+    # By the stack that ran a backward node, and the one that made it.
+    backward_gpu: defaultdict[tuple[int, int], float] = table()
+    backward_wall: defaultdict[tuple[int, int], float] = table()
+    flops: ByStack = table()
+    bytes: ByStack = table()
+    backward_flops: ByStack = table()
+    backward_bytes: ByStack = table()
+
+
+@dataclass
+class Figures(Sums):
+    # The log's view of host time, by what was known of the GPU. A hit there is any arrival on a line.
+    before_cuda: HostTime = field(default_factory=HostTime)
+    recorded: HostTime = field(default_factory=HostTime)
+    unrecorded: HostTime = field(default_factory=HostTime)
+    unlogged: float = number()  # the part of unrecorded.span in which not even lines are known
+    modes: ByName = table()
+    gc: ByStack = table()
+    peer_wait: ByStack = table()
+    held_up: ByStack = table()
+    range_count: defaultdict[tuple[str, str], float] = table()  # by "range" or "phase", and name
+    range_wall: defaultdict[tuple[str, str], float] = table()
+    range_gpu: defaultdict[tuple[str, str], float] = table(PER_SPAN)
+    range_blocked: defaultdict[tuple[str, str], float] = table(PER_SPAN)
+    busy: float = number(PER_SPAN)
+    lost_launches: float = number()
+    launches: ByStack = table(PER_HIT)
+    gpu: ByStack = table(PER_HIT)
+    gpu_bound: ByStack = table(PER_HIT)
+    communication: ByStack = table(PER_HIT)
+    exposed: ByStack = table(PER_HIT)
+    kernel_time: ByStackAndName = table(PER_HIT)
+    kernel_count: ByStackAndName = table(PER_HIT)
+    idle: ByStack = table(PER_SECOND)
+    starving: ByStack = table(PER_SECOND)
+    blocked: defaultdict[SyncAt, float] = table(PER_SECOND)
+    sync_count: defaultdict[SyncAt, float] = table(PER_HIT)
+    typical_count: defaultdict[SyncAt, float] = table(PER_HIT)  # outside slow steps
+    waited_on: defaultdict[Blame, float] = table(PER_SECOND)
+    savings: Savings = field(default_factory=Savings)
+    sample: Sample = field(default_factory=Sample)
+
+    @property
+    def span(self) -> float:
+        return self.before_cuda.span + self.recorded.span + self.unrecorded.span
+
+    def logged(self) -> HostTime:
+        return self.before_cuda.copy().add(self.recorded).add(self.unrecorded)
+
+    def scaling(self, stacks: Stacks) -> Callable[[str, Any], float]:
+        seen, unseen = self.recorded, self.unrecorded
+        by_span, unlogged = (1 + part / seen.span if seen.span else 1 for part in (unseen.span, self.unlogged))
+
+        def factor(scaling: str, key: Any) -> float:
+            if scaling == EXACT or not unseen.span:
+                return 1
+            stack = 0 if scaling == PER_SPAN else key[0] if isinstance(key, tuple) else key
+            stack = stacks.origins.get(stack, stack)
+            if not stack:
+                return by_span
+            # A line that runs once, for a long time, has no rate per hit.
+            if scaling == PER_HIT and unseen.hits.get(stack, 0) > 1 < seen.hits.get(stack, 0):
+                return unlogged + unseen.hits[stack] / seen.hits[stack]
+            return unlogged + unseen.wall.get(stack, 0) / seen.wall[stack] if seen.wall.get(stack) else 1
+
+        return factor
+
+    def scaled(self, stacks: Stacks) -> Figures:
+        return Figures().add(self, self.scaling(stacks)) if self.unrecorded.span else self
+
+
+@dataclass
+class Account(Sums):
+    """Where a span's time went, for the GPU and for the lines. Each moment is in it once."""
+
+    span: float = number()
+    budget: ByName = table()  # of the part in which the GPU was recorded, with `sync` still inside `host`
+    idle_at: ByStackAndName = table()  # the GPU's idle time, by line and by the budget's key
+    wall: ByStack = table()
+    beside: ByStack = table()  # the part of `wall` in threads that launch nothing
+    waited: defaultdict[tuple[int, int], float] = table(PER_SECOND)  # by the waiting stack and the causing one
+    queued: ByStack = table()  # work that ran after the host had left the span

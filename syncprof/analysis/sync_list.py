@@ -1,0 +1,74 @@
+"""Lists a profile's syncs: one entry for each place in the source, whichever stacks reach it."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from syncprof.analysis.rollup import Context, Rollup
+from syncprof.analysis.sums import Figures, SyncAt, SyncKey
+from syncprof.analysis.sync_kinds import fix_for
+from syncprof.model.source import ALLOW
+from syncprof.profile import Place, Profile, Share, Sync
+
+MOST_CAUSES = 20
+
+
+def _where(key: SyncKey) -> tuple[str, int]:
+    return (key.location.scope.file, key.location.line) if key.location else (key.file, key.line)
+
+
+def _heir(key: SyncKey | None) -> tuple[str, int]:
+    """An empty file is the launch queue."""
+    if key is None:
+        return "", 0
+    if key.kind == "profiler":
+        return "<the profiler's closing sync>", 0
+    return _where(key) if _where(key)[0] else ("<a sync outside profiled code>", 0)
+
+
+def add_syncs(profile: Profile, figures: Figures, loop: Figures, typical_steps: float, context: Context, rollup: Rollup) -> None:
+    members: dict[SyncKey, list[SyncAt]] = defaultdict(list)
+    for at in figures.sync_count:
+        if at.kind != "profiler":
+            members[SyncKey.of(rollup.chosen_leaf(at.stack), at.kind, at.site)].append(at)
+    waited_on: dict[SyncKey, Counter[Any]] = defaultdict(Counter)
+    for blame, value in figures.waited_on.items():
+        key = SyncKey.of(rollup.chosen_leaf(blame.stack), blame.kind, blame.site)
+        waited_on[key][rollup.leaf(blame.cause)] += value  # type: ignore[assignment]
+    heirs: dict[SyncKey, Counter[Any]] = defaultdict(Counter)
+    for (key, heir), value in figures.savings.moved.items():
+        heirs[key][heir] += value  # type: ignore[assignment]
+
+    for key, stacks in members.items():
+
+        def total(table: dict[SyncAt, float], stacks: list[SyncAt] = stacks) -> float:
+            return sum(table.get(at, 0) for at in stacks)
+
+        site = max(stacks, key=figures.blocked.__getitem__).site
+        sync = Sync(*_where(key), key.kind, max(round(total(figures.sync_count)), 1), total(figures.blocked) / 1e9)
+        sync.site, sync.fix = Place(key.file, key.line, site.expression), fix_for(sync.kind, site)
+        causes = waited_on[key].most_common(MOST_CAUSES)
+        sync.waited_on = [Share(at.scope.file, at.line, value / 1e9) for at, value in causes if at]
+        # A caller's comment excuses the syncs under it.
+        sync.allowed = all(
+            "allowed" in at.site.hints
+            or any(ALLOW.search(context.statement(line.scope.file, line.line)) for line in rollup.path(at.stack))
+            for at in stacks
+        )
+        sync.loop_count, sync.loop_blocked_s = round(total(loop.sync_count)), total(loop.blocked) / 1e9
+        if profile.step_count > 1:
+            rate = total(loop.typical_count) / typical_steps if typical_steps else sync.count / profile.step_count
+            sync.per_step = float(f"{rate:.3g}")
+        if key in figures.savings.of_sync and profile.gpu_mode != "sync":
+            sync.saving_s = max(figures.savings.of_sync[key], 0) / 1e9
+            sync.loop_saving_s = max(loop.savings.of_sync.get(key, 0), 0) / 1e9 * bool(sync.loop_count)
+            for heir, value in heirs[key].most_common(1):
+                if value / 1e9 > 0.25 * sync.blocked_s:
+                    sync.moves_to = Share(*_heir(heir), value / 1e9)
+        if sync.kind == "full-queue" and profile.gpu_mode != "kernels" and sync.blocked_s < 0.001 * profile.wall_s:
+            continue  # too little to tell from noise
+        is_listed = key.location or context.lists_outside_syncs
+        (profile.syncs if is_listed else profile.outside_syncs).append(sync)
+    for syncs in (profile.syncs, profile.outside_syncs):
+        syncs.sort(key=lambda sync: -sync.blocked_s)

@@ -1,0 +1,100 @@
+"""What the numbers in the records stand for: code, its text, modules, sites, and the recorder's nodes."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from syncprof.collector.sites import describe_site
+from syncprof.collector.texts import Texts
+from syncprof.model.source import statement_at
+from syncprof.model.stacks import Location, Scope, Stacks
+from syncprof.model.timeline import NONE, Ints, Site
+from syncprof.stream import layout
+
+
+class Catalog:
+    """Each `on_` method takes the message of that name."""
+
+    def __init__(self) -> None:
+        self.stacks, self.texts = Stacks(), Texts()
+        self.scopes: dict[int, Scope] = {}
+        self.inlines: dict[int, dict[int, int]] = {}  # code id: those of its lines that count as others
+        self.reached_from: dict[Scope, tuple[str, int]] = {}
+        self.modules: dict[int, tuple[str, str, str]] = {}
+        self.range_names: dict[int, str] = {}
+        self.step_names: dict[int, str] = {}
+        self.picked: set[int] = set()
+        self.sites: list[Site] = []
+        self._site_rows: dict[int, int] = {}
+        self._wanted: set[Scope] = set()
+        self._takes_everything = False
+        self._stacks_of_nodes = np.zeros(1, np.int64)
+
+    def on_source(self, file: str, text: bytes | str) -> None:
+        self.texts.add(file, text)
+
+    def on_code(self, code_id: int, fields: tuple, to_check: bytes | None, reached_from: tuple[str, int] | None) -> None:
+        scope = Scope(*fields)
+        scope = self.scopes[code_id] = scope._replace(file=self.texts.name_for(scope.file, to_check))
+        if reached_from:
+            self.reached_from[scope] = reached_from
+
+    def on_inline(self, code_id: int, owner: int, moved: dict[int, int]) -> None:
+        self.scopes[code_id], self.inlines[code_id] = self.scopes[owner], moved
+
+    def on_wanted(self, code_id: int, is_picked: bool) -> None:
+        self._wanted.add(self.scopes[code_id])
+        if is_picked:
+            self.picked.add(code_id)
+
+    def on_everything(self, is_on: bool) -> None:
+        self._takes_everything = is_on
+
+    def on_module(self, number: int, root: str, name: str, kind: str) -> None:
+        self.modules[number] = root, name, kind
+
+    def on_range(self, number: int, name: str) -> None:
+        self.range_names[number] = name
+
+    def on_step_name(self, key: int, name: str) -> None:
+        self.step_names[key] = name
+
+    def on_site(self, number: int, callers: list[tuple[str, str]], line: int, position: tuple | None, *rest: object) -> None:
+        instruction, through, to_check = rest
+        file = self.texts.name_for(callers[0][0], to_check)  # type: ignore[arg-type]
+        self._site_rows[number] = len(self.sites)
+        self.sites.append(describe_site(file, self.texts.lines.get(file, []), line, position, str(instruction), str(through), callers))
+
+    def site_row(self, number: int) -> int:
+        return self._site_rows.get(number, NONE)
+
+    def hidden(self, keeps_all: bool = False) -> set[Scope]:
+        """What was recorded only because nothing had been chosen yet, or only for a guard."""
+        return set() if self._takes_everything or keeps_all else set(self.scopes.values()) - self._wanted
+
+    def location(self, code_id: int, line: int) -> Location:
+        scope = self.scopes[code_id]
+        return Location(scope, scope.first_line if scope.kind == "compiled" else self.inlines.get(code_id, {}).get(line, line))
+
+    def add_nodes(self, nodes: Ints) -> None:
+        """`nodes` is the recorder's whole table. Those whose code has not been described yet wait."""
+        if len(nodes) <= len(self._stacks_of_nodes):
+            return
+        stacks = self._stacks_of_nodes.tolist()
+        for parent, code_id, line in nodes[len(stacks) :, : layout.HITS].tolist():
+            if code_id != layout.MODULE_CODE and code_id not in self.scopes:
+                break
+            level = line if code_id == layout.MODULE_CODE else self.location(code_id, line)
+            stacks.append(0 if line == layout.CALLS else self.stacks.child(stacks[max(parent, 0)], level))
+        self._stacks_of_nodes = np.array(stacks, np.int64)
+
+    def stacks_of(self, nodes: Ints) -> Ints:
+        known = self._stacks_of_nodes
+        return known[np.where(nodes < len(known), nodes, 0)]
+
+    def stack_of(self, node: int) -> int:
+        return int(self._stacks_of_nodes[node]) if node < len(self._stacks_of_nodes) else 0
+
+    def statement_of(self, stack: int) -> str:
+        leaf = self.stacks.leaves[stack]
+        return statement_at(self.texts.lines.get(leaf.scope.file, []), leaf.line) if leaf else ""

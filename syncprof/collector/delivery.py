@@ -1,0 +1,138 @@
+"""The one way to save a live profile, and the text that the program is to print.
+
+A session's terms are its options, and these:
+
+publishes        "always" (the default), "never", "if-any" if anything was recorded, or "if-rank" under several ranks
+keeps_timelines  the answer holds them, for a trace to be exported later
+names_host       the profile says which machine it is from, even without ranks
+unmatched        the patterns of -p that no code has matched
+snapshot_s       how often to save, if the user said
+lists_outside_syncs  syncs outside profiled code are listed with the others
+kernprof         the file and the flags of kernprof's command line, in place of the outputs and the report
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+from typing import Any
+
+import msgspec
+
+from syncprof.analysis.merge import combine
+from syncprof.collector.recording import Recording
+from syncprof.collector.result import Result
+from syncprof.errors import SyncprofError
+from syncprof.files import write_atomically
+from syncprof.options import ENDINGS, TRACE_ENDING, ending_of, path_for_rank
+from syncprof.profile import Profile, parse
+from syncprof.reports import render
+
+
+def _write(result: Result, paths: list[str], terms: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """The paths that were saved, and what went wrong with the others. One failure must not cost the rest."""
+    saved, problems = [], []
+    for path in paths:
+        try:
+            if path.lower().endswith(TRACE_ENDING) and result.stacks:
+                from syncprof.reports.chrome import export
+
+                content = export(result.timelines, result.stacks, result.profile)
+            elif "kernprof" in terms and not path.lower().endswith(ENDINGS[:-1]):
+                from syncprof.reports.lprof import dump
+
+                content = dump(result.profile, terms["lprof_times"], terms["kernprof"]["decorated"])
+            else:
+                content = render(result.profile, path, terms["details"], terms["lprof_times"])
+            write_atomically(path, content)
+            saved.append(path)
+        except SyncprofError as error:
+            problems.append(str(error))
+    return saved, problems
+
+
+def _is_published(profile: Profile, recording: Recording) -> bool:
+    terms = recording.terms
+    if terms["ranks"] is not None and (profile.rank or 0) not in terms["ranks"] and not recording.remote_profiles:
+        return False
+    was_missed = any(notice.code == "window-missed" for notice in profile.warnings)
+    has_any = bool(profile.functions or recording.remote_profiles or terms["outputs"] or was_missed)
+    return {"never": False, "if-any": has_any, "if-rank": profile.rank is not None}.get(terms.get("publishes", ""), True)
+
+
+def outputs_of(terms: dict[str, Any], rank: int | None) -> list[str]:
+    outputs = [terms["kernprof"]["path"]] if "kernprof" in terms else list(terms["outputs"])
+    if rank is not None and not outputs and not terms["quiet"] and terms["rank_output"]:
+        outputs = [terms["rank_output"]]  # only one rank prints, so the others would be lost
+    return [] if terms.get("publishes") == "never" else [path_for_rank(path, rank) for path in outputs]
+
+
+def save_snapshot(result: Result, recording: Recording) -> None:
+    """A failure is not reported: the last save will meet it too, or not matter. A pipe takes only that one."""
+    if _is_published(result.profile, recording):
+        paths = outputs_of(recording.terms, result.profile.rank)
+        _write(result, [path for path in paths if os.path.isfile(path) or not os.path.exists(path)], recording.terms)
+
+
+def _kernprof_text(profile: Profile, terms: dict[str, Any], saved: list[str]) -> tuple[str, str]:
+    from syncprof.reports import answer, lprof
+    from syncprof.reports.view import View
+
+    flags, out = terms["kernprof"], io.StringIO()
+    if flags["level"] < 0 or profile.rank or not saved:
+        return "", ""
+    path = flags["given"] if saved[0] == flags["path"] else saved[0]
+    print(f"Wrote profile results to {path!r}", file=out)
+    if flags["level"] > 0:
+        lprof.show(profile, terms["lprof_times"], out, flags["decorated"], **flags["show"])
+    else:
+        print(f"Inspect results with:\npython -m line_profiler -rmt {path}", file=out)
+    view = View(profile)
+    return out.getvalue(), f"syncprof: times are {terms['lprof_times']}. {' '.join(answer.sentences(view))}\n" * view.has_gpu
+
+
+def _report_text(profile: Profile, recording: Recording, saved: list[str]) -> str:
+    from syncprof.reports.terminal import text_for
+
+    terms = recording.terms
+    unsaid = [notice for notice in profile.warnings if notice.code not in recording.warnings]
+    names = [path.removeprefix(terms["folder"] + os.sep) if terms["folder"] else path for path in saved]
+    text = text_for(msgspec.structs.replace(profile, warnings=unsaid), terms["details"], *terms["terminal"])
+    text += "".join(f"syncprof: saved {name}\n" for name in names)
+    if saved and profile.rank is not None and not recording.remote_profiles:
+        text += f"syncprof: that was rank {profile.rank} of {profile.world_size}; `syncprof report` merges the ranks' files\n"
+    return text
+
+
+def publish(result: Result, recording: Recording) -> dict[str, Any]:
+    """Saves the files, and returns the answer to the program."""
+    terms, answer, saved, problems = recording.terms, {"stdout": "", "stderr": ""}, [], []
+    is_published, is_printer = _is_published(result.profile, recording), (result.profile.rank or 0) == min(terms["ranks"] or [0])
+    paths = outputs_of(terms, result.profile.rank)
+    if recording.remote_profiles:
+        workers, merged = combine(result.profile, [parse(content, "a worker's profile") for content in recording.remote_profiles])
+        for worker in workers if len(workers) > 1 and is_published else ():
+            own = [path_for_rank(path, worker.rank) for path in terms["outputs"] if ending_of(path) == ".json"]
+            saved += _write(result._replace(profile=worker), own, terms)[0]
+        result, paths, is_printer = result._replace(profile=merged), list(terms["outputs"]), True
+    profile = result.profile
+    if is_published:
+        written, problems = _write(result, paths, terms)
+        saved += written
+    is_reported = is_published and is_printer and not terms["quiet"] and "kernprof" not in terms
+    if is_reported:
+        answer["stderr"] = _report_text(profile, recording, saved)
+    elif is_published:
+        if "kernprof" in terms:
+            answer["stdout"], answer["stderr"] = _kernprof_text(profile, terms, saved)
+        unsaid = [n for n in profile.warnings if n.code not in recording.warnings and n.code != "incomplete" and is_printer]
+        answer["stderr"] += "".join(f"syncprof: warning [{n.code}]: {n.message}\n" for n in unsaid if not terms["is_gate"])
+    if problems:
+        answer["stderr"] += f"syncprof: warning [not-saved]: {'; '.join(problems)}\n"
+    if terms["is_gate"]:
+        from syncprof.reports.gates import objection
+
+        answer["objection"] = objection(profile)
+    timelines = pickle.dumps((result.timelines, result.stacks)) if terms.get("keeps_timelines") else b""
+    return {**answer, "profile": profile.to_json(), "timelines": timelines}

@@ -1,0 +1,31 @@
+"""What the program has told about itself, beside its records. Each `on_` method takes the message of that name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+Place = tuple[int, int]  # a code id and a line
+
+
+class Facts:
+    def __init__(self) -> None:
+        self.environment: dict[str, str] = {}
+        self.rank, self.world_size = 0, 1
+        self.loaders: dict[tuple[int, bool], tuple[str, int]] = {}  # (workers, pinning): where it was made
+        self.optimizers: list[tuple[str, bool | None, str, int]] = []
+        self.memory: tuple[dict[Place, int], dict[Place, int], Any] | None = None
+        self.dropped_ns = 0
+
+    def on_facts(self, environment: dict[str, str], rank: int, world_size: int) -> None:
+        self.environment, self.rank, self.world_size = environment, rank, world_size
+
+    def on_loader(self, workers: int, pins: bool, file: str, line: int) -> None:
+        is_known = any(known[0] == workers for known in self.loaders)
+        if file or not is_known:
+            self.loaders[workers, pins] = file, line
+
+    def on_optimizer(self, name: str, is_fused: bool | None, file: str, line: int) -> None:
+        self.optimizers.append((name, is_fused, file, line))
+
+    def on_memory(self, kept: dict[Place, int], peaks: dict[Place, int], out_of_memory: Any) -> None:
+        self.memory = kept, peaks, out_of_memory

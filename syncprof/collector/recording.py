@@ -1,0 +1,171 @@
+"""One session as the collector knows it: when it recorded, its exact counters, and its ledger."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from syncprof.analysis.ledger import Ledger, Series
+from syncprof.analysis.rollup import Context
+from syncprof.analysis.sums import Counters
+from syncprof.collector.catalog import Catalog
+from syncprof.collector.step_log import StepLog
+from syncprof.model import timeline as tl
+from syncprof.model.steps import FIRST_CALL_KEY, StepChoice, source_of
+from syncprof.model.timeline import Calls, Ints, Ranges, Steps, Timeline, Waits, Work, sums
+from syncprof.stream import layout
+
+KEPT_ROWS = 150_000  # of timelines, for the trace export and the excerpt
+FOREVER = 2**62
+
+
+@dataclass
+class Span:
+    start: int
+    end: int = FOREVER
+
+
+def _size(timeline: Timeline) -> int:
+    return len(timeline.calls) + len(timeline.work) + sum(len(spans.times) for spans in timeline.lines.values())
+
+
+def _padded_sum(first: Ints, second: Ints) -> Ints:
+    longer, shorter = sorted((first, second), key=len, reverse=True)
+    longer = longer.copy()
+    longer[: len(shorter)] += shorter
+    return longer
+
+
+class Recording:
+    def __init__(self, catalog: Catalog, terms: dict[str, Any]) -> None:
+        self._catalog, self.terms = catalog, terms
+        self.warnings: dict[str, str] = {}  # that the program has printed
+        self.remote_profiles: list[bytes] = []
+        self.discard()
+
+    def discard(self) -> None:
+        self.spans: list[Span] = []
+        self.ledger = Ledger(self._catalog.stacks)
+        self.timelines: list[Timeline] = []
+        self.first_step: int | None = None
+        self._counted = np.zeros((1, layout.NODE_WORDS), np.int64)
+        self._choice = StepChoice(self.terms["step_sources"])
+        self._first_starts: dict[int, int] = {}
+        self._fed: Counter[int] = Counter()  # steps that lie in timelines that the ledger has
+        self._chosen_until = self.fed_until = self.began = 0
+
+    def copy(self) -> Recording:
+        twin = copy.copy(self)
+        twin.ledger, twin.timelines, twin._fed = self.ledger.copy(), list(self.timelines), self._fed.copy()
+        twin._choice, twin._first_starts, twin.spans = copy.deepcopy(self._choice), dict(self._first_starts), copy.deepcopy(self.spans)
+        return twin
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.spans) and self.spans[-1].end == FOREVER
+
+    def begin(self, time: int, counters: Ints, first_step: int | None) -> None:
+        self.spans.append(Span(time))
+        self.began, self.first_step = self.began or time, first_step
+        self._counted = _padded_sum(self._counted, -counters)
+
+    def rest(self, time: int, counters: Ints) -> None:
+        if self.is_open:
+            self.spans[-1].end = max(time, self.spans[-1].start)
+            self._counted = _padded_sum(self._counted, counters)
+
+    # Steps
+
+    def choose_steps(self, log: StepLog, until: int) -> int | None:
+        """Look ahead as far as `until`, and return the key of the best steps."""
+        self._choice.sources = self.terms["step_sources"]
+        for span in self.spans:
+            key, count, start, _, time = log.between(max(span.start, self._chosen_until), min(span.end, until))
+            is_whole = (start >= span.start) | (count > 1)
+            for own, rows in tl.groups(key[is_whole]).items():
+                self._first_starts.setdefault(own, max(int(start[is_whole][rows[0]]), span.start))
+                is_picked = own - FIRST_CALL_KEY in self._catalog.picked
+                self._choice.add(own, int(count[is_whole][rows].sum()), int(time[is_whole][rows].sum()), is_picked)
+        self._chosen_until = max(self._chosen_until, until)
+        return self._choice.best
+
+    def _series(self, log: StepLog, start: int, end: int, span: Span) -> Series | None:
+        key, count, begins, ends, _ = log.between(start, end)
+        is_whole, best = (begins >= span.start) | (count > 1), self._choice.best
+        before = self._fed[best or 0]
+        self._fed.update({own: total for own, total, _ in sums(count[is_whole], key[is_whole])})
+        if best is None:
+            return None
+        source, is_own = source_of(best), is_whole & (key == best)
+        # A step runs from the end of the one before it. The first holds all the set-up, unless it is a call.
+        is_call = source in ("calls", "module") and not self.first_step
+        first_start = start if before else self._first_starts[best] if is_call else span.start
+        steps = Steps(begins[is_own], ends[is_own], count[is_own])
+        return Series(best, source, first_start, (is_call or bool(self.first_step)) and not before, before, steps)
+
+    # Timelines
+
+    def take(self, joined: Timeline, log: StepLog, is_last: bool) -> None:
+        """Whatever part of it lies in our spans."""
+        for span in self.spans:
+            start, end = max(joined.start, span.start, self.fed_until), min(joined.end, span.end)
+            if start >= end:
+                continue
+            timeline = joined.between(start, end)
+            timeline.work.stack[timeline.work.launched < span.start] = 0
+            if not self.terms["measures_gpu"] and timeline.mode != tl.UNUSED:
+                timeline = replace(timeline, mode=tl.UNRECORDED, work=Work.of(), waits=Waits.of(), calls=Calls.of(), lost=Calls.of(), bounds=Ranges.of())
+            if start == span.start and self.fed_until:
+                self.ledger.resume(start)
+            series = self._series(log, start, end, span)
+            if end == span.end and is_last and span is self.spans[-1]:
+                _reach_to_the_last_work(timeline, span.start)
+            self._keep(self.ledger.add(timeline, series))
+            self.fed_until = end
+        self.spans = [span for span in self.spans[:-1] if span.end > self.fed_until] + self.spans[-1:]
+
+    def _keep(self, timeline: Timeline) -> None:
+        # The latest are kept, since they are past warm-up. The closing one is often a mere stub.
+        self.timelines.append(timeline)
+        while len(self.timelines) > 2 and sum(map(_size, self.timelines)) > KEPT_ROWS or len(self.timelines) > 200:
+            del self.timelines[0]
+
+    # Results
+
+    def counters(self, nodes: Ints) -> tuple[Counters, Context]:
+        catalog, counters = self._catalog, Counters()
+        used = np.flatnonzero(self._counted[1:, layout.HITS :].any(axis=1)) + 1
+        context = Context(catalog.texts.lines, calls := Counter(), catalog.hidden(self.terms["is_gate"]), catalog.reached_from, catalog.modules)
+        rows = zip(catalog.stacks_of(used).tolist(), nodes[used, : layout.HITS].tolist(), self._counted[used, layout.HITS :].tolist())
+        for stack, (parent, code_id, line), (hits, wall, cpu, cpu_wall, detached) in rows:
+            is_inline = code_id in catalog.inlines
+            if line == layout.CALLS and code_id in catalog.scopes:
+                calls[catalog.scopes[code_id]] += 0 if is_inline else hits
+            elif stack:
+                counters.hits[stack] += 0 if is_inline else hits
+                counters.wall[stack] += wall
+                if cpu_wall:
+                    counters.cpu[stack] += cpu
+                    counters.cpu_wall[stack] += cpu_wall
+                if detached or parent < 0:  # a line that is among its own callers has this time already
+                    counters.detached[stack] += -wall if parent == layout.NO_PATH_REPEATED else detached
+        if (best := self._choice.best) is not None:
+            scope = catalog.scopes.get(best - FIRST_CALL_KEY)
+            context.step_source, context.step_name = source_of(best), scope.name if scope else catalog.step_names.get(best)
+        context.first_step, context.lists_operators = self.first_step or 0, self.terms["lists_operators"]
+        context.lists_outside_syncs = bool(self.terms.get("lists_outside_syncs"))
+        return counters, context
+
+
+def _reach_to_the_last_work(timeline: Timeline, since: int) -> None:
+    """The span includes the time for which the GPU went on with its work."""
+    work = timeline.work
+    end = int(work.end[(work.launched >= since) & (work.launched < timeline.end)].max(initial=timeline.end))
+    if end > timeline.end:
+        for thread, (times, values) in timeline.lines.items():
+            timeline.lines[thread] = tl.Spans(np.append(times, timeline.end), np.append(values, 0))
+        timeline.end = end

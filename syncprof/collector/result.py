@@ -1,0 +1,92 @@
+"""Puts a recording's profile together from its ledger and from what the program has told."""
+
+from __future__ import annotations
+
+import socket
+from collections import Counter
+from typing import NamedTuple
+
+from syncprof.analysis.build import Builder
+from syncprof.analysis.slices import excerpt
+from syncprof.collector.catalog import Catalog
+from syncprof.collector.facts import Facts
+from syncprof.collector.recording import FOREVER, Recording
+from syncprof.collector.stretches import Stretches
+from syncprof.model.stacks import Location, Stacks
+from syncprof.model.timeline import Ints, Timeline
+from syncprof.profile import Line, Loader, Notice, OutOfMemory, Place, Profile
+
+
+class Result(NamedTuple):
+    profile: Profile
+    timelines: list[Timeline]
+    stacks: Stacks
+
+
+def _add_memory(profile: Profile, lines: dict[Location, Line], catalog: Catalog, facts: Facts) -> None:
+    assert facts.memory
+    *tables, out_of_memory = facts.memory
+    kept, peaks = Counter[Location](), Counter[Location]()
+    for into, table in zip((kept, peaks), tables):
+        for place, size in table.items():
+            into[catalog.location(*place)] = max(into[catalog.location(*place)], size)
+    for location, line in lines.items():
+        line.allocated_bytes, line.peak_bytes = kept[location], peaks[location]
+
+    def named(place: tuple[int, int] | None) -> Place:
+        location = place and catalog.location(*place)
+        return Place(location.scope.file, location.line) if location else Place("", 0)
+
+    if out_of_memory:
+        where, requested, holders = out_of_memory
+        profile.out_of_memory = OutOfMemory(where and named(where), requested, [(named(at), size) for at, size in holders])
+
+
+def _notices(recording: Recording, profile: Profile, catalog: Catalog, facts: Facts, stretches: Stretches) -> dict[str, str]:
+    notices, terms = {}, recording.terms
+    if recording.first_step is None and not terms["is_suspended"] and terms["has_window"]:
+        notices["window-missed"] = (
+            f"the program ended after {terms['steps_seen']} steps, before the window began; "
+            "lower --skip, or call syncprof.step() at the end of each step"
+        )
+    if facts.dropped_ns:
+        notices["records-dropped"] = (
+            f"the collector fell behind, and {facts.dropped_ns / 1e9:.1f} s of the timeline were dropped; "
+            "hits and host time are exact, and GPU figures are scaled"
+        )
+    elif stretches.cupti.dropped:
+        notices["records-dropped"] = f"CUPTI dropped {stretches.cupti.dropped:,} records, so some work and waits are missing"
+    if stretches.was_raced:
+        notices["stream-shared"] = "threads launch on one stream at once, so events may mix up their work"
+    shown = {function.file.partition(" (version ")[0] for function in profile.functions}
+    if changed := sorted(catalog.texts.changed & shown):
+        notices["source-changed"] = f"{', '.join(changed[:3])} changed during the run; each line has the text that ran, or none"
+    if unmatched := terms.get("unmatched"):
+        notices["nothing-matched"] = f"no code ran from -p {', '.join(unmatched)}"
+    return notices
+
+
+def build_result(recording: Recording, catalog: Catalog, facts: Facts, stretches: Stretches, nodes: Ints, cut_short: str) -> Result:
+    counters, context = recording.counters(nodes)
+    builder = Builder(recording.ledger, counters, context)
+    profile = builder.build()
+    if profile.gpu_mode == "off" and stretches.cuda_since != FOREVER:
+        profile.verdict = None
+    profile.excerpt = excerpt(recording.timelines, catalog.stacks, profile, context.hidden, context.first_step)
+    if facts.memory and recording.terms["tracks_memory"]:
+        _add_memory(profile, builder.lines, catalog, facts)
+    profile.loaders = [Loader(*loader) for loader in sorted(facts.loaders)]
+    profile.environment = dict(facts.environment)
+    if stretches.sources:
+        profile.environment["gpu source"] = ", ".join(sorted(stretches.sources))
+    if facts.world_size > 1:
+        profile.rank, profile.world_size, profile.host = facts.rank, facts.world_size, socket.gethostname()
+    elif recording.terms.get("names_host"):
+        profile.host = socket.gethostname()
+    notices = _notices(recording, profile, catalog, facts, stretches) | recording.warnings
+    if profile.blocked_s is not None and counters.detached:
+        notices["too-many-paths"] = "some functions are reached in too many ways, so not all their callers include their GPU figures"
+    if cut_short:
+        notices["incomplete"] = cut_short
+    profile.warnings += [Notice(code, message) for code, message in notices.items()]
+    return Result(profile, recording.timelines, catalog.stacks)

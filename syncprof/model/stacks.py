@@ -1,0 +1,96 @@
+"""Call stacks of profiled lines, shared as a tree. Stack 0 is "outside profiled code"."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+CONTINUED = " (continued)"  # after a label: the rest of a hit that a pause cut in two
+
+
+class Scope(NamedTuple):
+    """A function, or what a trace has in place of one."""
+
+    file: str
+    name: str
+    first_line: int
+    kind: str = "lines"  # or "compiled", "function", "annotation", "operator": timed as a whole
+    is_followed: bool = False  # a library's, which nobody chose
+
+
+class Location(NamedTuple):
+    scope: Scope
+    line: int
+
+
+class Stacks:
+    def __init__(self) -> None:
+        self.parents = [0]
+        self.leaves: list[Location | None] = [None]
+        self.modules = [0]  # where a stack is the call of an nn.Module, its number; its leaf is then its parent's
+        self._children: dict[tuple[int, Location | int], int] = {}
+        # A grafted stack has no host time of its own: it runs as often as the caller that it was put under.
+        self.origins: dict[int, int] = {}
+        self.own_stacks: dict[int, int] = {}  # the stack that it was copied from
+
+    def __len__(self) -> int:
+        return len(self.parents)
+
+    def child(self, parent: int, level: Location | int) -> int:
+        """`level` is a line, or a module's number."""
+        stack = self._children.get((parent, level))
+        if stack is None:
+            stack = self._children[parent, level] = len(self.parents)
+            self.parents.append(parent)
+            self.leaves.append(self.leaves[parent] if isinstance(level, int) else level)
+            self.modules.append(level if isinstance(level, int) else 0)
+        return stack
+
+    def levels(self, stack: int) -> list[Location | int]:
+        """Outermost first."""
+        levels = []
+        while stack:
+            levels.append(self.modules[stack] or self.leaves[stack] or 0)
+            stack = self.parents[stack]
+        return levels[::-1]
+
+    def path(self, stack: int) -> list[Location]:
+        """The lines, outermost first."""
+        return [level for level in self.levels(stack) if not isinstance(level, int)]
+
+    def chosen_leaf(self, stack: int) -> Location | None:
+        """The innermost line that is not a followed library's: where a sync is said to be."""
+        while (leaf := self.leaves[stack]) and leaf.scope.is_followed:
+            stack = self.parents[stack]
+        return leaf
+
+    def graft(self, caller: int, stack: int) -> int:
+        """`stack`, as if `caller` had called it: an autograd thread's under the backward() line."""
+        grafted = caller
+        for level in self.levels(stack):
+            grafted = self.child(grafted, level)
+        if stack and caller:
+            self.origins[grafted], self.own_stacks[grafted] = caller, stack
+        return grafted
+
+    def graft_rest(self, caller: int, stack: int) -> int:
+        """The same without the callers that the two have in common: a graph's captured lines under its replay."""
+        ours, theirs = self.levels(caller), self.levels(stack)
+        while ours and theirs and ours[0] == theirs[0]:
+            del ours[0], theirs[0]
+        grafted = caller
+        for level in theirs:
+            grafted = self.child(grafted, level)
+            self.origins.setdefault(grafted, caller)
+        return grafted
+
+
+def line_label(location: Location) -> str:
+    """How a line is named in NVTX ranges and exported traces."""
+    scope = location.scope
+    return f"{scope.file}:{location.line} in {scope.name}:{scope.first_line}"
+
+
+def parse_line_label(label: str) -> Location | None:
+    match = re.fullmatch(r"(.+):(\d{1,9}) in (\S+):(\d{1,9})", label.removesuffix(CONTINUED))
+    return Location(Scope(match[1], match[3], int(match[4])), int(match[2])) if match else None

@@ -1,0 +1,61 @@
+"""What counts as a step: the best evidence there is. Each candidate has a number, its key."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+
+TRAINER, EXPLICIT, OPTIMIZER, BACKWARD = range(1, 5)
+FIRST_MODULE_KEY = 5  # outermost calls of one class of module
+FIRST_CALL_KEY = 256  # outermost calls of one profiled function, by its code id
+MARKED = ("trainer", "explicit", "optimizer")
+SOURCES = (*MARKED, "backward", "module", "calls")
+_PREFERENCE = (*MARKED, "chosen", "backward", "module")
+
+
+def source_of(key: int) -> str:
+    return "calls" if key >= FIRST_CALL_KEY else "module" if key >= FIRST_MODULE_KEY else SOURCES[key - 1]
+
+
+class StepChoice:
+    """Adding and asking take the same time however many candidates there are."""
+
+    def __init__(self, sources: Collection[str], least_passes: int = 2) -> None:
+        """`least_passes` is how often backward() or a module must be called to count."""
+        self.sources, self._least_passes = sources, least_passes
+        self.counts: Counter[int] = Counter()
+        self._times: Counter[int] = Counter()
+        self._leaders: dict[str, int] = {}  # of each class of candidates, the one that the time goes to
+
+    def add(self, key: int, count: int, nanoseconds: int, is_chosen: bool = False) -> None:
+        """`is_chosen` is for a function that the user picked."""
+        group = source_of(key)
+        if group not in self.sources:
+            return
+        self.counts[key] += count
+        self._times[key] += nanoseconds
+        if group == "calls" and self.counts[key] > 1:
+            group = "chosen" if is_chosen else "repeated"
+        elif group in ("backward", "module") and self.counts[key] < self._least_passes:
+            return
+        if self._times[key] >= self._times[self._leaders.get(group, key)]:
+            self._leaders[group] = key
+
+    @property
+    def best(self) -> int | None:
+        once = self._leaders.get("calls")
+        for group in (*_PREFERENCE, "repeated"):
+            key = self._leaders.get(group)
+            # A helper that is called often is no step of a main() that takes far longer.
+            is_helper = key and once and group in ("chosen", "repeated") and self._times[key] * 10 < self._times[once]
+            if key and not is_helper:
+                return key
+        return once
+
+    @property
+    def count(self) -> int:
+        return self.counts[self.best or 0]
+
+    @property
+    def seconds(self) -> float:
+        return self._times[self.best or 0] / 1e9

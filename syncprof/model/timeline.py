@@ -1,0 +1,303 @@
+"""Line spans, runtime calls and device work on one clock, as NumPy columns of nanoseconds.
+
+Live runs and imported traces meet here, so there is one attribution algorithm.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+T = TypeVar("T", bound="Table")
+NONE = -1
+# In place of a mode: CUDA had not started; or it had, and nothing recorded it.
+UNUSED, UNRECORDED = "unused", "unrecorded"
+
+# Kinds of runtime call.
+OTHER, LAUNCH, COPY, STREAM_SYNC, DEVICE_SYNC, EVENT_SYNC, FREE, EVENT_RECORD, STREAM_WAIT = range(9)
+# Kinds of work. UNSEEN stands for work that was pending when recording began.
+KERNEL, COLLECTIVE, UPLOAD, DOWNLOAD, DEVICE_COPY, MEMSET, UNSEEN = range(7)
+# Kinds of wait, as far as the records tell. analysis/sync_kinds.py names them for people.
+ON_STREAM, ON_DEVICE, ON_EVENT, ON_DOWNLOAD, ON_UPLOAD, ON_PAGEABLE, ON_FREE, ON_QUEUE, ON_PROFILER = range(9)
+
+
+@dataclass
+class Table:
+    """Columns of equal length."""
+
+    start: Ints
+    end: Ints
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def take(self: T, rows: Ints | Mask) -> T:
+        return type(self)(*(getattr(self, column.name)[rows] for column in fields(self)))
+
+    @classmethod
+    def of(cls: type[T], **columns: Any) -> T:
+        """Columns that are not given are filled with NONE."""
+        count = len(columns.get("start", ()))
+        values = (columns.get(column.name, NONE) for column in fields(cls))
+        return cls(*(np.array(np.broadcast_to(value, count), dtype=np.int64) for value in values))
+
+    @classmethod
+    def from_rows(cls: type[T], rows: Sequence[Any]) -> T:
+        """From tuples, or from one flat sequence, in the order of the fields."""
+        return cls(*np.array(rows, dtype=np.int64).reshape(-1, len(fields(cls))).T.copy())
+
+    @classmethod
+    def concatenate(cls: type[T], tables: Sequence[T]) -> T:
+        parts = [cls.of(), *tables]
+        return cls(*(np.concatenate([getattr(part, column.name) for part in parts]) for column in fields(cls)))
+
+
+@dataclass
+class Calls(Table):
+    """Calls into the CUDA runtime or driver."""
+
+    thread: Ints
+    kind: Ints
+    name: Ints
+    correlation: Ints
+    device: Ints  # these three come from sync records, where there are any
+    stream: Ints
+    awaited: Ints  # the correlation of the call that recorded the awaited event
+
+
+@dataclass
+class Work(Table):
+    """Kernels, copies and memsets. In a Timeline they are sorted by stream, then by start."""
+
+    device: Ints
+    stream: Ints
+    kind: Ints
+    name: Ints
+    correlation: Ints
+    launched: Ints
+    thread: Ints  # for autograd's work, the thread that called backward()
+    stack: Ints
+    after: Ints  # the row whose end let this one start
+    node: Ints  # in a CUDA graph
+
+
+@dataclass
+class Waits(Table):
+    """Every call that can block, from `called` to `returned`. It was blocked from `start` to `end`."""
+
+    called: Ints
+    returned: Ints
+    thread: Ints
+    kind: Ints
+    target: Ints  # the row of work whose end it needed, even if that had ended already
+    stack: Ints
+    site: Ints
+
+
+@dataclass
+class Ranges(Table):
+    thread: Ints
+    name: Ints
+
+
+@dataclass
+class Phases(Ranges):
+    """They do not overlap within a thread, so a call that another phase interrupts is several rows."""
+
+    goes_on: Ints  # 1 in all but a call's last row
+
+
+@dataclass
+class Steps(Table):
+    count: Ints  # very short steps come several to a row
+
+
+@dataclass
+class Operators(Ranges):
+    sequence: Ints  # pairs a backward node with its forward operator
+    is_backward: Ints
+    shapes: Ints  # of its inputs: a position in the timeline's list
+
+
+class Spans(NamedTuple):
+    """A value that holds from each time until the next, and is 0 before the first."""
+
+    times: Ints
+    values: Ints
+
+    def at(self, times: Ints) -> Ints:
+        return np.concatenate([[0], self.values])[np.searchsorted(self.times, times, side="right")]
+
+
+class Site(NamedTuple):
+    """Where a sync really happened."""
+
+    file: str
+    line: int
+    expression: str = ""
+    hints: str = ""  # the functions or operators around it, which tell its kind
+    callers: str = ""  # "file:function" of it and of those that called it, innermost first, a line each
+
+
+class Names:
+    """Interns text, so that columns can hold it."""
+
+    def __init__(self) -> None:
+        self.ids: dict[str, int] = {}
+        self.texts: list[str] = []
+
+    def add(self, text: str) -> int:
+        number = self.ids.get(text)
+        if number is None:
+            number = self.ids[text] = len(self.texts)
+            self.texts.append(text)
+        return number
+
+    def __getitem__(self, number: int) -> str:
+        return self.texts[number] if number != NONE else ""
+
+
+@dataclass
+class Timeline:
+    """Besides what lies between its start and its end, it may hold earlier work that is still pending."""
+
+    start: int
+    end: int
+    names: Names = field(default_factory=Names)
+    lines: dict[int, Spans] = field(default_factory=dict)  # thread: its stack over time
+    mode: str = UNUSED  # what recorded the GPU
+    ranges: Ranges = field(default_factory=Ranges.of)  # record_function and NVTX
+    phases: Phases = field(default_factory=Phases.of)
+    chores: Ranges = field(default_factory=Ranges.of)  # gc, import, checkpoint, compile, loading, capture, peer wait
+    pauses: Ranges = field(default_factory=Ranges.of)  # the profiler's, which are no part of the span
+    callbacks: Ranges = field(default_factory=Ranges.of)  # the profiler's, which are no line's time
+    operators: Operators = field(default_factory=Operators.of)
+    sampled: Ranges = field(default_factory=Ranges.of)  # when operators were logged
+    shapes: list[Any] = field(default_factory=list)
+    calls: Calls = field(default_factory=Calls.of)
+    stalls: Calls | None = None  # on a full queue, where the source itself reports them
+    lost: Calls = field(default_factory=Calls.of)  # launches that have no work
+    work: Work = field(default_factory=Work.of)
+    waits: Waits = field(default_factory=Waits.of)
+    sites: list[Site] = field(default_factory=list)
+    # From events. The name of each row is a stack.
+    bounds: Ranges = field(default_factory=Ranges.of)  # host time that may have been GPU time
+    held_up: Ranges = field(default_factory=Ranges.of)  # waits in our own calls, which are the line's time after all
+    step_edges: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    first_step: int = 0  # the number of the step between the first two edges
+
+    def named(self, table: T, name: str) -> T:
+        return table.take(table.name == self.names.ids.get(name, NONE - 1))  # type: ignore[attr-defined]
+
+    @property
+    def launched_here(self) -> Mask:
+        return (self.work.launched >= self.start) & (self.work.launched < self.end) & (self.work.kind != UNSEEN)
+
+    def between(self, start: int, end: int) -> Timeline:
+        def begun(table: T) -> T:
+            return table.take((table.start >= start) & (table.start < end))
+
+        def clipped(table: T) -> T:
+            table = table.take((table.end > start) & (table.start < end))
+            if isinstance(table, Phases):
+                table.goes_on[table.end > end] = 1
+            table.start, table.end = np.maximum(table.start, start), np.minimum(table.end, end)
+            return table
+
+        lines = {}
+        for thread, (times, values) in self.lines.items():
+            first, last = max(int(np.searchsorted(times, start, side="right")) - 1, 0), np.searchsorted(times, end)
+            if values[first:last].any():
+                lines[thread] = Spans(np.maximum(times[first:last], start), values[first:last].copy())
+        waits = self.waits.take((self.waits.called >= start) & (self.waits.called < end))
+        is_kept = (self.work.launched < end) & ((self.work.launched >= start) | (self.work.end > start))
+        is_kept[waits.target[waits.target != NONE]] = True
+        work, new_row = self.work.take(is_kept), np.append(np.where(is_kept, np.cumsum(is_kept) - 1, NONE), NONE)
+        work.after, waits.target = new_row[work.after], new_row[waits.target]
+        parts: dict[str, Any] = {name: clipped(getattr(self, name)) for name in ("phases", "chores", "pauses", "callbacks", "sampled")}
+        parts |= {name: begun(getattr(self, name)) for name in ("operators", "calls", "lost", "bounds", "held_up")}
+        parts["ranges"] = self.ranges.take((self.ranges.end > start) & (self.ranges.start < end))
+        return replace(self, start=start, end=end, lines=lines, work=work, waits=waits, stalls=None, **parts)
+
+
+def groups(keys: Ints) -> dict[int, Ints]:
+    """The rows that hold each value, in their order."""
+    if len(keys) and keys.min() == keys.max():
+        return {int(keys[0]): np.arange(len(keys))}
+    order = np.argsort(keys, kind="stable")
+    values, starts = np.unique(keys[order], return_index=True)
+    return dict(zip(values.tolist(), np.split(order, starts[1:])))
+
+
+def look_up(spans: dict[int, Spans], threads: Ints, times: Ints) -> Ints:
+    values = np.zeros(len(times), np.int64)
+    for thread, rows in groups(threads).items():
+        if thread in spans:
+            values[rows] = spans[thread].at(times[rows])
+    return values
+
+
+def enclosing(ranges: Ranges, threads: Ints, times: Ints) -> Ints:
+    """The row of `ranges` around each moment, or NONE. A thread's ranges must not overlap."""
+    found = np.full(len(times), NONE, np.int64)
+    own_rows = groups(ranges.thread)
+    for thread, rows in groups(threads).items():
+        if thread in own_rows:
+            own = own_rows[thread][np.argsort(ranges.start[own_rows[thread]], kind="stable")]
+            latest = np.searchsorted(ranges.start[own], times[rows], side="right") - 1
+            inside = (latest >= 0) & (times[rows] <= ranges.end[own[latest]])
+            found[rows[inside]] = own[latest[inside]]
+    return found
+
+
+def outermost(ranges: Ranges) -> Ints:
+    """The rows that no other row of their thread encloses."""
+    kept = [np.zeros(0, np.int64)]
+    for rows in groups(ranges.thread).values():
+        rows = rows[np.lexsort((-ranges.end[rows], ranges.start[rows]))]
+        reach = np.maximum.accumulate(ranges.end[rows])
+        kept.append(rows[np.concatenate([[True], ranges.start[rows][1:] >= reach[:-1]])])
+    return np.concatenate(kept)
+
+
+class Coverage:
+    """The union of intervals, and how much of any other interval it covers."""
+
+    def __init__(self, starts: Ints, ends: Ints) -> None:
+        order = np.argsort(starts, kind="stable")
+        starts, reach = starts[order], np.maximum.accumulate(ends[order])
+        opens = np.concatenate([[True], starts[1:] > reach[:-1]])[: len(starts)]
+        self.starts, self.ends = starts[opens], reach[np.roll(opens, -1)]
+        self._before = np.concatenate([[0], np.cumsum(self.ends - self.starts)])
+        self.total = int(self._before[-1])
+
+    @classmethod
+    def of(cls, *tables: Table | Coverage) -> Coverage:
+        pairs = [(t.starts, t.ends) if isinstance(t, Coverage) else (t.start, t.end) for t in tables]
+        return cls(*map(np.concatenate, zip(*pairs)))
+
+    def until(self, times: Any) -> Any:
+        begun = np.searchsorted(self.starts, times, side="right")
+        if not len(self.starts):
+            return begun
+        return self._before[begun] - np.where(begun > 0, np.maximum(self.ends[begun - 1] - times, 0), 0)
+
+    def within(self, starts: Any, ends: Any) -> Any:
+        return self.until(ends) - self.until(starts)
+
+
+def sums(values: Any, *keys: Ints) -> Iterator[tuple[Any, ...]]:
+    """(key, ..., sum, count) for each distinct combination of keys."""
+    if not len(keys[0]):
+        return iter(())
+    order = np.lexsort(keys)
+    columns = np.stack(keys)[:, order]
+    firsts = np.flatnonzero(np.concatenate([[True], (columns[:, 1:] != columns[:, :-1]).any(axis=0)]))
+    totals = np.add.reduceat(np.broadcast_to(values, len(order))[order], firsts)
+    return zip(*columns[:, firsts].tolist(), totals.tolist(), np.diff(firsts, append=len(order)).tolist())

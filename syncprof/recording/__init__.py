@@ -1,0 +1,1 @@
+"""What runs inside the program. It records and sends; it imports nothing heavy, and analyses nothing."""

@@ -1,0 +1,64 @@
+"""What a run ran on, and which rank it was."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from syncprof.recording import native, torch_internals
+
+# torchrun, Slurm, Open MPI, MPICH and Intel MPI, MVAPICH.
+_RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+)
+_SETTINGS = ("CUDA_LAUNCH_BLOCKING", "CUDA_DEVICE_MAX_CONNECTIONS", "PYTORCH_CUDA_ALLOC_CONF", "OMP_NUM_THREADS")
+
+
+class Rank:
+    """Remembered as the run goes, since the process group is gone by the end."""
+
+    def __init__(self) -> None:
+        self.number, self.world_size = 0, 1
+        self._is_certain = False
+        self.refresh()
+
+    def refresh(self) -> None:
+        is_initialized = torch_internals.find("torch.distributed", "is_initialized")
+        if is_initialized and is_initialized():
+            distributed = sys.modules["torch.distributed"]
+            self.number, self.world_size = distributed.get_rank(), distributed.get_world_size()
+            self._is_certain = True
+        if self._is_certain:
+            return
+        self.number, self.world_size = 0, 1
+        for names in _RANK_VARIABLES:
+            rank, size = (os.environ.get(name, "").strip() for name in names)
+            if rank.isdecimal() and size.isdecimal() and int(rank) < int(size) <= 2**20 and int(size) > 1:
+                self.number, self.world_size = int(rank), int(size)
+                return
+
+
+def describe(is_final: bool = True) -> dict[str, str]:
+    system = os.uname() if hasattr(os, "uname") else None
+    facts = {
+        "syncprof": sys.modules["syncprof"].__version__,
+        "recorder": "c" if native.extension("lines._recorder") else "python",
+        "python": sys.version.split()[0],
+        "platform": f"{system.sysname} {system.release} {system.machine}" if system else sys.platform,
+        "cpus": str(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()),
+    }
+    torch = sys.modules.get("torch")
+    if torch is not None and hasattr(torch, "cuda"):
+        facts["torch"] = str(torch.__version__)
+        if is_final:  # asking fixes the number
+            facts["torch threads"] = str(torch.get_num_threads())
+        facts["cuda"] = f"ROCm {torch.version.hip}" if torch.version.hip else torch.version.cuda or "not in this build"
+        if torch_internals.cuda_is_started():
+            names = [torch.cuda.get_device_name(device) for device in range(torch.cuda.device_count())]
+            facts["gpu"] = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
+    return facts | {name: os.environ[name] for name in _SETTINGS if name in os.environ}

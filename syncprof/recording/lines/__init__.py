@@ -1,0 +1,1 @@
+"""Which line each thread is on."""

@@ -1,0 +1,187 @@
+"""Decides which code is recorded, and tells the collector what it is."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from opcode import opmap
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from syncprof.model.ownership import PACKAGE
+from syncprof.model.stacks import Scope
+from syncprof.recording import torch_internals
+from syncprof.recording.lines.kinds import BODY, FUNCTION, IGNORED, INLINE, NOT_RESUMABLE, REGION
+from syncprof.recording.lines.sources import Sources
+from syncprof.recording.lines.targets import absolute, is_users_file, nested_code
+from syncprof.recording.lines.weak import ByIdentity
+
+ANONYMOUS = {"<lambda>", "<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>"}
+IS_FUNCTION, _RESUMABLE = 0x1, 0x20 | 0x80 | 0x200  # flags of a code object
+MAX_TEXTLESS = 2000  # functions without a file; a program may make them without end
+
+
+class Owner(NamedTuple):
+    """The function around a lambda or a comprehension."""
+
+    code_id: int
+    lines: frozenset[int]
+    address: int
+
+
+def first_offset(code: CodeType) -> int:
+    """Before Python 3.12, only the offset tells a generator's start from its resumption."""
+    if not code.co_flags & _RESUMABLE:
+        return NOT_RESUMABLE
+    return max(2 * code.co_code[::2].find(opmap["RESUME"]), -1) if "RESUME" in opmap else -1
+
+
+def _lines_of(code: CodeType) -> frozenset[int]:
+    return frozenset(line for *_, line in code.co_lines() if line)
+
+
+class Selection:
+    def __init__(self, send: Callable[..., None]) -> None:
+        self._send = send
+        self.sources = Sources(send)
+        self.scopes = [Scope("", "", 0)]  # by code id; the first stands for nn.Modules
+        self.picked: set[int] = set()  # ids of functions that the user named
+        self.has_picked = False
+        self.matched: set[str] = set()
+        self.follows_libraries = False
+        self.left_out: ByIdentity[bool] = ByIdentity()  # running code that is only the way to what is profiled
+        self.followed: ByIdentity[tuple[str, int]] = ByIdentity()  # with the user's line that leads there
+        self._everything = False
+        self._patterns: dict[str, str] = {}
+        self._blocks: list[tuple[CodeType, bool]] = []
+        self._chosen: ByIdentity[bool] = ByIdentity()
+        self._names: ByIdentity[str] = ByIdentity()
+        self._owners: ByIdentity[Owner] = ByIdentity()
+        self._registered: ByIdentity[int] = ByIdentity()
+        self._ids: dict[object, int] = {}
+        self._wanted: dict[int, bool] = {}  # code id: whether for good, and not just as a block
+        self._textless = 0
+
+    @property
+    def everything(self) -> bool:
+        """All of the user's own code is recorded, until something is chosen."""
+        return self._everything
+
+    def take_everything(self, is_on: bool) -> None:
+        if is_on != self._everything:
+            self._everything, self.follows_libraries = is_on, False
+            self._send("everything", is_on)
+
+    def choose(self, code: CodeType, name: str) -> None:
+        self.take_everything(False)
+        self.has_picked = True
+        self._chosen.set(code, True)
+        self._names.set(code, getattr(code, "co_qualname", name))
+        self.sources.read(code)
+
+    def choose_patterns(self, patterns: Iterable[str]) -> None:
+        """Files, folders, and dotted names of packages, modules, classes and functions."""
+        for pattern in patterns:
+            self.take_everything(False)
+            self._patterns[os.path.realpath(pattern) if os.path.exists(pattern) else pattern] = pattern
+
+    @property
+    def patterns(self) -> list[str]:
+        return list(self._patterns.values())
+
+    def open_block(self, code: CodeType, is_choice: bool = True) -> None:
+        """A guard is no choice of what to profile, so its lines show only where they would anyway."""
+        self._blocks.append((code, is_choice))
+
+    def close_block(self, code: CodeType) -> None:
+        for position in reversed(range(len(self._blocks))):
+            if self._blocks[position][0] is code:
+                del self._blocks[position]
+                return
+
+    def _match(self, code: CodeType, frame: FrameType) -> tuple[bool, bool]:
+        """Whether a pattern covers it, and whether one names just it."""
+        if not self._patterns or code.co_filename.startswith(PACKAGE):
+            return False, False
+        spec = frame.f_globals.get("__spec__")
+        module = getattr(spec, "name", None) or frame.f_globals.get("__name__")
+        if not isinstance(module, str) or (code.co_filename.startswith("<") and not is_users_file(code.co_filename)):
+            return False, False
+        path, name = os.path.realpath(absolute(code.co_filename)), self._name(code)
+        stem = os.path.splitext(os.path.basename(path))[0]
+        names = [f"{module}.{name}.", f"{module}.__init__."] if stem == "__init__" else [f"{module}.{name}."]
+        if module == "__main__":
+            names += [f"{stem}.{name}.", f"{name}."]
+        for pattern, given in self._patterns.items():
+            if (path + os.sep).startswith(pattern + os.sep) or any(n.startswith(pattern + ".") for n in names):
+                self.matched.add(given)
+                return True, pattern + "." in names
+        return False, False
+
+    def _name(self, code: CodeType) -> str:
+        return self._names.get(code) or getattr(code, "co_qualname", code.co_name)
+
+    def _name_children(self, code: CodeType) -> None:
+        """Python 3.10 has no co_qualname, but a parent always runs before its children."""
+        inside = ".<locals>." if code.co_flags & IS_FUNCTION else "."
+        prefix = "" if code.co_name == "<module>" else self._name(code) + inside
+        for child in nested_code(code):
+            self._names.set(child, prefix + child.co_name)
+
+    def classify(self, code: CodeType, frame: FrameType) -> tuple[int, int]:
+        """Its kind and its id."""
+        # A resume function is the rest of a compiled region, and is called by it.
+        if code.co_name.startswith("torch_dynamo_resume_in") or self.left_out.get(code):
+            return IGNORED, 0
+        original = torch_internals.code_before_compiling(code)
+        source = original or code
+        if not hasattr(source, "co_qualname"):
+            self._name_children(source)
+        blocks = [is_choice for block, is_choice in self._blocks if block is source]
+        is_decorated = bool(self._chosen.get(source))
+        is_matched, is_named = self._match(source, frame)
+        is_function = bool(source.co_flags & IS_FUNCTION)
+        if (owner := self._owners.get(code)) and not is_decorated and not blocks:
+            is_in_block = any(id(block) == owner.address for block, _ in self._blocks)
+            if self._everything or is_in_block or self._wanted.get(owner.code_id):
+                return INLINE, self._register(code, source, frame, self.scopes[owner.code_id], owner)
+        is_chosen = is_decorated or is_matched or (self._everything and is_users_file(source.co_filename))
+        is_followed = not is_chosen and not blocks and self.follows_libraries and bool(self.followed.get(source))
+        if not (is_chosen or blocks or is_followed):
+            return IGNORED, 0
+        if not is_function and not blocks and source.co_name != "<module>" and not is_decorated:
+            return IGNORED, 0  # a class body: its time is on the `class` line
+        file, kind = absolute(source.co_filename), "compiled" if original else "lines"
+        scope = Scope(file, self._name(source), source.co_firstlineno, kind, is_followed)
+        if not (code_id := self._register(code, source, frame, scope, None)):
+            return IGNORED, 0
+        if is_decorated or is_named:
+            self.picked.add(code_id)
+        is_for_good = is_decorated or is_matched or (is_followed and not self._everything)
+        if (is_for_good or any(blocks)) and self._wanted.get(code_id) not in (True, is_for_good):
+            self._wanted[code_id] = is_for_good
+            self._send("wanted", code_id, code_id in self.picked)
+        return REGION if original else FUNCTION if is_function and not blocks and not is_followed else BODY, code_id
+
+    def _register(self, code: CodeType, source: CodeType, frame: FrameType, scope: Scope, owner: Owner | None) -> int:
+        if (code_id := self._registered.get(code)) and self.scopes[code_id] == scope:
+            return code_id
+        version, to_check = (None, None) if owner else self.sources.read(source, frame.f_globals)
+        key = scope, version, owner and (owner.code_id, code.co_firstlineno, code.co_name)
+        if not (code_id := self._ids.get(key, 0)):
+            self._textless += version is None and not owner
+            if version is None and not owner and self._textless > MAX_TEXTLESS:
+                return 0
+            code_id = self._ids[key] = len(self.scopes)
+            self.scopes.append(scope)
+            if owner:  # its lines count as the last of its owner's that is not below them
+                moved = {n: max((m for m in owner.lines if m <= n), default=scope.first_line) for n in _lines_of(code) - owner.lines}
+                self._send("inline", code_id, owner.code_id, moved)
+            else:
+                self._send("code", code_id, tuple(scope), to_check, self.followed.get(source))
+        self._registered.set(code, code_id)
+        if anonymous := [child for child in nested_code(code) if child.co_name in ANONYMOUS]:
+            owner = owner or Owner(code_id, _lines_of(code), id(code))
+            for child in anonymous:
+                self._owners.set(child, owner)
+        return code_id

@@ -1,0 +1,65 @@
+"""Sends the text of the files that run, as early as it can: they may be edited while a long job goes on."""
+
+from __future__ import annotations
+
+import marshal
+import os
+import sys
+import time
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+from syncprof.recording.lines.targets import absolute
+
+MAX_BYTES = 16 << 20
+_TRAINING = (b".step(", b".fit(", b".train(")
+
+
+def _process_start_ns() -> int:
+    """On the wall clock, erring early. Without /proc, every file may have been edited since."""
+    try:
+        with open("/proc/self/stat", "rb") as file:
+            ticks = int(file.read().rpartition(b")")[2].split()[19])
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    except (FileNotFoundError, PermissionError):
+        return 0
+    return time.time_ns() - int(age * 1e9)
+
+
+class Sources:
+    def __init__(self, send: Callable[..., None]) -> None:
+        self._send = send
+        self._sent: dict[str, object] = {}  # file: what tells its versions apart
+        self._started = _process_start_ns()
+        self.seems_to_train = False
+
+    def give(self, file: str, text: bytes | str, version: object = "given") -> None:
+        self._sent[file] = version
+        content = text.encode(errors="replace") if isinstance(text, str) else text
+        self.seems_to_train |= any(call in content for call in _TRAINING)
+        self._send("source", file, text)
+
+    def read(self, code: CodeType, namespace: dict[str, Any] | None = None) -> tuple[object, bytes | None]:
+        """The version of its file, None if it has none; and the code itself if the text must be checked against it."""
+        file = absolute(code.co_filename)
+        if self._sent.get(file) == "given":
+            return "given", None
+        cached = getattr(sys.modules.get("linecache"), "cache", {}).get(code.co_filename, ())
+        if len(cached) == 4 and cached[1] is None:  # a cell, or a command
+            if self._sent.get(file) != (version := hash(text := "".join(cached[2]))):
+                self.give(file, text, version)
+            return version, None
+        try:
+            status = os.stat(file)
+            stamp = status.st_mtime_ns, status.st_size
+            if self._sent.get(file) != stamp:
+                with open(file, "rb") as opened:
+                    self.give(file, opened.read(MAX_BYTES), stamp)
+        except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, ValueError):
+            loader = (namespace or {}).get("__loader__")
+            if file not in self._sent and type(loader).__name__ == "zipimporter":
+                self.give(file, loader.get_data(file))  # type: ignore[union-attr]
+            return self._sent.get(file), None
+        is_edited = max(status.st_mtime_ns, status.st_ctime_ns) >= self._started
+        return (stamp, hash(code)) if is_edited else stamp, marshal.dumps(code) if is_edited else None

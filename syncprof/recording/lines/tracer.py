@@ -1,0 +1,128 @@
+"""Joins a recorder to the interpreter and to the choice of code."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from opcode import opname
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from syncprof.errors import Warn
+from syncprof.recording import native, torch_internals
+from syncprof.recording.guard import Guard
+from syncprof.recording.lines.hook import DISABLE, hook_for
+from syncprof.recording.lines.kinds import IGNORED, MODULE, UNRECORDED, CodeClass
+from syncprof.recording.lines.libraries import Libraries
+from syncprof.recording.lines.modules import Modules
+from syncprof.recording.lines.python_recorder import Recorder
+from syncprof.recording.lines.selection import Selection, first_offset
+from syncprof.stream.layout import MODULE_CODE, Shared
+
+
+class Listeners(NamedTuple):
+    probe_number: Callable[[CodeType, FrameType], int]
+    on_probe: Callable[[int, bool, FrameType], None]
+    on_tick: Callable[[], None]
+    on_boundary: Callable[[int, int, bool, int], None]
+    on_call: Callable[[int, int], None]
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_starting_or_ending(frame: FrameType) -> bool:
+    """Only the frame for which the recorder has called us can be at its first instruction, or at a return."""
+    code, offset = frame.f_code, frame.f_lasti
+    return offset < 0 or opname[code.co_code[offset]] in ("RESUME", "RETURN_VALUE", "RETURN_CONST")
+
+
+class Tracer:
+    def __init__(self, shared: Shared, send: Callable[..., None], guard: Guard, warn: Warn, to: Listeners) -> None:
+        self.selection, self._modules = Selection(send), Modules(send)
+        self._libraries, self._probe_number = Libraries(self.selection), to.probe_number
+        self.may_learn: Callable[[], bool] = lambda: True
+        callbacks = guard(self._classify, UNRECORDED), *map(guard, to[1:]), guard(self._on_module, 0)
+        views = shared.header, shared.threads, shared.nodes, shared.lines.view, shared.marks.view, shared.steps.view
+        recorder_type = getattr(native.extension("lines._recorder"), "Recorder", Recorder)
+        self.recorder: Recorder = recorder_type((*callbacks, self._modules.numbers, DISABLE), views)
+        self.hook = hook_for(self.recorder, warn)
+        self.is_attached = False
+        # The twin has none: a Ctrl-C that lands in a Python callback of the collector is lost.
+        self._on_gc = getattr(self.recorder, "on_gc", None)
+
+    def attach(self, counting_only: bool) -> None:
+        recorder = self.recorder
+        if self.is_attached and counting_only == recorder.counting_only:
+            return
+        recorder.counting_only = counting_only
+        recorder.forget_codes()
+        self.hook.reconsider() if self.is_attached else self.hook.attach()
+        if self._on_gc and not self.is_attached:
+            gc.callbacks.append(self._on_gc)
+        self.is_attached = recorder.active = True
+        recorder.reset()
+        self._adopt_running_frames()
+
+    def detach(self, is_forked: bool = False) -> None:
+        if self.is_attached:
+            self.is_attached = self.recorder.active = False
+            if not is_forked:
+                self.recorder.reset()
+            self.hook.detach()
+            if self._on_gc in gc.callbacks:
+                gc.callbacks.remove(self._on_gc)
+
+    def reselect(self, codes: list[CodeType] | None = None) -> None:
+        """Something else was chosen: these, or anything."""
+        if not self.recorder.active or codes == []:
+            return
+        if codes is None:
+            self.recorder.forget_codes()
+        for code in codes or ():
+            self.recorder.reclassify(code, self._classify(code, sys._getframe()))
+        self.hook.reconsider()
+        self._adopt_running_frames()
+
+    def leave_out_callers(self) -> None:
+        for frame in _outwards(sys._getframe()):
+            self.selection.left_out.set(frame.f_code, True)
+
+    def _class_of(self, code: CodeType, frame: FrameType) -> CodeClass:
+        kind, code_id = self.selection.classify(code, frame)
+        if kind == IGNORED and code.co_name == "_call_impl" and code is torch_internals.module_call_code():
+            kind, code_id = MODULE, MODULE_CODE
+        probe = self._probe_number(code, frame)
+        return (kind, code_id, probe, first_offset(code)) if kind or probe else UNRECORDED
+
+    def _classify(self, code: CodeType, frame: FrameType) -> CodeClass:
+        found = self._class_of(code, frame)
+        self.hook.watch(code, found)
+        return found
+
+    def _adopt_running_frames(self) -> None:
+        adopted = []
+        for frame in reversed(list(_outwards(sys._getframe()))):
+            kind, code_id, _, _ = found = self._class_of(frame.f_code, frame)
+            self.hook.watch_running(frame, found)
+            if kind != IGNORED and not _is_starting_or_ending(frame):
+                line = self._modules.numbers.get(id(frame.f_locals["self"]), 0) if kind == MODULE else frame.f_lineno
+                adopted.append((frame.f_code, kind, code_id, int(line or 0)))
+        self.recorder.adopt(adopted)
+
+    def _on_module(self, module: Any, frame: FrameType) -> int:
+        callers = [at.f_locals["self"] for at in _outwards(frame.f_back) if at.f_code is frame.f_code]
+        if not self.may_learn() or not hasattr(module, "_modules"):
+            return 0
+        added = self._modules.add(module, callers)
+        if self.selection.follows_libraries:
+            self.reselect(self._libraries.forwards_of(added, frame))
+        return self._modules.numbers[id(module)]
+
+    def learn_the_way_to(self, frame: FrameType, is_new: bool = False) -> None:
+        if self.selection.follows_libraries and (is_new or self._libraries.is_time_to_look()) and self.may_learn():
+            self.reselect(self._libraries.on_the_way_to(frame))

@@ -1,0 +1,168 @@
+"""The program's end of the shared memory, and the collector at its other end."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import os
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from threading import RLock
+from typing import Any
+
+from syncprof.importing import import_ours
+from syncprof.model.ownership import PACKAGE
+from syncprof.stream import layout, processes
+from syncprof.stream.ring import Inbox, Outbox
+
+SILENCE_NS = 10_000_000_000  # of a collector that is stopped; it beats from a thread of its own
+# It forks at once, so that the collector is no child of the program's, and os.wait() never meets it.
+_LAUNCHER = """
+import os, sys
+os.closerange(4, 1 << 16)
+if collector := os.fork():
+    os.pwrite(3, collector.to_bytes(8, sys.byteorder), 0)
+    os._exit(0)
+sys.path[:] = sys.argv[2:]
+from syncprof.collector.process import main
+main(3, int(sys.argv[1]))
+"""
+_MAP_FIXED = 0x10
+
+
+class CollectorLost(Exception):
+    """It died, or has stopped answering."""
+
+
+def _map(address: int | None, flags: int, descriptor: int) -> int:
+    """Not through the mmap module, which would hold a descriptor that the program could close or reuse."""
+    library = ctypes.CDLL(None, use_errno=True)
+    library.mmap.restype = ctypes.c_void_p
+    protection = mmap.PROT_READ | mmap.PROT_WRITE
+    mapped = library.mmap(ctypes.c_void_p(address), ctypes.c_size_t(layout.SIZE), protection, flags, descriptor, ctypes.c_long(0))
+    if mapped == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return mapped
+
+
+def _nameless_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("syncprof")
+    path = os.path.join(os.environ.get("TMPDIR", "/tmp"), f"syncprof-{os.urandom(8).hex()}")
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    os.unlink(path)
+    return descriptor
+
+
+def _launch(descriptor: int) -> None:
+    paths = [os.path.dirname(PACKAGE.rstrip(os.sep)), *(path for path in sys.path[1:] if os.path.isabs(path))]
+    paths.sort(key=lambda path: not path.startswith(os.path.dirname(os.path.dirname(os.__file__))) or "-packages" in path)
+    environment = {name: value for name, value in os.environ.items() if name == "PYTHONHOME" or not name.startswith("PYTHON")}
+    environment |= {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "PYTHONUTF8": str(sys.flags.utf8_mode)}
+    actions: list[Any] = [(os.POSIX_SPAWN_DUP2, descriptor, 3)]
+    actions += [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(3)]
+    command = [sys.executable, "-S", "-Wignore", "-c", _LAUNCHER, str(os.getpid()), *paths]
+    launcher = os.posix_spawn(sys.executable, command, environment, file_actions=actions, setsid=True)
+    with contextlib.suppress(ChildProcessError):  # SIGCHLD is ignored, or a handler has reaped it
+        os.waitpid(launcher, 0)
+
+
+class Link:
+    def __init__(self, is_brief: bool) -> None:
+        """A brief recording, and one on a system that starts no collector, hosts it in this process."""
+        self._address, self._host = 0, None
+        self.problem = ""
+        self._lock = RLock()
+        self._started = time.monotonic_ns()
+        memory = None
+        if not is_brief and hasattr(os, "posix_spawn"):
+            try:
+                memory = self._share()
+            except (OSError, NotImplementedError) as error:
+                self.problem = f"no collector process started ({getattr(error, 'strerror', None) or error})"
+        private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+        self.is_remote = memory is not None
+        self.shared = layout.Shared(memory or memoryview(mmap.mmap(-1, layout.SIZE, **private)))  # type: ignore[arg-type]
+        self._outbox, self._inbox = Outbox(self.shared.messages), Inbox(self.shared.replies)
+        self.send = self._outbox.send
+        self._questions = 0
+
+    def _share(self) -> memoryview:
+        if not sys.executable or getattr(sys, "frozen", False):
+            raise NotImplementedError("there is no interpreter to run it")
+        descriptor = _nameless_file()
+        try:
+            os.ftruncate(descriptor, layout.SIZE)
+            address = _map(None, mmap.MAP_SHARED, descriptor)
+            memory = (ctypes.c_char * layout.SIZE).from_address(address)
+            unmap = ctypes.CDLL(None).munmap
+            # Only when the last view has gone: a recorder may be called once more.
+            weakref.finalize(memory, unmap, ctypes.c_void_p(address), ctypes.c_size_t(layout.SIZE)).atexit = False
+            view = memoryview(memory).cast("B")
+            view.cast("q")[layout.HEARTBEAT] = self._started
+            _launch(descriptor)
+        finally:
+            os.close(descriptor)
+        self._address = address
+        return view
+
+    @property
+    def is_backed_up(self) -> bool:
+        return self._outbox.is_backed_up
+
+    def _check(self) -> None:
+        header = self.shared.header
+        if header[layout.COLLECTOR_PID] and not processes.is_running(header[layout.COLLECTOR_PID]):
+            header[layout.COLLECTOR_PID] = -1
+        if header[layout.COLLECTOR_PID] < 0:
+            raise CollectorLost("the collector process has ended")
+
+    def _serve_here(self) -> None:
+        self._host = self._host or import_ours("syncprof.collector.host").Host(self.shared)
+        self._host.serve()  # type: ignore[attr-defined]
+
+    def tend(self) -> None:
+        """Now and then. Raises CollectorLost."""
+        self._outbox.flush()
+        if self.is_remote:
+            self._check()
+        elif time.monotonic_ns() - self._started > 1_000_000_000:
+            with self._lock:
+                self._serve_here()
+
+    def ask(self, *question: Any, on_interruption: Callable[[BaseException], None]) -> dict[str, Any]:
+        """Waits for the answer, also through a Ctrl-C. Raises CollectorLost."""
+        with self._lock:
+            self._questions += 1
+            self.send("ask", self._questions, *question)
+            header, asked = self.shared.header, time.monotonic_ns()
+            header[layout.IS_ASKED] = 1
+            while True:
+                try:
+                    self._outbox.flush()
+                    if not self.is_remote:
+                        self._serve_here()
+                    for number, answer in self._inbox.receive():
+                        if number == self._questions:
+                            header[layout.IS_ASKED] = 0
+                            return answer
+                    if self.is_remote:
+                        self._check()
+                        if time.monotonic_ns() - max(header[layout.HEARTBEAT], asked) > SILENCE_NS:
+                            raise CollectorLost("the collector process does not answer")
+                        time.sleep(0.001)
+                except CollectorLost:
+                    raise
+                except BaseException as interruption:
+                    on_interruption(interruption)
+
+    def close(self, is_forked: bool = False) -> None:
+        """Late writes go to private memory from here on. So do a forked child's."""
+        if not is_forked:
+            self.send("goodbye")
+        if self._address:
+            _map(self._address, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED, -1)
+        self._address, self._host = 0, None
