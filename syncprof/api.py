@@ -211,11 +211,11 @@ def close_session(session: Session, frame: FrameType | None = None) -> None:
         return
     running, began = _open_blocks.pop(session)
     _brief_blocks = (_brief_blocks + 1) * (monotonic_ns() - began < BRIEF_NS)
-    if _main and all(block.is_gate for block in _open_blocks):
-        _main.is_suspended = False
     if frame:
         running.selection.close_block(frame.f_code)
     session.finish()
+    if _main and all(block.is_gate for block in _open_blocks):
+        _main.is_suspended = False
     if running is conductor.current():
         if not session.is_gate and not (frame and _open_blocks):
             running.selection.take_everything(False)

@@ -12,7 +12,7 @@ from syncprof.files import check_writable
 
 GPU_MODES = ("auto", "kernels", "events", "sync", "off")
 TRACE_ENDING = ".pt.trace.json"
-ENDINGS = (TRACE_ENDING, ".json", ".html", ".md", ".txt", ".lprof")
+ENDINGS = (TRACE_ENDING, ".speedscope.json", ".json", ".html", ".md", ".txt", ".csv", ".lprof")
 
 
 def is_enabled() -> bool:

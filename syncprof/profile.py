@@ -9,7 +9,7 @@ import codecs
 import os
 import re
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct, field
@@ -50,6 +50,17 @@ class Spread(Struct):
     rank_count: Count
 
 
+class Rate(Struct):
+    """What was reached in the sampled step, forward and backward together, and its share of the GPU's peaks."""
+
+    flops_per_s: Amount
+    bytes_per_s: Amount
+    of_arithmetic: Amount | None = None
+    of_memory: Amount | None = None
+    bound: str | None = None
+    is_impossible: bool = False
+
+
 class Line(Struct):
     line: LineNumber
     hits: Count
@@ -84,6 +95,9 @@ class Line(Struct):
     gc_s: Seconds | None = None
     flops: Amount | None = None
     bytes: Amount | None = None
+    backward_flops: Amount | None = None
+    backward_bytes: Amount | None = None
+    rate: Rate | None = None
     is_fused: bool = False
 
     @property
@@ -107,6 +121,7 @@ class Function(Struct):
     source: str = ""  # from first_line on
     is_followed: bool = False
     reached_from: Place | None = None
+    is_chosen: bool = True
 
     @property
     def adjusted_s(self) -> float:
@@ -231,6 +246,28 @@ class Loop(Struct):
     tail: Period
     outside_s: Seconds = 0
     launches: Count | None = None
+    rate: Rate | None = None
+
+
+class Frame(Struct, array_like=True):
+    """A line under its callers, with its own adjusted time in the loop. A parent comes first, and -1 is none."""
+
+    parent: int
+    name: str
+    file: str
+    line: LineNumber
+    seconds: Seconds
+
+
+class GraphBreak(Struct):
+    file: str
+    line: LineNumber
+    count: Count
+    reason: str
+
+
+class Compile(GraphBreak):
+    seconds: Seconds
 
 
 class SlowStep(Struct):
@@ -259,6 +296,9 @@ class Module(Struct):
     loop_s: Seconds | None = None
     flops: Amount | None = None
     bytes: Amount | None = None
+    backward_flops: Amount | None = None
+    backward_bytes: Amount | None = None
+    rate: Rate | None = None
 
 
 class Advice(Struct):
@@ -314,6 +354,10 @@ class Profile(Struct, kw_only=True):
     slow_steps: list[SlowStep] = []
     kernels: list[SpanKernel] = []
     modules: list[Module] = []
+    compiles: list[Compile] = []
+    graph_breaks: list[GraphBreak] = []
+    peaks: dict[str, Amount] = {}
+    stacks: list[Frame] = []
 
     def all_lines(self) -> Iterator[tuple[Function, Line]]:
         return ((function, line) for function in self.functions for line in function.lines)
@@ -327,9 +371,13 @@ class Profile(Struct, kw_only=True):
             return json.dumps(msgspec.to_builtins(self), ensure_ascii=False).encode(errors="replace")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """The ending picks the format: .json, .html, .md, .txt or .lprof."""
+        """The ending picks the format: .json, .html, .md, .txt, .csv, .speedscope.json or .lprof."""
         # The reports are built on this module, so it knows them only by name.
         write_atomically(path, import_ours("syncprof.reports").render(self, os.fspath(path)))
+
+    def to_dataframe(self, table: str = "lines") -> Any:
+        """A pandas DataFrame of "lines", "modules", "kernels" or "syncs"."""
+        return import_ours("syncprof.reports.rows").dataframe(self, table)
 
     def __repr__(self) -> str:
         return (

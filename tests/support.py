@@ -43,7 +43,7 @@ class Run:
 
     @functools.cached_property
     def score(self):
-        return truth.score(self.folder / "truth.jsonl", self.profile)
+        return truth.score(self.folder / "truth.jsonl", self.profile, by_capture=self.profile["gpu_mode"] == "kernels")
 
     @property
     def codes(self):

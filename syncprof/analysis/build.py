@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from typing import Any
 
+from syncprof.analysis.findings import Findings
 from syncprof.analysis.ledger import Ledger
-from syncprof.analysis.loop import add_loop, add_steps
+from syncprof.analysis.limits import add_limits
+from syncprof.analysis.loop import add_loop, add_steps, loop_account
 from syncprof.analysis.rollup import Context, Rollup
 from syncprof.analysis.sums import Counters
 from syncprof.analysis.sync_list import add_syncs
@@ -28,6 +31,7 @@ class Builder:
         self._has_gpu = bool(self.figures.modes)
         self.lines: dict[Location, Line] = {}
         self.modules: dict[int, Module] = {}
+        self.findings = Findings(capability=ledger.device.capability, uses_graphs=bool(self.loop_figures.graph_launches))
 
     def build(self) -> Profile:
         figures, context = self.figures, self.context
@@ -41,8 +45,10 @@ class Builder:
         add_steps(profile, self.ledger, context, self.rollup)
         if self._has_gpu:
             self._add_gpu(profile)
-            add_syncs(profile, figures, self.loop_figures, self.ledger.loop.typical_steps, context, self.rollup)
+            self.findings.sites = add_syncs(profile, figures, self.loop_figures, self.ledger.loop.typical_steps, context, self.rollup)
         add_loop(profile, self.ledger, self.loop_figures, self._counters, self.rollup, self.lines, self.modules)
+        add_limits(profile, figures.sample, self.ledger.device, self.rollup, {**self.lines, **self.modules})  # type: ignore[dict-item]
+        self._add_findings(profile)
         profile.functions = self._functions()
         profile.modules = self._module_tree()
         return profile
@@ -70,6 +76,22 @@ class Builder:
             if leaf in self.lines:
                 self.lines[leaf].collective_wait_s = min(seconds, own_wall[leaf])
 
+    def _add_findings(self, profile: Profile) -> None:
+        findings, savings, sample = self.findings, self.loop_figures.savings, self.figures.sample
+        makers = {stack: maker for (stack, maker), _ in sorted(sample.backward_gpu.items(), key=lambda item: item[1])}
+        for into, table in ((findings.idle_at, loop_account(self.ledger).idle_at), (findings.touched, savings.touched)):
+            for (stack, key), nanoseconds in table.items():
+                # A change to backward's kernels is made on a forward line.
+                is_moved = stack in makers and into is findings.touched and (key, True) in savings.of_change
+                leaf = None if is_moved else self.rollup.leaf(stack)
+                if nanoseconds:
+                    into[key][(leaf.scope.file, leaf.line) if leaf else ("", 0)] += nanoseconds / 1e9  # type: ignore[assignment]
+        for code in {code for code, _ in savings.of_change}:
+            usual, best = (min(savings.of_change[code, is_best] / 1e9, findings.touched[code].total()) for is_best in (False, True))
+            findings.savings[code] = usual, best
+        findings.all_syncs_s = min(savings.of_all / 1e9, profile.budget["sync"] + profile.budget["input"]) if profile.budget else 0
+        findings.data_s = self.loop_figures.range_wall.get(("phase", "data"), 0) / 1e9
+
     def _functions(self) -> list[Function]:
         by_scope: dict[Scope, list[Line]] = defaultdict(list)
         for location, line in self.lines.items():
@@ -80,7 +102,8 @@ class Builder:
             source = function_source(context.sources.get(scope.file, []), scope.first_line, rows[-1].line)
             calls = max(context.calls.get(scope, 0), 1)
             function = Function(scope.file, scope.name, scope.first_line, calls, rows, scope.kind, source, scope.is_followed)
-            if scope.is_followed and (place := context.reached_from.get(scope)) and place[0]:
+            function.is_chosen = scope in context.chosen and not scope.is_followed
+            if (place := context.reached_from.get(scope)) and place[0]:
                 function.reached_from = Place(*place)
             functions.append(function)
         return functions
@@ -100,11 +123,11 @@ class Builder:
         return sorted(ranges, key=lambda item: -max(item.wall_s, item.gpu_s or 0))
 
     def _add_operators(self) -> None:
-        sample, logged, origins = self.figures.sample, self.figures.logged(), self.ledger.stacks.origins
+        sample, logged, origins = self.figures.sample, self._counters, self.ledger.stacks.origins
 
         def to_whole_run(table: dict[tuple[int, str], float]) -> dict[Location, Counter[str]]:
             hosts = ((key, origins.get(key[0], key[0])) for key in table)
-            return self.rollup.named({key: table[key] * max(logged.hits[at] / (sample.hits[at] or 1), 1) for key, at in hosts})
+            return self.rollup.named({key: table[key] * max(logged.hits.get(at, 0) / (sample.hits.get(at) or math.inf), 1) for key, at in hosts})
 
         time, gpu, count = map(to_whole_run, (sample.operator_time, sample.operator_gpu, sample.operator_count))
         for location, line in self.lines.items():

@@ -9,7 +9,6 @@ import numpy as np
 from syncprof.analysis.attribution import share_waits
 from syncprof.analysis.join import callers
 from syncprof.analysis.kernel_names import readable
-from syncprof.analysis.operators import measure_sample
 from syncprof.analysis.sums import Blame, Figures, SyncAt
 from syncprof.analysis.sync_kinds import kind_of
 from syncprof.model import timeline as tl
@@ -30,7 +29,6 @@ def measure(timeline: Timeline, stacks: Stacks, slow_steps: Coverage | None = No
         _add_waits(figures, timeline, slow_steps)
         _add_idle(figures, timeline, work, busy)
     _add_ranges(figures, timeline, work, stacks)
-    figures.sample = measure_sample(timeline, work, stacks)
     return figures
 
 
@@ -74,6 +72,8 @@ def _add_work(figures: Figures, timeline: Timeline, work: Work) -> None:
             figures.launches[stack] += count
             figures.kernel_time[stack, readable(timeline.names[name])] += total
             figures.kernel_count[stack, readable(timeline.names[name])] += count
+    is_graph = np.array(["GraphLaunch" in text for text in [*timeline.names.texts, ""]])
+    figures.graph_launches = int(is_graph[timeline.calls.name].sum())
     collectives = work.take(work.kind == tl.COLLECTIVE)
     length = collectives.end - collectives.start
     exposed = length.copy()

@@ -41,10 +41,13 @@ def _skew(work: Work, launches: Calls, syncs: Calls) -> int:
 
 def _correct_skew(work: Work, calls: Calls, call_rows: Ints) -> None:
     syncs = calls.take(np.isin(calls.kind, (tl.STREAM_SYNC, tl.DEVICE_SYNC)))
-    for device, rows in tl.groups(work.device).items():
+    devices = tl.groups(work.device)
+    # A record that names no device still tells by its stream, or because there is only one.
+    is_placed = (syncs.device == NONE) & ((syncs.kind == tl.STREAM_SYNC) | (len(devices) == 1))
+    for device, rows in devices.items():
         known = rows[call_rows[rows] != NONE]
         if len(known):
-            shift = _skew(work.take(known), calls.take(call_rows[known]), syncs.take(syncs.device == device))
+            shift = _skew(work.take(known), calls.take(call_rows[known]), syncs.take((syncs.device == device) | is_placed))
             work.start[rows] += shift
             work.end[rows] += shift
 

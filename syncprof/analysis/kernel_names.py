@@ -10,6 +10,20 @@ _OPERATION = re.compile(
     r"CUDAFunctor(?:OnSelf|OnOther)?_(\w+)|(\w+?)_kernel_(?:cuda|impl)\b|(\w+?)(?:Functor|Ops?)\b|(cutlass_\w+)"
     r"|(\w+?)_functor\b|(\w+?)_kernel\b"
 )
+_PRECISIONS = (
+    ("tf32", r"tf32|tensorop_s1688gemm_\d|nvjet_sss"),
+    ("half", r"(?i)fp16|bf16|f16|half|bfloat|[sh]16816|h884|h1688|hgemm|nvjet_[ht]|e4m3|_HHS_|_BBS_"),
+    ("double", r"dgemm|f64|d884|double"),
+    ("single", r"sgemm|scudnn|f32f32|ffma|simt|_SB_|float"),
+)
+_FAMILIES = (
+    ("layout", r"(?i)nchwToNhwc|nhwcToNchw"),
+    ("fused", r"(?i)triton|fused|flash|fmha|attention"),
+    ("product", r"(?i)gemm|cutlass|xmma|nvjet|scudnn|Cijk_|convolve|[wd]grad"),
+    ("loss", r"nll_loss|cross_entropy|LogSoftMax"),
+    ("softmax", r"(?i)soft_?max"),
+    ("elementwise", r"elementwise_kernel|\breduce_kernel"),
+)
 _WRAPPERS = {"gpu", "Binary", "AUnary", "BUnary", "Unary", "Reduce", "BinaryOpScalar", "BinaryOpList", "UnaryOp"}
 
 
@@ -28,3 +42,18 @@ def readable(name: str) -> str:
         if operation not in _WRAPPERS and not operation.startswith("gpu_"):
             return f"{family} {operation}".strip()[:120]
     return base
+
+
+@functools.lru_cache(4096)
+def precision_of(name: str) -> str:
+    """As far as a kernel's name tells: half, tf32, single or double. Empty if it does not."""
+    for precision, pattern in _PRECISIONS:
+        if re.search(pattern, name):
+            return precision
+    return ""
+
+
+@functools.lru_cache(4096)
+def family_of(name: str) -> str:
+    """One of the families that advice is about, or empty."""
+    return next((family for family, pattern in _FAMILIES if re.search(pattern, name)), "")

@@ -13,8 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from syncprof.analysis.account import account_of, account_of_queue, caught_up, main_stream
+from syncprof.analysis.changes import Changes
 from syncprof.analysis.figures import measure
-from syncprof.analysis.savings import Changes, find_savings
+from syncprof.analysis.hardware import Device
+from syncprof.analysis.operators import measure_sample
+from syncprof.analysis.savings import find_savings
 from syncprof.analysis.step_figures import Batch, StepFigures, count_warm_up
 from syncprof.analysis.sums import Account, Figures, HostTime, Sums, number
 from syncprof.model import timeline as tl
@@ -58,8 +61,8 @@ def _repeated(timeline: Timeline) -> Mask:
 
 
 class Ledger:
-    def __init__(self, stacks: Stacks, changes: Changes | None = None) -> None:
-        self.stacks, self._changes = stacks, changes
+    def __init__(self, stacks: Stacks) -> None:
+        self.stacks, self.device = stacks, Device()
         self.whole = Figures()
         self.set_up = HostTime()
         self.loop, self.tail = Period(), Period()
@@ -164,6 +167,7 @@ class Ledger:
         if self._began is not None and (self._began != had_begun or self._since == NONE):
             self._since = int(caught_up(timeline.work.take(main_stream(timeline.work)), np.array([begin]))[0])
         self._file(timeline, [timeline.start, begin, max(reach, begin), timeline.end], slow, self._began != had_begun)
+        self.whole.sample.add(measure_sample(timeline, self.stacks))
         if not self.whole.unrecorded.span:  # ranks are matched by position, which a gap would break
             work = timeline.work.take(timeline.launched_here & (timeline.work.kind == tl.COLLECTIVE))
             lengths = (work.end - work.start)[np.argsort(work.launched, kind="stable")]
@@ -171,7 +175,7 @@ class Ledger:
         return timeline
 
     def _file(self, timeline: Timeline, cuts: list[int], slow: Coverage | None, loop_begins: bool) -> None:
-        savings = find_savings(timeline, self.stacks, cuts, self._changes)
+        savings = find_savings(timeline, self.stacks, cuts, Changes(self.device))
         self.whole.savings.add(savings[0])
         for period, (start, end) in enumerate(zip(cuts, cuts[1:])):
             if period == 1 and loop_begins:

@@ -11,9 +11,9 @@ from syncprof.analysis.rollup import Context, Rollup
 from syncprof.analysis.sums import Account, ByStack, Counters, Figures, Sample
 from syncprof.analysis.verdict import verdict_of
 from syncprof.model.stacks import Location
-from syncprof.profile import Evidence, Line, Loop, Module, Period, Profile, Share, SlowStep, SpanKernel, Step
+from syncprof.profile import Evidence, Frame, Line, Loop, Module, Period, Profile, Share, SlowStep, SpanKernel, Step
 
-MOST_KERNELS, LINES_A_KERNEL = 200, 5
+MOST_KERNELS, LINES_A_KERNEL, MOST_FRAMES = 200, 5, 3000
 
 
 def add_steps(profile: Profile, ledger: Ledger, context: Context, rollup: Rollup) -> None:
@@ -97,6 +97,25 @@ def _kernels(figures: Figures, rollup: Rollup) -> list[SpanKernel]:
     return sorted(kernels, key=lambda kernel: -kernel.gpu_s)[:MOST_KERNELS]
 
 
+def _frames(working: ByStack, caused: ByStack, beside: ByStack, rollup: Rollup, span: float) -> list[Frame]:
+    """Paths too cheap to draw are added to their callers."""
+    own: Counter[tuple[Location, ...]] = Counter()
+    whole = own.copy()
+    for stack in working.keys() | caused.keys():
+        if (value := working.get(stack, 0) + caused.get(stack, 0) - beside.get(stack, 0)) > 0:
+            own[path := tuple(reversed(rollup.path(stack)))] += value  # type: ignore[assignment]
+            whole.update({path[:depth]: value for depth in range(1, len(path) + 1)})
+    kept = sorted((path for path, value in whole.most_common(MOST_FRAMES) if value >= span / 2000), key=len)
+    frames, positions = [], dict[tuple[Location, ...], int]()
+    for path in (path for path in kept if len(path) == 1 or path[:-1] in positions):
+        positions[path] = len(frames)
+        frames.append(Frame(positions.get(path[:-1], -1), path[-1].scope.name, path[-1].scope.file, path[-1].line, 0.0))
+    for path, value in own.items():
+        if shown := next((path[:depth] for depth in range(len(path), 0, -1) if path[:depth] in positions), None):
+            frames[positions[shown]].seconds += value / 1e9
+    return frames
+
+
 def loop_account(ledger: Ledger) -> Account:
     return Account().add(ledger.loop.account, ledger.loop.figures.scaling(ledger.stacks)).add(ledger.queued)
 
@@ -117,6 +136,7 @@ def add_loop(
         line.loop_gpu_s = None if line.gpu_s is None else max(own_gpu[location], 0)
     for number, module in modules.items():
         module.loop_s = max(adjusted.whole[number], 0)
+    profile.stacks = _frames(working, caused, account.beside, rollup, account.span)
     span_s, tail = account.span / 1e9, ledger.tail.account
     tail_s = min(tail.span / 1e9 - ledger.queued.span / 1e9, profile.wall_s - span_s)
     # Imports in the midst of a loop without steps are set-up too.
@@ -129,8 +149,9 @@ def add_loop(
     if ledger.loop.steps:
         profile.step_s = span_s / ledger.loop.steps
     if not any(account.budget.get(key) for key in BUSY_KEYS) or not account.span:
-        is_unknown = ledger.whole.lost_launches or ledger.whole.unrecorded.span > ledger.whole.recorded.span or ledger.whole.busy
-        profile.verdict = None if is_unknown or ledger.whole.sync_count and profile.gpu_mode == "imported" else "cpu-only"
+        whole = ledger.whole
+        is_unknown = whole.lost_launches or whole.busy or whole.unrecorded.span > whole.recorded.span or "imported" in whole.modes
+        profile.verdict = None if is_unknown else "cpu-only"
         if not ledger.whole.busy or not sum(account.budget.values()):
             return
     in_loop = [sync for sync in (*profile.syncs, *profile.outside_syncs) if sync.loop_saving_s is not None and sync.loop_count]

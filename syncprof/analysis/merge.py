@@ -28,7 +28,7 @@ _NOT_AVERAGED = {"line", "index", "version", "rank", "world_size", "first_line",
 _ABSENT_IS_ZERO = {"beside_s", "communication_s", "self_communication_s", "exposed_s", "collective_wait_s"}
 _JOINED_BY = {
     "steps": ["index"], "slow_steps": ["index"], "ranges": ["name"], "phases": ["name"], "kernels": ["name"],
-    "modules": ["root", "name"], "advice": ["code", "file", "line"],
+    "modules": ["root", "name"], "advice": ["code", "file", "line"], "compiles": ["file", "line"], "graph_breaks": ["file", "line"],
 }  # fmt: skip
 
 
@@ -231,7 +231,7 @@ class Merger:
         merged.loop = self._means["loop"][None].result() if self._means["loop"] and self._means["loop"][None].count == count else None
         merged.gpu_mode = next(iter(dict(self._measured_modes.most_common())), merged.gpu_mode)
         for table in _JOINED_BY:
-            setattr(merged, table, [mean.result() for mean in self._means[table].values()])
+            setattr(merged, table, [mean.result(count if table == "advice" else None) for mean in self._means[table].values()])
         merged.steps.sort(key=lambda step: step.index)
         merged.advice.sort(key=lambda advice: -advice.least_s - advice.most_s)
         for table in ("syncs", "outside_syncs"):

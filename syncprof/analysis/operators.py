@@ -1,15 +1,19 @@
-"""What torch's operators add: their names by line, and the forward line behind each backward node."""
+"""What torch's operators add: their names and arithmetic by line, and the forward line behind each backward node."""
 
 from __future__ import annotations
 
+from itertools import islice
+
 import numpy as np
 
+from syncprof.analysis import arithmetic
 from syncprof.analysis.join import callers
+from syncprof.analysis.kernel_names import precision_of
 from syncprof.analysis.streams import rows_by_correlation
 from syncprof.analysis.sums import Sample
 from syncprof.model import timeline as tl
 from syncprof.model.stacks import Stacks
-from syncprof.model.timeline import NONE, Coverage, Ints, Operators, Timeline, Work, sums
+from syncprof.model.timeline import NONE, Coverage, Ints, Mask, Operators, Timeline, Work, sums
 
 NODE_PREFIX = "autograd::engine::evaluate_function: "
 
@@ -32,19 +36,62 @@ def _makers(timeline: Timeline, top: Operators) -> Ints:
 def _add_extent(sample: Sample, timeline: Timeline, work: Work) -> None:
     """How much of each line the sample saw, to scale by."""
     sampled = Coverage.of(timeline.sampled)
+    for start, stack, count in timeline.sampled_hits:
+        sample.hits[stack] += count * (timeline.start <= start < timeline.end)
     for spans in timeline.lines.values():
         times = np.append(spans.times, timeline.end)
         inside = np.diff(sampled.until(times))
-        for stack, total, count in sums(inside[inside > 0], spans.values[inside > 0]):
+        for stack, total, _ in sums(inside[inside > 0], spans.values[inside > 0]):
             sample.wall[stack] += total
-            sample.hits[stack] += count
     is_sampled = sampled.within(work.launched, work.launched + 1) > 0
     for stack, total, _ in sums((work.end - work.start)[is_sampled], work.stack[is_sampled]):
         sample.gpu[stack] += total
 
 
-def measure_sample(timeline: Timeline, work: Work, stacks: Stacks) -> Sample:
-    sample, operators = Sample(), timeline.operators
+def _innermost(operators: Operators, threads: Ints, times: Ints) -> Ints:
+    """The row of the innermost operator around each moment, or NONE."""
+    found, remaining = np.full(len(times), NONE, np.int64), np.arange(len(operators))
+    while len(remaining):
+        level = remaining[tl.outermost(operators.take(remaining))]
+        around = tl.enclosing(operators.take(level), threads, times)
+        found[around != NONE] = level[around[around != NONE]]
+        remaining = np.setdiff1d(remaining, level) if (around != NONE).any() else remaining[:0]
+    return found
+
+
+def _add_arithmetic(sample: Sample, timeline: Timeline, work: Work, threads: Ints, owners: Ints, in_backward: Mask) -> None:
+    names, shapes = timeline.names, timeline.shapes
+    operators = timeline.operators.take(np.lexsort((timeline.operators.start, timeline.operators.thread)))
+    known = [name for name in np.unique(operators.name).tolist() if arithmetic.has_formula(names[name])]
+    with_formula = np.flatnonzero(np.isin(operators.name, known))
+    with_formula = with_formula[tl.outermost(operators.take(with_formula))]
+    row = np.append(with_formula, NONE)[tl.enclosing(operators.take(with_formula), threads, work.launched)]
+    row = np.where(row != NONE, row, _innermost(operators, threads, work.launched))
+
+    def inputs(row: int) -> list[arithmetic.Shape]:
+        return arithmetic.tensors(shapes[operators.shapes[row]]) if operators.shapes[row] != NONE else []
+
+    for own, rows in tl.groups(row).items():
+        if own == NONE:
+            continue
+        name, lengths = names[operators.name[own]], work.end[rows] - work.start[rows]
+        if arithmetic.has_formula(name):
+            later = (n for n in range(own + 1, min(own + 200, len(operators))) if operators.start[n] >= operators.end[own])
+            following = [shape for n in islice(later, 6) for shape in inputs(n)] if "conv" in name else []
+            flops, elements = arithmetic.by_formula(name, inputs(own), following)
+        else:
+            flops, elements = 0, arithmetic.elements_moved(name, inputs(own))
+        longest = rows[np.argmax(lengths)]
+        key, precision = (int(owners[longest]), bool(in_backward[longest])), precision_of(names[work.name[longest]])
+        if elements and work.kind[longest] not in (tl.UPLOAD, tl.DOWNLOAD, tl.COLLECTIVE):
+            sample.flops[(*key, precision)] += flops
+            sample.bytes[key] += elements * {"half": 2, "double": 8}.get(precision, 4)
+            sample.known_gpu[key] += int(lengths.sum())
+            sample.known_launches[key] += len(rows)
+
+
+def measure_sample(timeline: Timeline, stacks: Stacks) -> Sample:
+    sample, operators, work = Sample(), timeline.operators, timeline.work.take(timeline.launched_here)
     if not len(operators):
         return sample
     _add_extent(sample, timeline, work)
@@ -64,4 +111,7 @@ def measure_sample(timeline: Timeline, work: Work, stacks: Stacks) -> Sample:
     is_placed = maker_of_work > 0
     for stack, maker, total, _ in sums(length[is_placed], work.stack[is_placed], maker_of_work[is_placed]):
         sample.backward_gpu[stack, maker] += total
+    if timeline.shapes:
+        in_backward = np.append(top.is_backward, 0)[row] == 1
+        _add_arithmetic(sample, timeline, work, launcher, np.where(is_placed, maker_of_work, work.stack), in_backward)
     return sample

@@ -21,6 +21,7 @@ class Context:
     sources: Mapping[str, list[str]] = field(default_factory=dict)
     calls: Mapping[Scope, int] = field(default_factory=dict)
     hidden: set[Scope] = field(default_factory=set)
+    chosen: set[Scope] = field(default_factory=set)
     reached_from: Mapping[Scope, tuple[str, int]] = field(default_factory=dict)
     modules: Mapping[int, tuple[str, str, str]] = field(default_factory=dict)  # root, name and type
     step_source: str | None = None

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
 
 import numpy as np
 
+from syncprof.analysis.changes import Changes, touched_by
 from syncprof.analysis.figures import sync_groups
 from syncprof.analysis.replay import Floats, replay
 from syncprof.analysis.sums import Savings, SyncKey
@@ -16,8 +16,6 @@ from syncprof.model.timeline import NONE, Timeline, sums
 
 MAX_SYNCS = 48  # whose removal is replayed, longest wait first
 HALVED_LINES = 5
-# For each change, by its code and whether at its best: the factor on the length of each piece of work.
-Changes = Callable[[Timeline], dict[tuple[str, bool], Floats]]
 
 
 def _end_of_interest(timeline: Timeline) -> int:
@@ -36,7 +34,7 @@ def _heaviest_lines(timeline: Timeline, stacks: Stacks) -> dict[Location, Floats
     return {at: np.where(np.isin(work.stack, stacks_of[at]), 0.5, 1) for at, _ in gpu_time.most_common(HALVED_LINES)}
 
 
-def find_savings(timeline: Timeline, stacks: Stacks, cuts: list[int], changes: Changes | None) -> list[Savings]:
+def find_savings(timeline: Timeline, stacks: Stacks, cuts: list[int], changes: Changes) -> list[Savings]:
     """One for each period between two neighbouring cuts. The last of the cuts is the timeline's end."""
     periods, waits = [Savings() for _ in cuts[1:]], timeline.waits
     if not len(timeline.work):
@@ -52,7 +50,7 @@ def find_savings(timeline: Timeline, stacks: Stacks, cuts: list[int], changes: C
             weight[sync_keys[index]] += total
     chosen = [key for key, _ in weight.most_common(MAX_SYNCS)]
     removed = [set().union(*members.values()), *(members[key] for key in chosen)]
-    halved, changed = _heaviest_lines(timeline, stacks), changes(timeline) if changes else {}
+    halved, changed = _heaviest_lines(timeline, stacks), changes(timeline)
     last = _end_of_interest(timeline)
     marks = [min(cut, last) for cut in cuts[1:]]
     outcome = replay(timeline.work, waits, group, removed, [*halved.values(), *changed.values()], timeline.start, marks)
@@ -64,6 +62,8 @@ def find_savings(timeline: Timeline, stacks: Stacks, cuts: list[int], changes: C
                 savings.of_sync[key] = value
         savings.halved.update(zip(halved, saved[2 + len(chosen) :]))
         savings.of_change.update(zip(changed, saved[2 + len(chosen) + len(halved) :]))
+    for savings, start, end in zip(periods, cuts, cuts[1:]):
+        savings.touched.update(touched_by(timeline, changed, start, end))
     for scenario, key in enumerate(chosen, 2):
         for index, waited in outcome.waited.items():
             if waited[scenario] > waited[0]:

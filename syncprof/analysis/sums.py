@@ -110,6 +110,7 @@ class Savings(Sums):
     moved: defaultdict[tuple[SyncKey, SyncKey | None], float] = table(PER_SPAN)  # None is the launch queue
     halved: defaultdict[Location, float] = table(PER_SPAN)
     of_change: defaultdict[tuple[str, bool], float] = table(PER_SPAN)  # by its code, and whether at its best
+    touched: ByStackAndName = table(PER_SPAN)  # the GPU time that each change is about
 
 
 @dataclass
@@ -125,10 +126,11 @@ class Sample(Sums):
     # By the stack that ran a backward node, and the one that made it.
     backward_gpu: defaultdict[tuple[int, int], float] = table()
     backward_wall: defaultdict[tuple[int, int], float] = table()
-    flops: ByStack = table()
-    bytes: ByStack = table()
-    backward_flops: ByStack = table()
-    backward_bytes: ByStack = table()
+    # By the forward stack and whether in backward; the first also by precision. The last two are of the same work.
+    flops: defaultdict[tuple[int, bool, str], float] = table()
+    bytes: defaultdict[tuple[int, bool], float] = table()
+    known_gpu: defaultdict[tuple[int, bool], float] = table()
+    known_launches: defaultdict[tuple[int, bool], float] = table()
 
 
 @dataclass
@@ -148,6 +150,7 @@ class Figures(Sums):
     range_blocked: defaultdict[tuple[str, str], float] = table(PER_SPAN)
     busy: float = number(PER_SPAN)
     lost_launches: float = number()
+    graph_launches: float = number()
     launches: ByStack = table(PER_HIT)
     gpu: ByStack = table(PER_HIT)
     gpu_bound: ByStack = table(PER_HIT)

@@ -61,6 +61,8 @@ def _kind_of_download(site: Site, is_seen: bool) -> str | None:
         return "data-dependent-shape" if is_mask else "tensor-as-number"
     if re.search(r"\.(cpu|numpy)\(|\.to\(.*cpu|\.copy_\(", expression) or re.search(r"aten::(to|copy_)$", hints):
         return "download"
+    if is_seen and re.search(r"\.to\([^()]*(\(.*\))?[^()]*\)$", expression):
+        return "download"
     if re.search(_READS, expression) or re.search(_READ_HINTS, hints):
         return "read"
     if re.match(r"(if|elif|while|assert)\b", expression):

@@ -9,6 +9,7 @@ from syncprof.analysis.rollup import Context, Rollup
 from syncprof.analysis.sums import Figures, SyncAt, SyncKey
 from syncprof.analysis.sync_kinds import fix_for
 from syncprof.model.source import ALLOW
+from syncprof.model.timeline import Site
 from syncprof.profile import Place, Profile, Share, Sync
 
 MOST_CAUSES = 20
@@ -27,7 +28,9 @@ def _heir(key: SyncKey | None) -> tuple[str, int]:
     return _where(key) if _where(key)[0] else ("<a sync outside profiled code>", 0)
 
 
-def add_syncs(profile: Profile, figures: Figures, loop: Figures, typical_steps: float, context: Context, rollup: Rollup) -> None:
+def add_syncs(profile: Profile, figures: Figures, loop: Figures, typical_steps: float, context: Context, rollup: Rollup) -> dict[int, Site]:
+    """Returns each sync's site, by its id()."""
+    sites = {}
     members: dict[SyncKey, list[SyncAt]] = defaultdict(list)
     for at in figures.sync_count:
         if at.kind != "profiler":
@@ -69,6 +72,8 @@ def add_syncs(profile: Profile, figures: Figures, loop: Figures, typical_steps: 
         if sync.kind == "full-queue" and profile.gpu_mode != "kernels" and sync.blocked_s < 0.001 * profile.wall_s:
             continue  # too little to tell from noise
         is_listed = key.location or context.lists_outside_syncs
+        sites[id(sync)] = site
         (profile.syncs if is_listed else profile.outside_syncs).append(sync)
     for syncs in (profile.syncs, profile.outside_syncs):
         syncs.sort(key=lambda sync: -sync.blocked_s)
+    return sites

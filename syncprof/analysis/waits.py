@@ -31,7 +31,7 @@ def _measure_wake(returned: Ints, work_end: Ints) -> int | None:
     """From the end of the work to the return of the promptest calls that waited for it."""
     tails = returned - work_end
     tails = tails[(tails >= 0) & (tails < LONGEST_WAKE_NS)]
-    return int(np.percentile(tails, 10)) if len(tails) else None
+    return int(np.percentile(tails, 10)) if len(tails) >= 3 else None
 
 
 def _woken(returned: Ints, work_end: Ints, wake_ns: int) -> Ints:

@@ -12,7 +12,8 @@ from syncprof.cli.arguments import Parser, Start
 from syncprof.cli.report import load_all
 from syncprof.errors import SyncprofError
 from syncprof.model.text import DASH, clean, duration, percent
-from syncprof.reports.diff import Comparison, Pair, compare
+from syncprof.reports.answer import saving_text
+from syncprof.reports.diff import Comparison, Pair, compare, resolved_advice
 from syncprof.reports.tables import Table
 from syncprof.reports.terminal import console_for, draw_table, wrapped, write
 from syncprof.reports.view import View
@@ -42,6 +43,14 @@ def _lines(result: Comparison, before: View, after: View, width: int) -> Iterato
         how = "only moved" if result.slowdown > -0.05 else "partly moved"
         route = f"from {before.where(source.before)} to {after.where(heir.after)}"
         notes.append(f"The wait {how}: {route} ({duration(heir.wait_change_s)}).")
+    if resolved := resolved_advice(before, after)[:5]:
+        for item in resolved:
+            where = f" at {before.place(item.file, item.line)}" if item.file else ""
+            notes.append(f"Resolved: {clean(item.code)}{where}, predicted to save {saving_text(before, item)}.")
+        notes.append(f"{'Gained' if old >= new else 'Lost'} in all: {duration(abs(old - new))}{' a step' * result.per_step}.")
+    runs = [" at ".join(clean(view.profile.environment.get(key, "")) for key in ("script", "commit") if key in view.profile.environment) for view in (before, after)]
+    if all(runs) and runs[0] != runs[1]:
+        notes.append(f"Before: {runs[0]}. After: {runs[1]}.")
     for what in ("verdict", "gpu_mode", "step_source"):
         first, second = (clean(getattr(view.profile, what) or "none") for view in (before, after))
         if first != second:

@@ -50,6 +50,7 @@ def load_all(paths: list[str]) -> Profile:
     files = expand_folders(paths, is_rank_profile, "syncprof profiles")
     if len(files) == 1:
         return load(files[0])
+    from syncprof.advice import advise_merged
     from syncprof.analysis.merge import Merger
 
     merger, given = Merger(), set(paths)
@@ -58,7 +59,8 @@ def load_all(paths: list[str]) -> Profile:
         profile = load(file)
         if file in given or not (profile.ranks or (has_ranks and profile.rank is None)):
             merger.add(profile)
-    return merger.result()
+    advise_merged(merged := merger.result())
+    return merged
 
 
 def prepare(arguments: list[str]) -> Start:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from syncprof import api
 from syncprof.cli.arguments import Parser, Start, protect_inputs, recording_options
 from syncprof.cli.program import Program, provide_profile
@@ -25,6 +27,8 @@ def run(program: Program, session: Session, patterns: list[str], also: list[str]
             session.terms["unmatched"] = [pattern for pattern in patterns if pattern not in running.selection.matched]
 
     provide_profile(True)
+    if program.kind == "script":
+        session.terms["script"] = os.path.abspath(program.target)
     session.before_finish.append(note_unmatched)
     api.start_run(session, [*patterns, *(also or ())])
     return program.run()

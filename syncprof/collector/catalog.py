@@ -26,7 +26,7 @@ class Catalog:
         self.picked: set[int] = set()
         self.sites: list[Site] = []
         self._site_rows: dict[int, int] = {}
-        self._wanted: set[Scope] = set()
+        self.wanted: set[Scope] = set()
         self._takes_everything = False
         self._stacks_of_nodes = np.zeros(1, np.int64)
 
@@ -43,7 +43,7 @@ class Catalog:
         self.scopes[code_id], self.inlines[code_id] = self.scopes[owner], moved
 
     def on_wanted(self, code_id: int, is_picked: bool) -> None:
-        self._wanted.add(self.scopes[code_id])
+        self.wanted.add(self.scopes[code_id])
         if is_picked:
             self.picked.add(code_id)
 
@@ -70,7 +70,7 @@ class Catalog:
 
     def hidden(self, keeps_all: bool = False) -> set[Scope]:
         """What was recorded only because nothing had been chosen yet, or only for a guard."""
-        return set() if self._takes_everything or keeps_all else set(self.scopes.values()) - self._wanted
+        return set() if self._takes_everything or keeps_all else set(self.scopes.values()) - self.wanted
 
     def location(self, code_id: int, line: int) -> Location:
         scope = self.scopes[code_id]

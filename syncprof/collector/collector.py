@@ -118,6 +118,7 @@ class Collector:
         spans = [(max(span.start, r.fed_until), min(span.end, until)) for r in recordings for span in r.spans]
         if spans := [(start, end) for start, end in spans if start < end]:
             for recording in recordings:
+                recording.ledger.device = self.facts.device
                 recording.choose_steps(self._steps, until if is_last else self._latest.now - LAG_NS)
             start, end = max(min(spans)[0], self._settled), max(end for _, end in spans)
             for timeline in self.stretches.timelines(start, end, self._latest.now, trusts_open):

@@ -20,6 +20,7 @@ from typing import Any
 
 import msgspec
 
+from syncprof.advice import advise_merged
 from syncprof.analysis.merge import combine
 from syncprof.collector.recording import Recording
 from syncprof.collector.result import Result
@@ -112,6 +113,7 @@ def publish(result: Result, recording: Recording) -> dict[str, Any]:
     paths = outputs_of(terms, result.profile.rank)
     if recording.remote_profiles:
         workers, merged = combine(result.profile, [parse(content, "a worker's profile") for content in recording.remote_profiles])
+        advise_merged(merged)
         for worker in workers if len(workers) > 1 and is_published else ():
             own = [path_for_rank(path, worker.rank) for path in terms["outputs"] if ending_of(path) == ".json"]
             saved += _write(result._replace(profile=worker), own, terms)[0]

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from syncprof.analysis.hardware import Device
+
+MOST_COMPILES = 10_000
 Place = tuple[int, int]  # a code id and a line
 
 
@@ -15,9 +18,18 @@ class Facts:
         self.optimizers: list[tuple[str, bool | None, str, int]] = []
         self.memory: tuple[dict[Place, int], dict[Place, int], Any] | None = None
         self.dropped_ns = 0
+        self.device = Device()
+        self.compiles: list[tuple[str, int, str, float]] = []
+        self.graph_breaks: list[tuple[str, int, str]] = []
 
     def on_facts(self, environment: dict[str, str], rank: int, world_size: int) -> None:
         self.environment, self.rank, self.world_size = environment, rank, world_size
+
+    def on_device(self, *properties: Any) -> None:
+        self.device = Device(*properties)
+
+    def on_compiled(self, compiles: list[tuple[str, int, str, float]], breaks: list[tuple[str, int, str]]) -> None:
+        self.compiles, self.graph_breaks = [*self.compiles, *compiles][:MOST_COMPILES], [*self.graph_breaks, *breaks][:MOST_COMPILES]
 
     def on_loader(self, workers: int, pins: bool, file: str, line: int) -> None:
         is_known = any(known[0] == workers for known in self.loaders)

@@ -26,7 +26,7 @@ class HostLog:
         self.sightings = Rows(3)  # time, thread, site
         self._open: dict[tuple[int, int, int], list[int]] = defaultdict(list)  # (thread, activity, number): starts
         self._phases: dict[int, list[list[int]]] = defaultdict(list)  # thread: [activity, since], innermost last
-        self._samples: list[tuple[int, int, Ints, list[tuple[str, object]]]] = []
+        self._samples: list[tuple[int, int, Ints, list[tuple[str, object]], Ints]] = []
         self.python_threads: set[int] = set()
 
     def __len__(self) -> int:
@@ -78,8 +78,10 @@ class HostLog:
     def add_pause(self, start: int, end: int) -> None:
         self._intervals.add([(start, end, 0, layout.PAUSE, 0, 0)])
 
-    def add_operators(self, start: int, end: int, rows: bytes, known: list[tuple[str, object]]) -> None:
-        self._samples.append((start, end, np.frombuffer(rows, np.int64).reshape(-1, 5), known))
+    def add_operators(self, start: int, end: int, rows: bytes, known: list[tuple[str, object]], *counters: bytes) -> None:
+        before, after = (np.frombuffer(table, np.int64)[layout.HITS :: layout.NODE_WORDS] for table in counters)
+        hits = after - np.append(before, np.zeros(len(after) - len(before), np.int64))
+        self._samples.append((start, end, np.frombuffer(rows, np.int64).reshape(-1, 5), known, hits))
 
     def _spans(self, start: int, end: int) -> dict[int, Spans]:
         times, packed = self._lines.all.T
@@ -127,7 +129,7 @@ class HostLog:
         serving = timeline.named(timeline.phases, "autograd").thread
         autograd = int(max(serving.tolist(), key=lambda thread: (timeline.calls.thread == thread).sum(), default=0))
         tables, sampled = [], []
-        for start, end, rows, known in self._samples:
+        for start, end, rows, known, hits in self._samples:
             if start < timeline.end and end > timeline.start and len(rows):
                 rows = rows[np.lexsort((-rows[:, 1], rows[:, 0], rows[:, 2]))]
                 what, sequence = rows[:, 3], rows[:, 4].copy()
@@ -140,6 +142,8 @@ class HostLog:
                 tables.append(operators.take(np.array(["::" in name for name, _ in known])[what] | (sequence != NONE)))
                 timeline.shapes += [shapes for _, shapes in known]
                 sampled.append((start, end, 0, NONE))
+                nodes = np.flatnonzero(hits)
+                timeline.sampled_hits += [(int(rows[:, 0].min()), *pair) for pair in zip(self._catalog.stacks_of(nodes).tolist(), hits[nodes].tolist())]
         timeline.operators, timeline.sampled = Operators.concatenate(tables), Ranges.from_rows(sampled)
 
     def forget_before(self, time: int) -> None:

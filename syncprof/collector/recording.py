@@ -139,7 +139,7 @@ class Recording:
     def counters(self, nodes: Ints) -> tuple[Counters, Context]:
         catalog, counters = self._catalog, Counters()
         used = np.flatnonzero(self._counted[1:, layout.HITS :].any(axis=1)) + 1
-        context = Context(catalog.texts.lines, calls := Counter(), catalog.hidden(self.terms["is_gate"]), catalog.reached_from, catalog.modules)
+        context = Context(catalog.texts.lines, calls := Counter(), catalog.hidden(self.terms["is_gate"]), catalog.wanted, catalog.reached_from, catalog.modules)
         rows = zip(catalog.stacks_of(used).tolist(), nodes[used, : layout.HITS].tolist(), self._counted[used, layout.HITS :].tolist())
         for stack, (parent, code_id, line), (hits, wall, cpu, cpu_wall, detached) in rows:
             is_inline = code_id in catalog.inlines

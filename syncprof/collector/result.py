@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import socket
+import subprocess
 from collections import Counter
 from typing import NamedTuple
 
+from syncprof.advice import advise
 from syncprof.analysis.build import Builder
 from syncprof.analysis.slices import excerpt
 from syncprof.collector.catalog import Catalog
@@ -14,13 +18,26 @@ from syncprof.collector.recording import FOREVER, Recording
 from syncprof.collector.stretches import Stretches
 from syncprof.model.stacks import Location, Stacks
 from syncprof.model.timeline import Ints, Timeline
-from syncprof.profile import Line, Loader, Notice, OutOfMemory, Place, Profile
+from syncprof.profile import Compile, GraphBreak, Line, Loader, Notice, OutOfMemory, Place, Profile
 
 
 class Result(NamedTuple):
     profile: Profile
     timelines: list[Timeline]
     stacks: Stacks
+
+
+@functools.lru_cache(8)
+def _origin(script: str) -> dict[str, str]:
+    """The script and its commit, to tell two runs apart. Not its arguments, which can hold secrets."""
+    if not os.path.isfile(script):
+        return {}
+    try:
+        done = subprocess.run(["git", "rev-parse", "--short", "HEAD"], cwd=os.path.dirname(script), capture_output=True, text=True, timeout=2)
+        commit = done.stdout.strip() if done.returncode == 0 else ""
+    except (OSError, subprocess.TimeoutExpired):
+        commit = ""
+    return {"script": os.path.basename(script)} | ({"commit": commit} if commit else {})
 
 
 def _add_memory(profile: Profile, lines: dict[Location, Line], catalog: Catalog, facts: Facts) -> None:
@@ -40,6 +57,15 @@ def _add_memory(profile: Profile, lines: dict[Location, Line], catalog: Catalog,
     if out_of_memory:
         where, requested, holders = out_of_memory
         profile.out_of_memory = OutOfMemory(where and named(where), requested, [(named(at), size) for at, size in holders])
+
+
+def _add_compiles(profile: Profile, facts: Facts) -> None:
+    compiles: dict[tuple[str, int], Compile] = {}
+    for file, line, reason, seconds in facts.compiles:
+        entry = compiles.setdefault((file, line), Compile(file, line, 0, "first call", 0.0))
+        entry.count, entry.seconds, entry.reason = entry.count + 1, entry.seconds + seconds, reason or entry.reason
+    profile.compiles = sorted(compiles.values(), key=lambda entry: -entry.seconds)
+    profile.graph_breaks = [GraphBreak(file, line, count, reason) for (file, line, reason), count in Counter(facts.graph_breaks).most_common()]
 
 
 def _notices(recording: Recording, profile: Profile, catalog: Catalog, facts: Facts, stretches: Stretches) -> dict[str, str]:
@@ -77,12 +103,17 @@ def build_result(recording: Recording, catalog: Catalog, facts: Facts, stretches
         _add_memory(profile, builder.lines, catalog, facts)
     profile.loaders = [Loader(*loader) for loader in sorted(facts.loaders)]
     profile.environment = dict(facts.environment)
+    if recording.terms.get("publishes") != "never" and recording.terms["outputs"]:
+        profile.environment |= _origin(recording.terms["script"])
     if stretches.sources:
         profile.environment["gpu source"] = ", ".join(sorted(stretches.sources))
     if facts.world_size > 1:
         profile.rank, profile.world_size, profile.host = facts.rank, facts.world_size, socket.gethostname()
     elif recording.terms.get("names_host"):
         profile.host = socket.gethostname()
+    _add_compiles(profile, facts)
+    builder.findings.loaders, builder.findings.optimizers = facts.loaders, facts.optimizers
+    advise(profile, builder.findings)
     notices = _notices(recording, profile, catalog, facts, stretches) | recording.warnings
     if profile.blocked_s is not None and counters.detached:
         notices["too-many-paths"] = "some functions are reached in too many ways, so not all their callers include their GPU figures"

@@ -37,3 +37,8 @@ def size(count: int | None) -> str:
 
 def counted(count: float, noun: str) -> str:
     return f"{count:,.10g} {noun}{'' if count == 1 else 's'}"
+
+
+def shortened(name: str, width: int) -> str:
+    """A kernel's name is told by its two ends."""
+    return name if len(name) <= width else f"{name[: width * 2 // 3]}…{name[width * 2 // 3 + 1 - width :]}"

@@ -179,6 +179,7 @@ class Timeline:
     callbacks: Ranges = field(default_factory=Ranges.of)  # the profiler's, which are no line's time
     operators: Operators = field(default_factory=Operators.of)
     sampled: Ranges = field(default_factory=Ranges.of)  # when operators were logged
+    sampled_hits: list[tuple[int, int, int]] = field(default_factory=list)  # in a sample, a stack, and its hits
     shapes: list[Any] = field(default_factory=list)
     calls: Calls = field(default_factory=Calls.of)
     stalls: Calls | None = None  # on a full queue, where the source itself reports them

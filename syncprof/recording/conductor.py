@@ -140,6 +140,8 @@ class Conductor:
         state = self._gpu.has_torch, torch_internals.cuda_is_started(), self._rank.number, self._rank.world_size
         if state != self._facts or is_final:
             self._facts = state
+            if torch_internals.cuda_is_started():
+                self.send("device", *environment.device_properties())
             self.send("facts", environment.describe(is_final), *state[2:])
 
     def _fail(self, error: BaseException) -> None:

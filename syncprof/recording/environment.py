@@ -62,3 +62,10 @@ def describe(is_final: bool = True) -> dict[str, str]:
             names = [torch.cuda.get_device_name(device) for device in range(torch.cuda.device_count())]
             facts["gpu"] = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
     return facts | {name: os.environ[name] for name in _SETTINGS if name in os.environ}
+
+
+def device_properties() -> tuple[str, tuple[int, int], int, float, float]:
+    """Its name, capability, multiprocessors, clock and memory bandwidth. An older torch gives no rates."""
+    device = torch_internals.torch().cuda.get_device_properties(next(iter(torch_internals.devices_with_context()), 0))
+    clock_khz, memory_khz, bus_bits = (getattr(device, name, 0) for name in ("clock_rate", "memory_clock_rate", "memory_bus_width"))
+    return device.name, (device.major, device.minor), device.multi_processor_count, clock_khz * 1e3, 2e3 * memory_khz * bus_bits / 8

@@ -75,6 +75,7 @@ class Session:
             "outputs": options.output,
             "rank_output": fallback,
             "folder": folder,
+            "script": getattr(sys.modules.get("__main__"), "__file__", None) or "",
             "ranks": options.ranks,
             "quiet": bool(options.quiet),
             "details": bool(options.details),

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import gc
 import os
 import sys
 import time
@@ -207,6 +208,13 @@ def program_is_profiling() -> bool:
     return bool(find("torch.autograd.profiler", "_is_profiler_enabled"))
 
 
+def program_has_prepared_a_profiler() -> bool:
+    """One that is warming up already records, and no flag says so. This looks through the heap, so it is slow."""
+    kind = find("torch.autograd.profiler", "profile")
+    profilers = (found for found in gc.get_referrers(kind) if type(found) is kind)
+    return any(getattr(one, "entered", False) and getattr(one, "kineto_results", 0) is None for one in profilers)
+
+
 def patch(owner: Any, name: str, replace: Callable[[Any], Any]) -> Callable[[], None]:
     """Returns what undoes it, unless somebody else has patched it since."""
     original = getattr(owner, name)
@@ -214,21 +222,19 @@ def patch(owner: Any, name: str, replace: Callable[[Any], Any]) -> Callable[[], 
     return lambda: setattr(owner, name, original) if getattr(owner, name) is replacement else None
 
 
-def before_program_profiles(step_aside: Callable[[bool], bool]) -> list[Callable[[], None]]:
+def before_program_profiles(step_aside: Callable[[bool], None]) -> list[Callable[[], None]]:
     """Hook the start of torch's profilers, since two at once silently empty each other.
 
-    `step_aside` is told whether CUPTI is wanted, and says whether we had it. Returns what removes the hooks.
+    `step_aside` is told whether CUPTI is wanted. Returns what removes the hooks.
     """
     module, legacy = find("torch.autograd.profiler"), find("torch.autograd.profiler_legacy")
-    prepare = getattr(module, "_prepare_profiler", None)
-    if not prepare or not hasattr(module, "_enable_profiler"):
+    if not hasattr(module, "_prepare_profiler") or not hasattr(module, "_enable_profiler"):
         raise Unavailable("this torch does not say when its profiler starts")
 
     def hooked(function: Any) -> Any:
-        def after_stepping_aside(config: Any, activities: Any = (), *arguments: Any, **keywords: Any) -> Any:
-            if step_aside(bool(activities)) and function is not prepare:
-                prepare(config, activities)  # it was warming up when ours began, which undid that
-            return function(config, *([activities] if activities != () else []), *arguments, **keywords)
+        def after_stepping_aside(*arguments: Any, **keywords: Any) -> Any:
+            step_aside(any(arguments[1:2]))  # its activities; NVTX has none
+            return function(*arguments, **keywords)
 
         return after_stepping_aside
 

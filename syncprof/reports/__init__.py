@@ -23,6 +23,14 @@ def render(profile: Profile, path: str, details: bool = False, lprof_times: str 
         from syncprof.reports.markdown import summary
 
         text = summary(profile)
+    elif ending == ".csv":
+        from syncprof.reports.rows import csv_text
+
+        text = csv_text(profile)
+    elif ending == ".speedscope.json":
+        from syncprof.reports.flames import speedscope
+
+        text = speedscope(profile)
     elif ending == ".txt":
         from syncprof.reports.terminal import plain
 

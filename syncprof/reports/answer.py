@@ -1,23 +1,30 @@
-"""The answer in words, and the advice, for every format."""
+"""The answer in words, for every format. Each sentence is about the loop, and follows from the profile's own figures."""
 
 from __future__ import annotations
 
 from statistics import mean, median
-from typing import NamedTuple
 
+from syncprof.analysis.verdict import HOST_KEYS
 from syncprof.model.text import clean, counted, duration, percent, size
-from syncprof.profile import Sync
+from syncprof.profile import Advice, Period, Sync
 from syncprof.reports.view import View
 
-WORTH_IT = 0.02  # of the run
-
-
-class Advice(NamedTuple):
-    saving_s: float
-    is_bound: bool  # "up to"
-    text: str
-    file: str = ""
-    line: int = 0
+WORTH_IT = 0.02  # of the loop
+_NAMES = {"gpu-bound": "GPU-bound"}
+_IDLE_BECAUSE = {
+    "gc": "Python collects garbage",
+    "compile": "GPU code is compiled or loaded",
+    "checkpoint": "checkpoints are saved or loaded",
+    "launch": "the host launches small kernels as fast as it can",
+    "host": "the host does other work",
+    "input": "batches are loaded",
+}
+_COUNTED_BY = {
+    "trainer": "the trainer",
+    "explicit": "syncprof.step()",
+    "optimizer": "optimizer.step()",
+    "backward": "calls of backward()",
+}
 
 
 def _capital(text: str) -> str:
@@ -25,59 +32,67 @@ def _capital(text: str) -> str:
 
 
 def verdict_sentence(view: View) -> str:
-    profile, evidence = view.profile, view.profile.evidence
+    profile, budget = view.profile, view.budget
     if profile.verdict == "cpu-only":
         return f"CPU only: no GPU work in {duration(profile.wall_s)}."
-    if evidence is None:
+    if not budget:
         if profile.verdict:
             return f"{clean(profile.verdict)}: {duration(profile.wall_s)} recorded."
+        if not profile.wall_s:
+            return "Nothing was recorded."
+        if view.has_gpu:
+            return f"No verdict: CUDA was called, but no kernel is on record in {duration(profile.wall_s)}."
         return f"Host time only: the GPU was not measured in these {duration(profile.wall_s)}."
+    name = _NAMES.get(profile.verdict or "", clean(profile.verdict or "").capitalize())
     # Event brackets cannot see kernels that end before their line does.
     floor = "at least " if profile.gpu_mode in ("events", "sync") and profile.verdict != "gpu-bound" else ""
-    busy = f"the GPU was busy for {floor}{percent(evidence.busy)} of {duration(evidence.span_s)}"
-    if profile.verdict == "gpu-bound":
-        stalls = f", and the host stalled on a full launch queue for {percent(evidence.full_queue)}"
-        return f"GPU-bound: {busy}{stalls if evidence.full_queue >= 0.05 else ''}."
-    if profile.verdict == "communication-bound":
-        computing = busy.replace("was busy", "computed")
-        return f"Communication-bound: {computing}, and only communicated for {percent(evidence.communication)}."
-    if profile.verdict == "input-bound":
-        return f"Input-bound: {busy}, and idle under data loading for {percent(evidence.input_idle)}."
-    if profile.verdict == "sync-bound":
-        return f"Sync-bound: {busy}; without syncs the run would be {percent(evidence.sync_saving)} shorter."
-    return f"Host-bound: {busy}; the host does not launch work fast enough."
+    whole = f"a step takes {view.time(view.span_s)}" if view.steps else f"the loop takes {duration(view.span_s)}"
+    return f"{name}: {whole}, and the GPU computes for {floor}{view.time(budget.get('compute', 0))} of it."
+
+
+def budget_parts(view: View) -> list[tuple[str, float]]:
+    """The shares that are worth showing, largest first after compute."""
+    parts = [(clean(key), seconds / view.span_s) for key, seconds in view.budget.items()]
+    return sorted((part for part in parts if part[1] >= 0.005 or part[0] == "compute"), key=lambda part: (part[0] != "compute", -part[1]))
+
+
+def limit_sentence(view: View) -> str | None:
+    profile, budget = view.profile, view.budget
+    key = (profile.verdict or "").removesuffix("-bound")
+    key = max(HOST_KEYS, key=lambda key: budget.get(key, 0)) if key == "host" else key
+    if key == "gpu" and profile.evidence and profile.evidence.full_queue >= 0.05:
+        return f"The host stalls on a full launch queue for {view.time(profile.evidence.full_queue * view.span_s)}."
+    if not budget.get(key):
+        return None
+    amount = view.time(budget[key])
+    if key == "sync":
+        return f"Without its syncs, {'a step' if view.steps else 'the loop'} would be about {amount} shorter."
+    if key in ("transfer", "communication"):
+        return f"For {amount}, the GPU only {'copies to or from the host' if key == 'transfer' else 'communicates'}."
+    return f"For {amount}, it idles while {_IDLE_BECAUSE[key]}."
 
 
 def _hotspot(view: View) -> list[str]:
-    sync = max(view.profile.syncs, key=lambda sync: sync.blocked_s, default=None)
+    sync = max(view.profile.syncs, key=view.waited, default=None)
     statement = view.at.get((sync.file, sync.line)) if sync else None
     causes = view.causes(sync) if sync else []
-    if not sync or not statement or not causes or sync.blocked_s < 0.1 * view.total_s:
-        top = view.ranked[:1]
-        name = [view.mention(s.function.file, s.line) for s in top]
-        return [f"{_capital(name[0])} takes the most time ({percent(s.own_s / view.total_s)})." for s in top]
+    if not sync or not statement or not causes or view.waited(sync) < 0.1 * view.total_s:
+        top = [s for s in view.ranked[:1] if s.weight_s >= 0.005 * view.total_s]
+        return [f"{_capital(view.mention(s.function.file, s.line))} takes the most time ({view.share(s)})." for s in top]
     file, line, _ = causes[0]
     waiter, is_own = _capital(view.mention(sync.file, sync.line)), view.at.get((file, line)) is statement
-    cause = (
-        "the GPU, with no other line behind it"
-        if is_own
-        else view.mention(file, line)
-        if file
-        else "work outside profiled code"
-    )
-    if statement is max(view.ranked, key=lambda other: other.own_wall_s, default=None) and not is_own:
-        seeming = percent(statement.own_wall_s / view.total_s)
-        sentences = [f"{waiter} looks like the hotspot ({seeming}), but it waits for {cause}."]
+    cause = "its own GPU work" if is_own else view.mention(file, line) if file else "work outside profiled code"
+    amount = view.time(view.waited(sync)) + view.unit
+    if statement is max(view.ranked, key=lambda other: other.measured_s, default=None) and not is_own:
+        sentences = [f"{waiter} looks like the hotspot ({view.time(statement.measured_s)}{view.unit}), but it waits for {cause}."]
     else:
-        sentences = [f"{waiter} spends {percent(sync.blocked_s / view.total_s)} of the time waiting for {cause}."]
-    cheaper = "that work" if is_own or not file else cause
+        sentences = [f"{waiter} waits {amount} for {cause}."]
+    cheaper, saving = "that work" if is_own or not file else cause, view.saving(sync)
     if sync.kind == "full-queue":
         sentences.append(f"The launch queue is full, so there is no sync to remove: make {cheaper} cheaper.")
-    elif sync.saving_s is not None:
-        share = sync.saving_s / view.span_s
-        amount = "next to nothing" if share < 0.005 else f"about {percent(share)}"
-        ending = f": make {cheaper} cheaper instead." if share < 0.1 and view.profile.verdict == "gpu-bound" else "."
-        sentences.append(f"Removing that sync would save {amount}{ending}")
+    elif saving is not None and saving < 0.1 * view.span_s and view.profile.verdict == "gpu-bound":
+        gain = "next to nothing" if saving < 0.005 * view.span_s else f"only about {view.time(saving)}{view.unit}"
+        sentences.append(f"Removing that sync would save {gain}: make {cheaper} cheaper instead.")
     return sentences
 
 
@@ -88,15 +103,12 @@ def sentences(view: View) -> list[str]:
         holders = ", ".join(f"{view.mention(at.file, at.line)} ({size(held)})" for at, held in oom.holders[:4])
         found.append(f"Out of GPU memory at {where}, asking for {size(oom.requested_bytes)}.")
         found += [f"The memory is held by {holders}."] if holders else []
-    found.append(verdict_sentence(view))
+    found += filter(None, (verdict_sentence(view), limit_sentence(view)))
     for straggler in profile.stragglers[:1]:
         where, excess = view.mention(straggler.file, straggler.line), duration(straggler.seconds)
         found.append(f"The other ranks wait for rank {straggler.rank}, which takes {excess} longer at {where}.")
     if split := [rank for rank in profile.ranks if rank.transfer_s is not None]:
-        waiting, last = (
-            mean(rank.peer_wait_s or 0 for rank in split),
-            min(split, key=lambda rank: rank.peer_wait_s or 0),
-        )
+        waiting, last = mean(rank.peer_wait_s or 0 for rank in split), min(split, key=lambda rank: rank.peer_wait_s or 0)
         found.append(
             f"Collectives spend {duration(last.transfer_s)} in transfer and {duration(waiting)} waiting for peers"
             + (f"; rank {last.rank} waits least, so it arrives last." if waiting > 0.05 * view.span_s else ".")
@@ -107,94 +119,121 @@ def sentences(view: View) -> list[str]:
     return found
 
 
-def _loader_advice(view: View) -> str:
-    loaders = view.profile.loaders
-    workers = min((loader.num_workers for loader in loaders), default=None)
-    if workers is None:
-        return "Load data faster: more num_workers, or less work per sample."
-    if workers == 0:
-        return "The DataLoader has num_workers=0, so the GPU idles while it loads: raise num_workers."
-    return f"The DataLoader cannot keep up with num_workers={workers}: raise it, or do less work per sample."
-
-
-def _sync_advice(view: View, sync: Sync) -> str:
-    fix = sync.fix or ""
-    if sync.kind in ("upload", "pageable-copy") and any(loader.pin_memory is False for loader in view.profile.loaders):
-        fix += " If it comes from the DataLoader, set pin_memory=True."
-    return f"Remove the {clean(sync.kind)} sync. {clean(fix)}".strip()
-
-
 def advice(view: View) -> list[Advice]:
-    profile, evidence, found = view.profile, view.profile.evidence, []
-    syncs = [sync for sync in (*profile.syncs, *profile.outside_syncs) if sync.saving_s and not sync.allowed]
-    found += [Advice(s.saving_s or 0, False, _sync_advice(view, s), s.file, s.line) for s in syncs if s.per_step != 0]
-    best = max((sync.saving_s or 0 for sync in syncs), default=0)
-    if len(syncs) > 1 and (profile.saving_all_s or 0) > 1.3 * best + WORTH_IT * view.span_s:
-        found.append(
-            Advice(profile.saving_all_s or 0, False, "Remove all the syncs together: each one hides the next.")
-        )
-    for statement in view.ranked:
-        place = statement.function.file, statement.line
-        is_compute = statement.amount("self_communication_s") < statement.amount("self_gpu_s") / 2
-        if is_compute and (saving := statement.total("halved_saving_s")):
-            kernel = "".join(f" (mostly {clean(name)})" for name, *_ in statement.kernels[:1])
-            found.append(Advice(saving, False, f"Make its GPU work{kernel} twice as fast.", *place))
-        starving = statement.amount("starving_s") - statement.amount("blocked_s")
-        if profile.verdict == "host-bound" and starving >= 0.1 * view.span_s:
-            text = "The GPU idles during this line: do less on the host, or try torch.compile or CUDA graphs."
-            found.append(Advice(starving, True, text, *place))
-    if evidence and evidence.input_idle >= 0.05:
-        top = max(view.ranked, key=lambda statement: statement.amount("starving_s"), default=None)
-        place = (top.function.file, top.line) if top and profile.verdict == "input-bound" else ("", 0)
-        found.append(Advice(evidence.input_idle * view.span_s, True, _loader_advice(view), *place))
-    if evidence and evidence.communication >= 0.1:
-        text = "Overlap communication with compute, and even out the ranks."
-        text += "" if profile.ranks else " Merge their profiles to see which one is late."
-        found.append(Advice(evidence.communication * view.span_s, True, text))
-    return sorted((item for item in found if item.saving_s >= WORTH_IT * view.span_s), reverse=True)
+    """A profile from before advice was saved still tells what its syncs and its heaviest lines would save."""
+    if view.profile.loop or view.profile.advice:
+        return view.profile.advice
+    found = [
+        Advice("sync", s.file, s.line, "", f"A {s.kind} sync.", s.fix or "Remove it.", s.saving_s, s.saving_s)
+        for s in view.profile.syncs
+        if s.saving_s and s.per_step != 0 and not s.allowed
+    ]
+    for s in view.ranked:
+        if saving := s.total("halved_saving_s"):
+            found.append(Advice("kernels", s.function.file, s.line, s.text, "", "Make its GPU work twice as fast.", saving, saving))
+    return sorted((item for item in found if item.most_s >= WORTH_IT * view.span_s), key=lambda item: -item.most_s)
 
 
 def saving_text(view: View, item: Advice) -> str:
-    return f"{'up to ' * item.is_bound}{duration(item.saving_s)} ({percent(min(item.saving_s / view.span_s, 1))})"
+    def spanned(least: str, most: str, unit: str) -> str:
+        return most if least == most else f"{least.removesuffix(unit) if most.endswith(unit) else least}-{most}"
+
+    times, shares = ([show(seconds) for seconds in (item.least_s, item.most_s)] for show in (view.time, lambda s: f"{min(s / view.span_s, 1):.0%}"))
+    return f"{spanned(times[0], times[1], times[0].lstrip('0123456789.'))}{view.unit} ({spanned(shares[0], shares[1], '%')})"
+
+
+def caveats(items: list[Advice], position: int) -> str:
+    item = items[position]
+    rival = next((n for n, other in enumerate(items[:position], 1) if item.group and other.group == item.group), None)
+    return " It changes rounding." * item.alters_results + (f" An alternative to {rival}: the savings do not add up." if rival else "")
+
+
+def no_advice(view: View) -> str | None:
+    if not view.budget or advice(view):
+        return None
+    top = next((s for s in view.ranked if s.amount("loop_gpu_s") > 0.05 * view.span_s), None)
+    limit = "its own GPU work" if view.profile.verdict == "gpu-bound" else "the parts above"
+    where = f", most of all at {view.mention(top.function.file, top.line)}" if top and view.profile.verdict == "gpu-bound" else ""
+    return f"No change that syncprof knows is worth 2%: {'a step' if view.steps else 'the loop'} is limited by {limit}{where}."
 
 
 def sync_outlook(view: View, sync: Sync) -> str | None:
     """Where the wait would go if the sync were removed."""
-    if sync.moves_to is None or sync.blocked_s < WORTH_IT * view.span_s:
+    if sync.moves_to is None or view.waited(sync) < WORTH_IT * view.span_s:
         return None
     heir = sync.moves_to
     name = view.mention(heir.file, heir.line, sync.file) if heir.file else "the launch queue"
     return f"without it, the wait would {'only' if heir.seconds > 0.8 * sync.blocked_s else 'partly'} move to {name}"
 
 
-def step_notes(view: View) -> list[str]:
-    steps, notes = view.profile.steps, []
-    warm, steady = [step for step in steps if step.warm_up], [step for step in steps if not step.warm_up]
-    if warm and steady and sum(step.wall_s for step in warm) > 2 * len(warm) * median(s.wall_s for s in steady):
-        total, after = duration(sum(step.wall_s for step in warm)), warm[-1].index + 1
-        notes.append(f"Set-up and warm-up took {counted(len(warm), 'step')} ({total}); --skip {after} leaves that out.")
-    measured = [step for step in steady if step.gpu_s]
-    if len(measured) >= 4:
-        gpu = median(step.gpu_s or 0 for step in measured)
-        early = next((n for n, step in enumerate(measured) if step.wall_s > 0.6 * gpu), len(measured))
-        is_constant = all(abs((step.gpu_s or 0) - gpu) < 0.25 * gpu for step in measured[:early])
-        if is_constant and early == len(measured):
-            notes.append(f"Steps look quick because the host runs ahead: each costs the GPU {duration(gpu)}.")
-        elif is_constant and early:
-            notes.append(
-                f"Steps before {measured[early].index} look fast and later ones slow, yet each costs the GPU "
-                f"{duration(gpu)}: the host ran ahead until it had to wait. The later steps are the true speed."
-            )
+def slow_step_notes(view: View, most: int = 2) -> list[str]:
+    by_place: dict[tuple[str, int], list[tuple[int, float]]] = {}
+    for step in sorted(view.profile.slow_steps, key=lambda step: -step.wall_s):
+        by_place.setdefault((step.file, step.line), []).append((step.index, step.wall_s))
+    notes = []
+    for place, steps in sorted(by_place.items(), key=lambda item: -sum(wall for _, wall in item[1]))[:most]:
+        *numbers, last = [str(index) for index, _ in sorted(steps)[:4]] + [f"{len(steps) - 4} more"] * (len(steps) > 4)
+        which = f"Steps {', '.join(numbers)} and {last} took about" if numbers else f"Step {last} took"
+        statement = view.at.get(place)
+        notes.append(f"{which} {duration(median(wall for _, wall in steps))}: {view.place(*place)}  {statement.text if statement else ''}".rstrip())
     return notes
+
+
+def running_ahead(view: View) -> str | None:
+    slow = {step.index for step in view.profile.slow_steps}
+    measured = [step for step in view.profile.steps if step.gpu_s and not step.warm_up]
+    if len(measured) < 4 or slow or view.profile.verdict != "gpu-bound":
+        return None
+    gpu = median(step.gpu_s or 0 for step in measured)
+    early = next((n for n, step in enumerate(measured) if step.wall_s > 0.6 * gpu), len(measured))
+    if not early or any(abs((step.gpu_s or 0) - gpu) >= 0.25 * gpu for step in measured[:early]):
+        return None
+    if early == len(measured):
+        return f"Steps look quick on the host because it runs ahead: each costs the GPU {duration(gpu)}."
+    if not 0.8 * gpu < median(step.wall_s for step in measured[early:]) < 1.3 * gpu:
+        return None
+    return (
+        f"Steps before {measured[early].index} look fast and later ones slow, yet each costs the GPU "
+        f"{duration(gpu)}: the host ran ahead until it had to wait. The later steps are the true speed."
+    )
+
+
+def _period(view: View, name: str, period: Period) -> str:
+    if period.seconds < max(0.05 * view.span_s, 0.01):
+        return ""
+    top, where = period.top, ""
+    if top and top.seconds > 0.5 * period.seconds:
+        statement = view.at.get((top.file, top.line))
+        where = f", most of it {statement.text[:40] if statement and statement.is_import else view.place(top.file, top.line)}"
+    return f" {name} took {duration(period.seconds)}{where}."
+
+
+def periods_note(view: View) -> str:
+    profile, text = view.profile, ""
+    if profile.step_count > 1 or view.steps:
+        source = "the trace's own marks" if profile.gpu_mode == "imported" and profile.step_source == "explicit" else None
+        source = source or _COUNTED_BY.get(profile.step_source or "") or f"calls of {clean(profile.step_name or 'a function')}"
+        warm = profile.step_count - view.steps if view.steps else 0
+        text = f"{counted(profile.step_count, 'step')}, counted by {source}" + f"; {warm:,} of them warm-up" * bool(warm) + "."
+    if profile.loop:
+        text += _period(view, "Set-up", profile.loop.set_up) + _period(view, "The tail", profile.loop.tail)
+    return text.strip()
+
+
+def utilisation_note(view: View) -> str | None:
+    rate = view.profile.loop and view.profile.loop.rate
+    if not rate or not rate.flops_per_s:
+        return None
+    if rate.of_arithmetic is None or rate.is_impossible:
+        return f"The loop reaches {rate.flops_per_s / 1e12:.3g} TFLOP/s" + ", above this GPU's peak, so the count is in doubt" * rate.is_impossible + "."
+    return f"The loop reaches {rate.flops_per_s / 1e12:.3g} TFLOP/s, {percent(rate.of_arithmetic)} of this GPU's peak at the precision used."
 
 
 def method_note(view: View) -> str:
     profile = view.profile
     parts = [f"{duration(profile.wall_s)} recorded"]
-    if (left_out := view.imports_s + view.set_up_s) >= 0.01:
-        parts.append(f"{duration(left_out)} of it imports{' and set-up' * bool(view.set_up_s)}, left out of the shares")
-    if profile.step_count > 1:
-        parts.append(f"{counted(profile.step_count, 'step')} of {duration(profile.step_s)}")
+    if view.left_out_s >= 0.01:
+        parts.append(f"{duration(view.left_out_s)} of it imports{' and set-up' * (view.left_out_s > view.imports_s)}, left out of the shares")
     if profile.ranks:
         parts.append(f"mean of {counted(len(profile.ranks), 'rank')}")
     if profile.gpu_mode == "imported":
@@ -203,6 +242,18 @@ def method_note(view: View) -> str:
         parts.append(f"{clean(profile.gpu_mode)} mode")
     if view.has_gpu and (profile.gpu_coverage or 1) < 0.995:
         parts.append(f"GPU figures scaled from {percent(profile.gpu_coverage or 0)} of the run")
+    if profile.loop and any(line.backward_s for _, line in profile.all_lines()):
+        parts.append("backward is on its forward lines" + ", by sampled steps" * (profile.gpu_mode != "imported"))
     if view.has_gpu and "gpu" in profile.environment:
         parts.append(clean(profile.environment["gpu"]))
     return "; ".join(parts) + "."
+
+
+def notes(view: View) -> list[str]:
+    """What closes the answer."""
+    outside, found = view.profile.outside, [*slow_step_notes(view), running_ahead(view), utilisation_note(view), periods_note(view), method_note(view)]
+    if max(outside.gpu_s or 0, outside.blocked_s or 0) >= 0.05 * view.profile.wall_s > 0:
+        found.append(f"Outside profiled code, in the whole run: {duration(outside.gpu_s)} of GPU work, {duration(outside.blocked_s)} of waits.")
+    if not view.profile.functions:
+        found.append("No profiled line ran.")
+    return [note for note in found if note]

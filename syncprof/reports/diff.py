@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from pathlib import PureWindowsPath
 
+from syncprof.profile import Advice
 from syncprof.reports.view import Statement, View
 
 SIMILAR = 0.6
@@ -77,12 +78,16 @@ def compare(before: View, after: View) -> Comparison:
     views = before, after
     per_step = all(view.profile.step_count and view.profile.step_s for view in views)
     per_step &= (before.profile.step_count > 1) == (after.profile.step_count > 1)
+    has_loops = per_step and all(view.steps for view in views)
     steps = [view.profile.step_count if per_step else 1 for view in views]
     old, new = ((v.profile.step_s or 0) if per_step else v.profile.wall_s - v.imports_s for v in views)
 
     def figures(side: int, statement: Statement | None) -> tuple[float, float]:
         if statement is None:
             return 0.0, 0.0
+        view = views[side]
+        if has_loops:
+            return statement.weight_s / view.steps, sum(map(view.waited, statement.syncs)) / view.steps
         return statement.own_s / steps[side], sum(sync.blocked_s for sync in statement.syncs) / steps[side]
 
     pairs = []
@@ -91,7 +96,7 @@ def compare(before: View, after: View) -> Comparison:
         [
             s
             for s in view.timed
-            if not s.is_import and (count < 4 or s.hits > 1 or s.own_s > view.total_s / 2 or s.syncs)
+            if not s.is_import and (has_loops or count < 4 or s.hits > 1 or s.own_s > view.total_s / 2 or s.syncs)
         ]
         for view, count in zip(views, steps)
     ]
@@ -105,3 +110,11 @@ def compare(before: View, after: View) -> Comparison:
             moved = source, heir
     pairs = [pair for pair in pairs if max(abs(pair.change_s), abs(pair.wait_change_s)) >= NOTABLE * max(old, new) > 0]
     return Comparison(per_step, (old, new), sorted(pairs, key=lambda pair: -abs(pair.change_s)), moved)
+
+
+def resolved_advice(before: View, after: View) -> list[Advice]:
+    """What is no longer advised. The text of its line is compared, since that may have moved."""
+    if not after.profile.budget:
+        return []
+    left = {(item.code, item.source if item.code in ("sync", "host-line") else "") for item in after.profile.advice}
+    return [item for item in before.profile.advice if not {(item.code, item.source), (item.code, "")} & left]

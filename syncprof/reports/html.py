@@ -13,7 +13,7 @@ from pygments.token import Comment, Keyword, Name, Number, String
 
 from syncprof.model.text import clean, counted, duration, percent, size
 from syncprof.profile import Function, Profile
-from syncprof.reports import answer, tables
+from syncprof.reports import answer, flames, tables
 from syncprof.reports.listing import gpu_text, notes_for
 from syncprof.reports.view import Statement, View
 
@@ -26,7 +26,8 @@ _TOKEN_CLASSES = (
     (Name.Function, "f"),
     (Name.Decorator, "f"),
 )
-OPEN_FUNCTIONS = 6
+OPEN_FUNCTIONS = 4
+FOLDED_FROM, CONTEXT = 15, 2  # statements: in a longer function, only hot ones and their neighbours show at first
 
 
 @functools.cache
@@ -59,24 +60,26 @@ class _Page:
     def function(self, function: Function, listing: list[Statement]) -> dict[str, Any]:
         listing = listing if function.kind == "lines" else [statement for statement in listing if statement.rows]
         first = clean(listing[0].texts[0]) if listing and listing[0].texts else ""
-        totals = {figure: sum(s.amount(figure) for s in listing) or 1e-9 for figure in ("adjusted_s", "wall_s")}
+        hot = [n for n, s in enumerate(listing) if self.view.fraction(s) >= 0.01 or any(sync.loop_count != 0 for sync in s.syncs)]
         rows = [
             {
                 "id": self._ids.get(id(s), ""),
                 "statement": s,
                 "gpu": gpu_text(s) if s.rows and gpu_text(s) != "0" else "",
-                "shares": {figure: s.amount(figure) / total for figure, total in totals.items()},
+                "shares": (self.view.fraction(s), min(s.measured_s / self.view.total_s, 1) * (not s.is_import)),
+                "is_cold": len(listing) > FOLDED_FROM and not any(abs(n - other) <= CONTEXT for other in hot),
                 "tokens": self._tokens(s, len(first) - len(first.lstrip())),
             }
-            for s in listing
+            for n, s in enumerate(listing)
         ]
         where = f"{self.view.file_name(function.file)}:{function.first_line}" if function.first_line else ""
-        facts = [where, counted(function.calls, "call"), "compiled region" * (function.kind == "compiled")]
+        facts = [where, counted(function.calls, "call"), "compiled region" * (function.kind == "compiled"), "library" * function.is_followed]
         return {
             "name": clean(function.name),
             "facts": " · ".join(filter(None, facts)),
             "rows": rows,
-            "total": totals["adjusted_s"],
+            "total": sum(s.amount("adjusted_s") for s in listing),
+            "is_hot": bool(hot),
         }
 
     def _line_data(self, statement: Statement) -> dict[str, Any]:
@@ -86,6 +89,7 @@ class _Page:
         figures = [(label, duration(value)) for name, label in labels.items() if (value := statement.total(name))]
         if kept := statement.amount("allocated_bytes"):
             figures.append(("Memory kept", size(int(kept))))
+        figures += [(label, f"{value:,.4g}") for name, label in (("launches", "Launches"), ("flops", "FLOP a hit"), ("bytes", "Bytes a hit")) if (value := statement.total(name))]
         causes: dict[str, float] = {}
         for sync in statement.syncs:
             for file, line, share in view.causes(sync):
@@ -114,6 +118,18 @@ class _Page:
         return {
             "lines": {self._ids[id(statement)]: self._line_data(statement) for statement in view.timed},
             "syncs": syncs,
+            "flames": {
+                name: [(f.parent, clean(f.name) + f":{f.line}" * (name == "stack" and bool(f.line)), self.anchor(f.file, f.line), f.seconds / (view.steps or 1)) for f in frames]
+                for name, frames in (("stack", flames.by_stack(view.profile)), ("module", flames.by_module(view.profile)))
+            },
+            "roofline": {
+                "peaks": view.profile.peaks,
+                "points": [
+                    (rate.flops_per_s / rate.bytes_per_s, rate.flops_per_s, view.fraction(s), self._ids[id(s)], view.where(s))
+                    for s in view.ranked[:40]
+                    if (rate := s.main_row.rate) and rate.flops_per_s and rate.bytes_per_s
+                ],
+            },
             "timeline": timeline,
             "steps": [
                 (step.index, step.wall_s, step.blocked_s, step.gpu_s, step.warm_up) for step in view.profile.steps
@@ -124,10 +140,12 @@ class _Page:
 def page(profile: Profile) -> str:
     built = _Page(profile)
     view = built.view
-    listings = sorted(view.listings, key=lambda pair: -sum(s.own_s for s in pair[1] if not s.is_import))
+    listings = sorted(view.listings, key=lambda pair: -sum(s.weight_s for s in pair[1] if not s.is_import))
     first = [tables.stragglers(view, 10), tables.ranks(view, 16), tables.spread(view, 10)]
     more = [
-        tables.top_lines(view, 10),
+        tables.modules(view, 30, 0.01),
+        tables.kernels(view, 15),
+        tables.compiles(view, 20),
         tables.starving(view, 5),
         tables.communication(view, 10),
         tables.memory(view, 10),
@@ -139,6 +157,8 @@ def page(profile: Profile) -> str:
     return _template().render(
         profile=profile,
         view=view,
+        top_lines=tables.top_lines(view, 6),
+        site_of=tables.site_of,
         answer=answer,
         anchor=built.anchor,
         sync_notes=tables.sync_notes,

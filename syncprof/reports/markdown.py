@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from syncprof.model.text import clean
+from syncprof.model.text import clean, percent
 from syncprof.profile import Profile
 from syncprof.reports import answer, tables
 from syncprof.reports.view import View
@@ -35,13 +35,16 @@ def summary(profile: Profile) -> str:
     view = View(profile)
     first, *rest = map(escape, answer.sentences(view))
     lines = ["### syncprof", "", " ".join([f"**{first}**", *rest])]
-    if items := answer.advice(view)[:3]:
-        lines.append("")
-        for number, item in enumerate(items, 1):
-            where = f" at {view.place(item.file, item.line)}" if item.file else ""
-            lines.append(f"{number}. " + escape(f"Save {answer.saving_text(view, item)}{where}: {item.text}"))
-    for table in (tables.stragglers(view, 3), tables.top_lines(view, 5), tables.syncs(view, profile.syncs[:5], 3)):
+    if view.budget:
+        lines += ["", " · ".join(f"{escape(key)} {percent(share)}" for key, share in answer.budget_parts(view))]
+    items = answer.advice(view)[:3]
+    lines += ["", escape(note)] if (note := answer.no_advice(view)) else [""] * bool(items)
+    for position, item in enumerate(items):
+        where = f" at {view.place(item.file, item.line)}" if item.file else ""
+        text = f"Save {answer.saving_text(view, item)}{where}: {item.evidence} {item.change}{answer.caveats(items, position)}"
+        lines.append(f"{position + 1}. {escape(text)}")
+    for table in (tables.stragglers(view, 3), tables.top_lines(view, 5), tables.syncs(view, tables.in_the_loop(view, profile.syncs)[:5], 3)):
         lines += _table(table)
     for notice in profile.warnings:
         lines += ["", f"> Warning ({escape(notice.code)}): {escape(notice.message)}"]
-    return "\n".join([*lines, "", escape(answer.method_note(view)), ""])
+    return "\n".join([*lines, "", escape(" ".join(answer.notes(view))), ""])

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from syncprof.model.text import DASH, clean, duration, percent, size
-from syncprof.profile import Range, Sync
+from syncprof.model.text import DASH, clean, duration, percent, shortened, size
+from syncprof.profile import Range, Rate, Step, Sync
+from syncprof.reports.answer import sync_outlook
+from syncprof.reports.modules import folded
 from syncprof.reports.view import View
 
 
@@ -22,64 +24,124 @@ def _table(title: str, headers: list[str], rows: list[list[str]], notes: dict[in
     return Table(title, [headers[n] for n in kept], [[row[n] for n in kept] for row in rows], notes or {})
 
 
+def _per_step(view: View) -> str:
+    return ", a step" if view.steps else ""
+
+
+def _limit(rate: Rate | None) -> str:
+    if rate is None:
+        return ""
+    share = {"arithmetic": rate.of_arithmetic, "memory": rate.of_memory}.get(rate.bound or "")
+    if share is not None:
+        return f"{rate.bound} {'over peak?' if rate.is_impossible else percent(share)}"
+    return rate.bound or (f"{rate.flops_per_s / 1e12:.3g} TFLOP/s" if rate.flops_per_s else f"{rate.bytes_per_s / 1e9:.0f} GB/s")
+
+
 def top_lines(view: View, most: int) -> Table:
+    rows, notes = [], {}
+    chosen = [statement for statement in view.ranked[:most] if view.fraction(statement) >= 0.005]
+    for statement in chosen:
+        gpu = view.time(statement.total("loop_gpu_s")) if view.has_gpu else DASH
+        measured = view.time(statement.measured_s) if view.has_gpu else DASH
+        limit = _limit(statement.main_row.rate) if statement.amount("loop_gpu_s") > statement.weight_s / 2 else ""
+        text = (statement.text if statement.line else "") + "  (fused)" * statement.main_row.is_fused
+        rows.append([view.time(statement.weight_s), view.share(statement), measured, gpu, limit or DASH, view.where(statement), text])
+    reached = [s.function.reached_from for s in chosen if s.function.is_followed]
+    if ways := list(dict.fromkeys(view.place(at.file, at.line) for at in reached if at)):
+        notes[len(rows) - 1] = [f"library lines are reached from {', '.join(ways[:3])}"]
+    outside = view.profile.loop.outside_s if view.profile.loop and view.total_s == view.span_s else 0
+    if chosen and outside >= 0.1 * view.total_s:
+        rows.append([view.time(outside), percent(outside / view.total_s), DASH, DASH, DASH, "outside profiled code", ""])
+    headers = ["Adjusted" if view.has_gpu else "Time", "Share", "Measured", "GPU", " Limit", " Where", " Source"]
+    return _table("Top lines" + _per_step(view), headers, rows, notes)
+
+
+def modules(view: View, most: int, least: float) -> Table:
+    every = folded(view.profile, least * view.total_s)
+    kept = set(map(id, sorted(every, key=lambda row: -row.weight_s)[:most]))
     rows = []
-    for statement in view.ranked[:most]:
-        if statement.own_s >= 0.005 * view.total_s:
-            measured = duration(statement.own_wall_s) if view.has_gpu else DASH
-            share = percent(statement.own_s / view.total_s)
-            text = statement.text if statement.line else ""
-            rows.append([duration(statement.own_s), share, measured, view.where(statement), text])
-    return _table("Top lines", ["Adjusted" if view.has_gpu else "Time", "Share", "Measured", " Where", " Source"], rows)
+    for row in (row for row in every if id(row) in kept and len(view.profile.modules) > 1):
+        kind, count = row.members[0].type, len(row.members)
+        name = f"{row.name} ({f'{count} x ' * (count > 1)}{kind})" if row.name else row.root
+        figures = [view.time(row.weight_s), percent(min(row.weight_s / view.total_s, 1)), f"{int(row.total('calls') or 0):,}"]
+        whole = [duration(row.total(figure)) for figure in ("gpu_s", "backward_s")]
+        rows.append([*figures, *whole, _limit(row.members[0].rate) or DASH, "·" * row.depth + " " * bool(row.depth) + clean(name)])
+    headers = ["Adjusted" if view.has_gpu else "Time", "Share", "All calls", "All GPU", "All backward", " Limit", " Module"]
+    return _table("Modules" + _per_step(view), headers, rows)
+
+
+def kernels(view: View, most: int) -> Table:
+    rows = [
+        [view.time(kernel.gpu_s), f"{kernel.count / (view.steps or 1):,.4g}", "".join(view.place(at.file, at.line) for at in kernel.lines[:1]), shortened(clean(kernel.name), 60)]
+        for kernel in view.profile.kernels[:most]
+    ]
+    return _table("Kernels" + _per_step(view), ["GPU", "Count", " Mostly from", " Kernel"], rows)
+
+
+def compiles(view: View, most: int) -> Table:
+    profile = view.profile
+    rows = [[str(c.count), duration(c.seconds), view.place(c.file, c.line), "compiled: " + clean(c.reason)] for c in profile.compiles if c.count > 1 or most > 5]
+    rows += [[str(b.count), "", view.place(b.file, b.line), "graph break: " + clean(b.reason)] for b in profile.graph_breaks]
+    return _table("torch.compile", ["Count", "Time", " Where", " Reason"], rows[:most])
+
+
+def site_of(view: View, sync: Sync) -> str:
+    has_site = sync.site and sync.site.file and sync.site.line
+    return view.place(sync.site.file, sync.site.line) if has_site and sync.site else view.place(sync.file, sync.line)
 
 
 def sync_notes(view: View, sync: Sync, with_fix: bool) -> list[str]:
-    from syncprof.reports.answer import sync_outlook
+    is_elsewhere = site_of(view, sync) != view.place(sync.file, sync.line)
+    under = f"under {view.place(sync.file, sync.line)}, " if is_elsewhere else ""
+    waited = "; ".join(filter(None, (under + view.waited_for(sync), sync_outlook(view, sync))))
+    return [waited, *[f"fix: {clean(sync.fix or '')}"] * bool(with_fix and sync.fix and not sync.allowed)]
 
-    fix = f"fix: {clean(sync.fix)}" if with_fix and sync.fix and not sync.allowed else None
-    return [note for note in (view.library_site(sync), view.waited_for(sync), sync_outlook(view, sync), fix) if note]
+
+def in_the_loop(view: View, syncs: list[Sync]) -> list[Sync]:
+    return sorted((sync for sync in syncs if sync.loop_count != 0), key=lambda sync: -view.waited(sync) - (view.saving(sync) or 0))
 
 
 def syncs(view: View, chosen: list[Sync], explained: int, title: str = "Syncs") -> Table:
+    """By their real sites."""
     rows, notes = [], {}
+    advised = {item.change for item in view.profile.advice[:3]}
     for number, sync in enumerate(chosen):
-        per_step = DASH if sync.per_step is None else f"{sync.per_step:g}"
-        kind = clean(sync.kind) + " (allowed)" * sync.allowed
-        figures = [f"{sync.count:,}", per_step, duration(sync.blocked_s), duration(sync.saving_s)]
-        rows.append([*figures, kind, view.place(sync.file, sync.line)])
+        count = f"{sync.per_step:g}" if view.steps and sync.per_step is not None else f"{sync.loop_count or sync.count:,}"
+        figures = [count, view.time(view.waited(sync)), view.time(view.saving(sync))]
+        if sync.loop_count == 0:
+            figures = [f"{sync.count:,} in all", f"{duration(sync.blocked_s)} in all", DASH]
+        statement = view.at.get((sync.file, sync.line))
+        expression = clean(sync.site.expression) if sync.site and sync.site.expression else statement.text if statement and statement.line else ""
+        rows.append([*figures, clean(sync.kind) + " (allowed)" * sync.allowed, site_of(view, sync), expression])
         if number < explained:
-            notes[number] = sync_notes(view, sync, True)
-    return _table(title, ["Count", "A step", "Waited", "Saving", " Kind", " Where"], rows, notes)
+            notes[number] = sync_notes(view, sync, sync.fix not in advised)
+    return _table(title + _per_step(view), ["Count", "Waited", "Saving", " Kind", " Where", " Source"], rows, notes)
 
 
 def ranges(title: str, chosen: list[Range]) -> Table:
     rows = [
         [f"{r.count:,}", duration(r.wall_s), duration(r.blocked_s), duration(r.gpu_s), clean(r.name)] for r in chosen
     ]
-    return _table(title, ["Count", "Host", "Waited", "GPU", " Name"], rows)
+    return _table(f"{title}, whole run", ["Count", "Host", "Waited", "GPU", " Name"], rows)
 
 
 def steps(view: View, most: int) -> Table:
-    every = view.profile.steps
+    every, slow = view.profile.steps, {step.index: step for step in view.profile.slow_steps}
     spread = every[most // 2 :: max((len(every) - most // 2) // (most // 2), 1)]
+    chosen = {step.index: step for step in (every if len(every) <= most else every[: most // 2] + spread)}
+    chosen = {n: Step(n, step.wall_s) for n, step in slow.items()} | {step.index: step for step in every if step.index in slow} | chosen
     rows = [
-        [
-            str(step.index),
-            duration(step.wall_s),
-            duration(step.blocked_s),
-            duration(step.gpu_s),
-            "warm-up" * step.warm_up,
-        ]
-        for step in (every if len(every) <= most else every[: most // 2] + spread)
+        [str(n), *map(duration, (step.wall_s, step.blocked_s, step.gpu_s)), f"slow: {view.place(slow[n].file, slow[n].line)}" if n in slow else "warm-up" * step.warm_up]
+        for n, step in sorted(chosen.items())
     ]
-    return _table(f"Steps (by {clean(view.profile.step_source or '')})", ["Step", "Host", "Waited", "GPU", " "], rows)
+    return _table("Steps", ["Step", "Host", "Waited", "GPU", " "], rows)
 
 
 def starving(view: View, most: int) -> Table:
     chosen = sorted(view.ranked, key=lambda statement: -statement.amount("starving_s"))[:most]
     chosen = [statement for statement in chosen if statement.amount("starving_s") >= 0.03 * view.span_s]
-    rows = [[duration(s.amount("starving_s")), view.where(s), s.text] for s in chosen]
-    return _table("Lines that keep the GPU waiting", ["GPU idle", " Where", " Source"], rows)
+    rows = [[view.time(s.amount("starving_s")), view.where(s), s.text] for s in chosen]
+    return _table("Lines that keep the GPU waiting" + _per_step(view), ["GPU idle", " Where", " Source"], rows)
 
 
 def communication(view: View, most: int) -> Table:
@@ -88,7 +150,7 @@ def communication(view: View, most: int) -> Table:
         if s.amount("self_communication_s"):
             whole, exposed = s.amount("communication_s"), s.amount("exposed_s")
             rows.append([duration(whole), duration(exposed), duration(whole - exposed), view.where(s)])
-    return _table("Communication", ["NCCL", "Exposed", "Overlapped", " Where"], rows)
+    return _table("Communication, whole run", ["Time", "Exposed", "Overlapped", " Where"], rows)
 
 
 def memory(view: View, most: int) -> Table:

@@ -10,13 +10,15 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
-from syncprof.model.text import clean, counted, duration
+from syncprof.model.text import clean, counted, percent
 from syncprof.profile import Profile
 from syncprof.reports import answer, tables
-from syncprof.reports.listing import EXPLAINED_SYNCS, listings
+from syncprof.reports.listing import listings
 from syncprof.reports.view import View
 
-_ASCII = str.maketrans({"↳": ">", "…": "~", "≤": "<", "█": "#", "⋮": ":", **dict.fromkeys("▏▎▍▌▋▊▉", "|")})
+SHOWN_ADVICE = SHOWN_SYNCS = 3
+_LESSER_COLUMNS = ("All calls", "Measured", "All GPU", "All backward", "GPU", " Limit")
+_ASCII = str.maketrans({"·": ".", "↳": ">", "…": "~", "≤": "<", "█": "#", "⋮": ":", **dict.fromkeys("▏▎▍▌▋▊▉", "|")})
 
 
 def wrapped(text: str, width: int, first: str = "", style: str = "") -> Iterator[Text]:
@@ -24,47 +26,81 @@ def wrapped(text: str, width: int, first: str = "", style: str = "") -> Iterator
     return (Text(line, style) for line in lines)
 
 
+def _padded(table: tables.Table, kept: list[int]) -> list[str]:
+    every = [[cells[n].strip() for n in kept] for cells in (table.headers, *table.rows)]
+    sizes, is_left = [min(max(map(len, column)), 44) for column in zip(*every)], [table.headers[n].startswith(" ") for n in kept]
+    return ["  ".join(cell.ljust(size) if left else cell.rjust(size) for cell, size, left in zip(cells, sizes, is_left)).rstrip() for cells in every]
+
+
 def draw_table(table: tables.Table, width: int) -> Iterator[Text]:
+    """Source text is the last thing to be cut: lesser columns go first, and then it gets a line of its own."""
     if not table.rows:
         return
-    sizes = [max(len(cell.strip()) for cell in column) for column in zip(table.headers, *table.rows)]
+    kept = list(range(len(table.headers)))
+    for header in _LESSER_COLUMNS:
+        if header in table.headers and max(map(len, _padded(table, kept))) > width:
+            kept.remove(table.headers.index(header))
     yield Text()
     yield Text(table.title, "bold")
-    for number, cells in enumerate([table.headers, *table.rows], -1):
-        padded = [
-            cell.strip().ljust(min(size, 44)) if header.startswith(" ") else cell.rjust(size)
-            for cell, size, header in zip(cells, sizes, table.headers)
-        ]
-        line = Text("  ".join(padded).rstrip(), "dim" if number < 0 else "")
-        line.truncate(width, overflow="ellipsis")
-        if line:
+    for number, (text, cells) in enumerate(zip(_padded(table, kept), (table.headers, *table.rows)), -1):
+        last = cells[-1].strip()
+        pieces = [text.removesuffix(last).rstrip(), f"{'':8}{last}"] if len(text) > width and len(kept) > 1 else [text]
+        for piece in filter(None, pieces):
+            line = Text(piece, "dim" if number < 0 else "")
+            line.truncate(width, overflow="ellipsis")
             yield line
         for note in table.notes.get(number, ()):
-            yield from wrapped(note, width, "       ↳ ", "cyan")
+            yield from wrapped(note, width, "      ↳ ", "cyan")
 
 
 def _tables(view: View, details: bool) -> Iterator[tables.Table]:
-    profile, most = view.profile, 1000 if details else 5
+    profile, most = view.profile, 1000 if details else 3
     yield tables.stragglers(view, most)
     yield tables.ranks(view, 2048 if details else 8)
     yield tables.top_lines(view, 30 if details else 5)
     yield tables.spread(view, most)
-    yield tables.syncs(
-        view, profile.syncs[: None if details else 12], len(profile.syncs) if details else EXPLAINED_SYNCS
-    )
-    outside = [s for s in profile.outside_syncs if details or s.per_step or s.blocked_s >= 0.05 * view.span_s]
+    yield tables.modules(view, 200 if details else 5, 0.002 if details else 0.1)
+    in_loop, outside = (tables.in_the_loop(view, syncs) for syncs in (profile.syncs, profile.outside_syncs))
+    others = [sync for sync in profile.syncs if sync.loop_count == 0]
+    yield tables.syncs(view, in_loop + others if details else in_loop[:SHOWN_SYNCS], most if details else 1)
+    outside = profile.outside_syncs if details else [s for s in outside if s.per_step or view.waited(s) >= 0.05 * view.span_s]
     yield tables.syncs(view, outside[:most], most if details else 1, "Syncs outside profiled code")
-    if details or profile.verdict in ("input-bound", "host-bound", "sync-bound"):
-        yield tables.starving(view, 30 if details else 3)
-    yield tables.communication(view, most)
+    yield tables.compiles(view, most)
     yield tables.memory(view, 30 if details else 5)
-    if details or len(profile.phases) > 1:
-        yield tables.ranges("Phases", profile.phases)
-    yield tables.ranges("Ranges", profile.ranges[:most])
-    if details or any("look" in note for note in answer.step_notes(view)):
-        yield tables.steps(view, 40 if details else 6)
+    if details or view.budget.get("communication", 0) >= 0.05 * view.span_s:
+        yield tables.communication(view, most)
+    yield tables.ranges("Ranges", [r for r in profile.ranges if details or max(r.wall_s, r.gpu_s or 0) >= 0.1 * view.span_s][:most])
     if details:
-        yield tables.environment(view)
+        yield from (tables.kernels(view, 30), tables.starving(view, 30), tables.ranges("Phases", profile.phases))
+        yield from (tables.steps(view, 40), tables.environment(view))
+
+
+def _budget(view: View, width: int) -> Iterator[Text]:
+    line = Text("  ")
+    for key, share in answer.budget_parts(view):
+        part = Text.assemble(f"{key} ", ("█" * round(share * 20) + " " * (share >= 0.025), "green" if key == "compute" else "yellow"), percent(share))
+        if len(line) + len(part) > width:
+            yield line
+            line = Text("  ")
+        line += part + Text("   ")
+    line.rstrip()
+    yield line
+
+
+def _advice(view: View, width: int, details: bool) -> Iterator[Text]:
+    items = answer.advice(view)[: None if details else SHOWN_ADVICE]
+    if items or answer.no_advice(view):
+        yield Text()
+    yield from wrapped(answer.no_advice(view) or "", width)
+    for position, item in enumerate(items):
+        head = f"{position + 1}. Save {answer.saving_text(view, item)}   {view.place(item.file, item.line) if item.file else ''}".rstrip()
+        source = clean(item.source)
+        is_beside = len(head) + len(source) + 3 <= width
+        yield Text.assemble((head, "bold"), f"   {source}" * (is_beside and bool(source)))
+        if source and not is_beside:
+            yield Text(f"   {source if len(source) <= width - 3 else source[: width - 4] + '…'}")
+        yield from wrapped(clean(item.evidence), width, "   ", "dim")
+        yield from wrapped(clean(item.change) + answer.caveats(items, position), width, "   ")
 
 
 def _lines(profile: Profile, width: int, details: bool, colour: bool) -> Iterator[Text]:
@@ -72,30 +108,22 @@ def _lines(profile: Profile, width: int, details: bool, colour: bool) -> Iterato
     yield Text()
     for number, sentence in enumerate(answer.sentences(view)):
         yield from wrapped(sentence, width, style="" if number else "bold")
+        if view.budget and sentence == answer.verdict_sentence(view):
+            yield from _budget(view, width)
     for notice in profile.warnings:
         yield from wrapped(f"warning [{clean(notice.code)}]: {clean(notice.message)}", width, style="yellow")
-    if items := answer.advice(view)[: None if details else 3]:
-        yield Text()
-        yield Text("What to do, by saving", "bold")
-        for number, item in enumerate(items, 1):
-            where = f" at {view.place(item.file, item.line)}" if item.file else ""
-            yield from wrapped(f"Save {answer.saving_text(view, item)}{where}: {item.text}", width, f"{number}. ")
+    yield from _advice(view, width, details)
     for table in _tables(view, details):
         yield from draw_table(table, width)
-        if table.title == "Syncs" and len(table.rows) < len(profile.syncs):
-            yield Text(f"{counted(len(profile.syncs) - len(table.rows), 'more sync')}: --details lists all", "dim")
     yield Text()
-    outside = profile.outside
-    notes = [*answer.step_notes(view), answer.method_note(view)]
-    if max(outside.gpu_s or 0, outside.blocked_s or 0) >= 0.05 * view.span_s:
-        notes.append(
-            f"Outside profiled code: {duration(outside.gpu_s)} of GPU work, {duration(outside.blocked_s)} of waits."
-        )
-    if not profile.functions:
-        notes.append("No profiled line ran.")
-    for note in notes:
+    for note in answer.notes(view):
         yield from wrapped(note, width, style="dim")
     yield from listings(view, width, details, colour)
+    if not details and profile.functions:
+        counts = len(answer.advice(view)) - SHOWN_ADVICE, len(profile.syncs) - len(tables.in_the_loop(view, profile.syncs)[:SHOWN_SYNCS])
+        more = [counted(count, f"more {noun}") for count, noun in zip(counts, ("change", "sync")) if count > 0]
+        yield Text()
+        yield from wrapped(f"--details shows {', '.join(more) + ' and ' * bool(more)}every line and table; -o FILE.html gives a page.", width, style="dim")
 
 
 def write(lines: Iterator[Text], console: Console) -> None:

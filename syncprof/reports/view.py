@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PureWindowsPath
 
+from syncprof.analysis.verdict import budget_of
 from syncprof.model.source import statements
-from syncprof.model.text import clean, percent
+from syncprof.model.text import clean, duration, percent
 from syncprof.profile import Function, Line, Profile, Sync
 
 _IMPORT = re.compile(r"\s*(import\s|from\s+[\w.]+\s+import\b)")
@@ -40,6 +41,16 @@ class Statement:
     @property
     def own_wall_s(self) -> float:
         return sum(row.wall_s if row.self_wall_s is None else row.self_wall_s for row in self.rows)
+
+    @property
+    def weight_s(self) -> float:
+        """What it is ranked by: its own adjusted time in the loop, unless it ran beside the loop."""
+        return self.own_s if self.total("loop_s") is None else self.amount("loop_s") - self.amount("beside_s")
+
+    @property
+    def measured_s(self) -> float:
+        """What kernprof would rank it by."""
+        return self.own_wall_s if self.total("loop_s") is None else max(self.amount("loop_wall_s") - self.amount("beside_s"), 0)
 
     @property
     def hits(self) -> int:
@@ -113,14 +124,22 @@ class View:
                 statement.syncs.append(sync)
         # Under `syncprof run`, `import torch` would otherwise dwarf a short program.
         self.imports_s = sum(statement.own_s for statement in self.timed if statement.is_import)
-        self.ranked = sorted((s for s in self.timed if not s.is_import), key=lambda statement: -statement.own_s)
-        self.set_up_s = self._leave_out_set_up()
-        self.total_s = max(sum(s.own_s for s in self.ranked), sum(s.own_wall_s for s in self.ranked)) or 1e-9
-        self.span_s = (profile.evidence.span_s if profile.evidence else profile.wall_s) or 1e-9
+        self.ranked = sorted((s for s in self.timed if not s.is_import), key=lambda statement: -statement.weight_s)
+        self.left_out_s = 0.0 if profile.loop else self.imports_s + self._leave_out_set_up()
+        self.budget = profile.budget or (budget_of(profile.evidence) if profile.evidence else {})
+        self.steps = profile.loop.steps if profile.loop else 0
+        self.unit = " a step" if self.steps else ""
+        spans = profile.evidence and profile.evidence.span_s, profile.loop and profile.loop.seconds, profile.wall_s
+        self.span_s: float = next(filter(None, spans), 1e-9)
+        # Without a GPU or steps there is no loop to speak of, and shares are of the profiled time, as in kernprof.
+        in_lines = max(sum(s.weight_s for s in self.ranked), sum(s.measured_s for s in self.ranked)) or 1e-9
+        self.total_s = self.span_s if profile.loop and (self.budget or self.steps) else in_lines
+        self._is_ranked = set(map(id, self.ranked))
         self._files = {function.file for function in profile.functions}
+        self._own_files = {function.file for function in profile.functions if not function.is_followed}
 
     def _leave_out_set_up(self) -> float:
-        """Lines that ran once, launched next to nothing and fit into the warm-up would hide the steps' own."""
+        """For a profile that does not tell the loop: lines that ran once, launched little and fit into the warm-up."""
         profile, left_out, ranked = self.profile, 0.0, []
         warm_up_s = sum(step.wall_s for step in profile.steps if step.warm_up) - self.imports_s
         if not self.has_gpu or profile.step_count < 3 or profile.gpu_mode == "imported":
@@ -134,6 +153,23 @@ class View:
         self.ranked = ranked
         return left_out
 
+    def time(self, seconds: float | None) -> str:
+        """Of the loop, a step at a time where there are steps."""
+        return duration(seconds and seconds / (self.steps or 1))
+
+    def fraction(self, statement: Statement) -> float:
+        """A line's one share."""
+        return min(statement.weight_s / self.total_s, 1) if id(statement) in self._is_ranked else 0
+
+    def share(self, statement: Statement) -> str:
+        return percent(self.fraction(statement))
+
+    def waited(self, sync: Sync) -> float:
+        return sync.blocked_s if sync.loop_blocked_s is None else sync.loop_blocked_s
+
+    def saving(self, sync: Sync) -> float | None:
+        return sync.saving_s if sync.loop_count is None else sync.loop_saving_s
+
     @cached_property
     def _name_counts(self) -> Counter[str]:
         return Counter(PureWindowsPath(file).name for file in self._files)
@@ -143,7 +179,8 @@ class View:
             return clean(file)
         parts = PureWindowsPath(file).parts  # understands both kinds of slash
         if library := re.split(r"(?:site|dist)-packages[/\\]", file)[1:]:
-            return clean(library[-1])
+            package, *inside = PureWindowsPath(library[-1]).parts or ("",)
+            return clean("/".join([package, *inside[-2 if inside[-1:] == ["__init__.py"] else -1 :]]))
         return clean("/".join(parts[-2:] if parts and self._name_counts[parts[-1]] > 1 else parts[-1:]))
 
     def place(self, file: str, line: int) -> str:
@@ -158,7 +195,7 @@ class View:
     def mention(self, file: str, line: int, seen_from: str | None = None) -> str:
         """In a sentence: just "line 7" where the file goes without saying."""
         statement = self.at.get((file, line))
-        if line and (file == seen_from or self._files == {file}) and statement and statement.function.kind == "lines":
+        if line and (file == seen_from or self._own_files == {file}) and statement and statement.function.kind == "lines":
             return f"line {statement.line}"
         return self.place(file, line)
 

@@ -6,10 +6,13 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
+from syncprof.advice import advise_merged
+from syncprof.analysis.merge import merge
 from syncprof.errors import SyncprofError
 from syncprof.profile import Profile
 from syncprof.traces import chrome, nsight
 from syncprof.traces.analyse import Analysis
+from syncprof.traces.mending import by_process
 from syncprof.traces.raw import RawTrace
 from syncprof.traces.sources import SourceFinder
 from syncprof.traces.stream import Stream
@@ -55,16 +58,19 @@ def import_traces(
         if analysis:
             analysis.timeline = None  # only one is held at a time
         trace = read(path)
-        # TensorBoard's handler names a file WORKER.TIME.pt.trace.json.
-        worker = re.sub(r"(\.\d{10,})?\.pt\.trace\.json(\.gz)?$", "", path) if trace.rank is None else trace.rank
-        analysis = ranks.setdefault(worker, Analysis(library_frames))
-        analysis.add(trace)
-        del trace
+        parts = by_process(trace)
+        first_rank = len(ranks) if len(parts) > 1 else 0
+        for trace in parts:
+            trace.rank = trace.rank if trace.rank is None else trace.rank + first_rank
+            # TensorBoard's handler names a file WORKER.TIME.pt.trace.json.
+            worker = re.sub(r"(\.\d{10,})?\.pt\.trace\.json(\.gz)?$", "", path) if trace.rank is None else trace.rank
+            analysis = ranks.setdefault(worker, Analysis(library_frames))
+            analysis.add(trace)
+        del trace, parts
     assert analysis
     if len(ranks) == 1:
         profile = analysis.profile(finder)
     else:
-        from syncprof.analysis.merge import merge
-
         profile = merge(each.profile(finder) for each in ranks.values())
+        advise_merged(profile)
     return profile, lambda: analysis.export(profile)

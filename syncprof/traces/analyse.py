@@ -8,6 +8,7 @@ from collections import Counter
 
 import numpy as np
 
+from syncprof.advice import advise
 from syncprof.analysis.build import Builder
 from syncprof.analysis.figures import line_times, ours_in
 from syncprof.analysis.join import join
@@ -22,6 +23,7 @@ from syncprof.model.timeline import NONE, Ints, Phases, Ranges, Site, Steps, Tim
 from syncprof.profile import Loader, Notice, Profile
 from syncprof.reports.chrome import export
 from syncprof.traces.frames import Attributor
+from syncprof.traces.mending import mend_work
 from syncprof.traces.raw import RawTrace
 from syncprof.traces.sources import SourceFinder
 
@@ -141,6 +143,8 @@ class Analysis:
         self.timeline: Timeline | None = None
 
     def add(self, trace: RawTrace) -> None:
+        mend_work(trace)
+        self._ledger.device = trace.device
         tables = [t for t in (trace.calls, trace.work, trace.operators, trace.annotations, trace.frames) if len(t)]
         start, end = min(int(t.start.min()) for t in tables), max(int(t.end.max()) for t in tables)
         # with_stack also records threads that never touch torch, and sleep throughout.
@@ -157,7 +161,7 @@ class Analysis:
         if len(timeline.work):  # correcting skew can move work a little past either end
             timeline.start = min(start, int(timeline.work.start.min()))
             timeline.end = max(end, int(timeline.work.end.max()))
-        elif not len(timeline.lost) and not len(timeline.waits):
+        elif not np.isin(timeline.calls.kind, (tl.LAUNCH, tl.COPY)).any():
             timeline.mode = tl.UNUSED
         timeline.end += 1  # so that what happens in its last instant is inside it
 
@@ -167,6 +171,7 @@ class Analysis:
                 self._counters.wall[stack] += total * bool(stack)
         for stack, count in attribution.hits.items():
             self._counters.hits[stack] += count
+        timeline.sampled_hits = [(timeline.start, *pair) for pair in attribution.hits.items()]
         if self._ledger.whole.span:
             self._ledger.resume(timeline.start)
         timeline = self._ledger.add(timeline, self._series(trace, timeline))
@@ -205,7 +210,8 @@ class Analysis:
         context = Context({file: finder.lines(file) for file in files}, self._calls, modules=self._modules)
         context.step_source, context.lists_outside_syncs = self._step_source, True
         context.lists_operators = bool(self._ledger.whole.sample.operator_count)
-        profile = Builder(self._ledger, self._counters, context).build()
+        builder = Builder(self._ledger, self._counters, context)
+        profile = builder.build()
         profile.gpu_mode, profile.attribution = "imported", self._level
         if profile.blocked_s is None:  # a trace without GPU records shows that nothing ran there
             profile.blocked_s = profile.gpu_busy_s = 0.0
@@ -215,6 +221,8 @@ class Analysis:
         if finder.folders and not any(context.sources.values()) and any(file[0] != "<" for file in files):
             profile.warnings.append(Notice("source-missing", "none of the trace's source files is under --source"))
         profile.loaders = [Loader(workers) for workers in self._loaders]
+        builder.findings.loaders = {(workers, True): ("", 0) for workers in self._loaders}
+        advise(profile, builder.findings)
         profile.excerpt = excerpt([self.timeline], self._stacks, profile, set()) if self.timeline else None
         return profile
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from array import array
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from syncprof.analysis.hardware import Device
 from syncprof.analysis.records import call_kind, work_kind
 from syncprof.analysis.streams import rows_by_correlation
 from syncprof.errors import SyncprofError
@@ -66,6 +68,7 @@ class _Columns:
         self.skipped = 0
         self.threads: dict[tuple[Any, Any], int] = {}
         self._origin: Any = None
+        self._shapes: dict[bytes, int] = {}
         self._opened: dict[tuple[Any, Any], list[Event]] = {}
 
     def _pair(self, event: Event) -> Event | None:
@@ -92,6 +95,8 @@ class _Columns:
                     extra = add_name(args.call_from) if args.call_from else NONE, NONE, NONE, NONE
                 elif sort == OPERATOR or sort == ANNOTATION:
                     extra = add_name(args.call_stack) if args.call_stack else NONE, args.sequence, NONE, NONE
+                    if args.dims:
+                        extra = *extra[:2], self._shapes.setdefault(bytes(args.dims), len(self._shapes)), NONE
                     if args.ranges_of or args.phases_of:
                         track, sort = args.ranges_of or args.phases_of, PHASE if args.phases_of else sort
                 elif sort in (CALL, OVERHEAD, CALLBACK):
@@ -124,6 +129,8 @@ class _Columns:
     def finish(self) -> None:
         trace, texts = self.trace, self.trace.names.texts
         texts[:] = map(str, texts)
+        trace.shapes = [shapes if isinstance(shapes := json.loads(text), list) else [] for text in self._shapes]
+        trace.processes = {thread: str(process) for (process, _), thread in self.threads.items()}
         start, length = np.frombuffer(self.times).reshape(-1, 2).T
         numbers = np.frombuffer(self.numbers, np.int64).reshape(-1, _WIDTH)
         # CUPTI stamps a record that it could not finish with time zero.
@@ -171,7 +178,7 @@ class _Columns:
             is_range |= is_plain & (columns["end"] - columns["start"] > 100_000)
         is_range |= extra[0] == ANNOTATION
         trace.annotations = Ranges.of(**columns).take(is_range)
-        trace.operators = Operators.of(**columns, sequence=np.maximum(extra[4], NONE), is_backward=is_backward).take(
+        trace.operators = Operators.of(**columns, sequence=np.maximum(extra[4], NONE), is_backward=is_backward, shapes=extra[5]).take(
             ~is_range
         )
 
@@ -194,6 +201,10 @@ def _read_header(trace: RawTrace, text: str) -> None:
             trace.rank, trace.world_size = fields.get("rank"), fields.get("world_size")
     if device := re.search(r'"deviceProperties"\s*:\s*\[\s*\{[^{}]*?"name"\s*:\s*"([^"\\]{1,80})"', text):
         trace.environment["gpu"] = device[1]
+        first = text[device.start() :].partition("}")[0]
+        numbers = {name: int(value) for name, value in re.findall(r'"(\w+)"\s*:\s*(\d{1,6})\b', first)}
+        capability = numbers.get("computeMajor", 0), numbers.get("computeMinor", 0)
+        trace.device = Device(device[1], capability, numbers.get("numSms", 0))
     trace.is_ours = bool(re.search(r'"syncprof"\s*:', text))
 
 

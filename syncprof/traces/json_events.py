@@ -19,6 +19,8 @@ from syncprof.traces.stream import Stream
 MAX_EVENT_BYTES = 32 << 20  # also for what stands before the events
 _OPENING = re.compile(rb'"traceEvents"\s*:\s*\[')
 _SEPARATOR = re.compile(rb"\}\s*,\s*(?=\{\s*\"(?:ph|name|cat|pid|tid|ts|dur|args|id)\")")
+# Older releases of torch write a name as it is, quotes and all. It ends where the event's next field begins.
+_BARE_QUOTES = re.compile(rb'("name"\s*:\s*")([^\n]*?)("\s*(?:,\s*"(?:ph|cat|pid|tid|ts|dur|args|id|bp|s)"\s*:|\}\s*[,\]}]))')
 _CONTROLS = bytes.maketrans(bytes(range(32)), b" " * 32)
 _FIELDS = {
     "sequence": "Sequence number",
@@ -27,6 +29,7 @@ _FIELDS = {
     "awaited": "wait_on_cuda_event_record_corr_id",
     "ranges_of": "ranges of",
     "phases_of": "phases of",
+    "dims": "Input Dims",
 }
 
 
@@ -41,6 +44,7 @@ class Arguments(msgspec.Struct, gc=False, rename=_FIELDS):
     wait_on_stream: Any = -1
     ranges_of: Any = None
     phases_of: Any = None
+    dims: msgspec.Raw = msgspec.Raw()
 
 
 class Event(msgspec.Struct, gc=False):
@@ -57,10 +61,12 @@ class Event(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(list[Event | None]).decode
 
 
-def _repaired(text: bytes) -> bytes:
-    """What exporters really write: raw backslashes, another encoding, raw control characters, NaN, a last comma."""
+def _repaired(text: bytes, quotes: bool) -> bytes:
+    """What exporters really write: raw backslashes, another encoding, bare quotes, control characters, NaN, a last comma."""
     if re.search(rb'\\[^"\\/bfnrtu]|\\u(?![0-9a-fA-F]{4})', text.replace(b"\\\\", b"")):
         text = re.sub(rb'\\\\|\\"(?!\s*[,}])|(\\)', lambda match: b"\\\\" if match[1] else match[0], text)
+    if quotes:
+        text = _BARE_QUOTES.sub(lambda match: match[1] + re.sub(rb'(?<!\\)"', rb'\\"', match[2]) + match[3], text)
     text = re.sub(rb"(:\s*)-?(?:NaN|nan|Infinity|inf)(?=\s*[,}])", rb"\1null", text)
     text = re.sub(rb"\}\s*,\s*\]", b"}]", text)
     return text.translate(_CONTROLS).decode(errors="replace").encode()
@@ -101,8 +107,8 @@ class EventReader:
 
     def _attempt(self, array: bytes) -> tuple[list[Event | None], bytes | None] | None:
         """The events, and what follows them if the array ends before the text does."""
-        for repair in (False, True):
-            text = _repaired(array) if repair else array
+        for repairs in range(3):
+            text = array if not repairs else _repaired(array, quotes=repairs > 1)
             try:
                 try:
                     return _decode(text), None

@@ -72,6 +72,7 @@ class _Export:
         start, end, thread, correlation, name = self._numbers(f"{_KIND}RUNTIME", "globalTid", "correlationId", "nameId")
         name = self._names(name, lambda n: re.sub(r"_v\d+$", "", str(self._strings.get(n, "unnamed"))))
         calls = self._trace.calls = Calls.of(start=start, end=end, thread=thread, name=name)
+        self._trace.processes = {ident: str(ident >> 24 & 0xFFFFFF) for ident in np.unique(thread).tolist()}
         calls.correlation = self._process(thread) << 32 | correlation
         calls.kind = np.array([call_kind(text) for text in self._trace.names.texts], np.int64)[name]
         *_, device, stream, correlation, process = self._numbers(
@@ -134,6 +135,7 @@ class _Export:
                 )
             else:
                 ranges.extend((start, end, thread, names.add(label)))
+        self._trace.processes |= {ident: str(ident >> 24 & 0xFFFFFF) for ident in {*ranges[2::4], *operators[2::7]}}
         self._trace.annotations, self._trace.operators = Ranges.from_rows(ranges), Operators.from_rows(operators)
         for name, *_ in self._rows("TARGET_INFO_GPU", "name"):
             self._trace.environment.setdefault("gpu", str(name))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from syncprof.analysis.hardware import Device
 from syncprof.model.timeline import Calls, Ints, Names, Operators, Ranges, Work
 
 
@@ -29,6 +30,8 @@ class RawTrace:
     callbacks: Ranges = field(default_factory=Ranges.of)  # and these
     loading: Ranges = field(default_factory=Ranges.of)  # of GPU code
     shapes: list[Any] = field(default_factory=list)
+    processes: dict[int, str] = field(default_factory=dict)  # of each thread
+    device: Device = field(default_factory=Device)
     is_ours: bool = False
     is_torch: bool = True
     rank: int | None = None

@@ -118,7 +118,9 @@ class Control:
                 raise
             if isinstance(error, Unavailable):
                 self._around.link.send("void")
-            if isinstance(error, Unavailable) and source.name == "cupti" and not isinstance(error, cupti.Held):
+            if isinstance(error, cupti.Taken):
+                self._leave_cupti("profiler-conflict", str(error))
+            elif isinstance(error, Unavailable) and source.name == "cupti" and not isinstance(error, cupti.Held):
                 self._refused.add("cupti")
                 self._around.warn("cupti-fallback", f"{error}, so kernels come from torch.profiler, in windows")
             elif isinstance(error, Unavailable) and source.holds_cupti:
@@ -134,12 +136,12 @@ class Control:
 
     def _watch_programs_profiler(self) -> None:
         try:
-            self._unhook = torch_internals.before_program_profiles(self._around.guard(self._step_aside, False))
+            self._unhook = torch_internals.before_program_profiles(self._around.guard(self._step_aside))
         except Unavailable as error:
             self._leave_cupti("cupti-unavailable", str(error))
 
-    def _step_aside(self, wants_cupti: bool) -> bool:
-        def step_aside() -> bool:
+    def _step_aside(self, wants_cupti: bool) -> None:
+        def step_aside() -> None:
             if sampler := self._sampler:
                 sampler.close(keeps=False)
                 self._sampler = None
@@ -147,14 +149,13 @@ class Control:
                     self._around.warn("ops-unavailable", "the program started its own profiler, so --ops is off")
             self._refused.add("operators")
             if not (wants_cupti and self.source and self.source.holds_cupti):
-                return False
+                return
             with self._around.pause():
                 self._leave_cupti("profiler-conflict", "the program started its own torch.profiler")
                 self._stop(HANDOVER_PATIENCE_S)
                 self._update()
-            return True
 
-        return self._around.tracer.recorder.aside(step_aside)
+        self._around.tracer.recorder.aside(step_aside)
 
     def _provide_extras(self, wishes: list[Options], is_gate: bool) -> None:
         around = self._around

@@ -20,6 +20,15 @@ class Held(Unavailable):
     """Another tool has CUPTI, so torch.profiler would fare no better."""
 
 
+class Taken(Unavailable):
+    """The program's own profiler has CUPTI."""
+
+
+def check_no_profiler_is_prepared() -> None:
+    if torch_internals.program_has_prepared_a_profiler():
+        raise Taken("the program runs its own torch.profiler")
+
+
 def is_built() -> bool:
     return _reader is not None
 
@@ -40,7 +49,14 @@ class Cupti(Source):
             if not any((version := _reader.version()) in known for known in KNOWN_VERSIONS):
                 raise Unavailable(f"the records of CUPTI version {version} are not known to this syncprof")
             self._begin_stretch(reports_stalls=version >= 22)
-            _reader.start(shared.header, shared.device.view, shared.names.view, any(map(os.environ.get, _OTHER_TOOLS)))
+            views = shared.header, shared.device.view, shared.names.view
+            try:
+                _reader.start(*views, True)
+            except PermissionError:  # torch.profiler keeps CUPTI's one subscription once it has run, used or not
+                if any(map(os.environ.get, _OTHER_TOOLS)):
+                    raise
+                check_no_profiler_is_prepared()
+                _reader.start(*views, False)
         except LookupError as error:
             raise Unavailable(str(error)) from None
         except PermissionError as error:

@@ -11,7 +11,7 @@ from typing import Any
 
 from syncprof.recording import torch_internals
 from syncprof.recording.device.background import Background
-from syncprof.recording.device.cupti import Held
+from syncprof.recording.device.cupti import Held, check_no_profiler_is_prepared
 from syncprof.recording.device.sites import Sightings
 from syncprof.recording.device.source import Source, Surroundings, wait_until
 from syncprof.recording.device.windows import PATIENCE, Windows
@@ -89,6 +89,7 @@ class Kineto(Source):
         self._is_open = self._wants_cut = False
 
     def start(self) -> None:
+        check_no_profiler_is_prepared()
         _check_cupti()
         self._open()
         self._sightings.start()

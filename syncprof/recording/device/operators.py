@@ -41,6 +41,7 @@ class OperatorSampler:
     def __init__(self, around: Surroundings) -> None:
         self._around = around
         self.logs_all = False
+        self._counters = b""
         self._passes = {False: 0, True: 0}
         self._owner = self._opened_at = self._forwards = self._operators = 0
 
@@ -56,6 +57,7 @@ class OperatorSampler:
 
     def open(self) -> None:
         if not self._owner and self._may_switch() and not torch_internals.torch().autograd._profiler_enabled():
+            self._counters = self._around.link.shared.counters()
             torch_internals.start_operator_log()
             self._owner, self._opened_at, self._forwards = get_ident(), time.monotonic_ns(), 0
 
@@ -71,7 +73,7 @@ class OperatorSampler:
                 is_wall = bool(marked) and abs(marked[0] - time.time_ns()) < abs(marked[0] - now)
                 rows, known = _rows(threads, time.monotonic_ns() - time.time_ns() if is_wall else 0)
                 self._operators += len(rows) // 40
-                self._around.link.send("operators", self._opened_at, now, rows, known)
+                self._around.link.send("operators", self._opened_at, now, rows, known, self._counters, self._around.link.shared.counters())
 
     def on_pass(self, is_backward: bool) -> None:
         self._passes[is_backward] += 1

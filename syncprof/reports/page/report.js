@@ -31,6 +31,7 @@ function choose(id, syncRow) {
     const row = document.getElementById(cause);
     if (!row || cause === id) continue;
     row.classList.add("cause");
+    row.classList.remove("cold");
     row.closest("details").open = true;
     add(row.lastElementChild, "span", share + " of the wait", "tag share");
   }
@@ -38,6 +39,7 @@ function choose(id, syncRow) {
   if (line) {
     const row = document.getElementById(id), detail = document.getElementById("detail");
     row.classList.add("chosen");
+    row.classList.remove("cold");
     row.closest("details").open = true;
     detail.replaceChildren();
     add(detail, "h2", line.where);
@@ -68,7 +70,7 @@ document.addEventListener("keydown", (event) => {
   const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
   if (!step && event.key !== "Enter" && event.key !== " ") return;
   event.preventDefault();
-  const rows = [...event.target.parentElement.querySelectorAll("tr[tabindex]")];
+  const rows = [...event.target.parentElement.querySelectorAll("tr[tabindex]:not(.cold)")];
   if (step) rows[rows.indexOf(event.target) + step]?.focus();
   else activate(event.target);
 });
@@ -79,6 +81,22 @@ for (const button of all("button[data-time]")) {
     all("button[data-time]").forEach((other) => other.setAttribute("aria-pressed", other === button));
   });
 }
+
+for (const button of all("button.unfold")) {
+  button.addEventListener("click", () => {
+    button.parentElement.querySelectorAll(".cold").forEach((row) => row.classList.remove("cold"));
+    button.remove();
+  });
+}
+
+for (const button of all("button[data-flame]")) {
+  button.addEventListener("click", () => {
+    all("button[data-flame]").forEach((other) => other.setAttribute("aria-pressed", other === button));
+    drawFlame(document.getElementById("flame"), data.flames[button.dataset.flame]);
+  });
+}
+all("button[data-flame]")[0]?.click();
+if (data.roofline.points.length) drawRoofline(document.getElementById("roofline"), data.roofline);
 
 function setDark(isDark) {
   document.documentElement.classList.toggle("dark", isDark);

@@ -1,0 +1,75 @@
+"""What every rule is given."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections import Counter
+from functools import cached_property
+
+from syncprof.analysis.findings import Findings, Place
+from syncprof.model.ownership import USER, owner_of
+from syncprof.model.source import statement_at
+from syncprof.model.text import duration, percent
+from syncprof.profile import Advice, Function, Profile
+
+NOWHERE = "", 0
+
+
+class Case:
+    def __init__(self, profile: Profile, findings: Findings) -> None:
+        self.profile, self.findings, self.budget = profile, findings, profile.budget or {}
+        self.span_s = profile.loop.seconds if profile.loop else profile.wall_s
+        self.steps = profile.loop.steps if profile.loop else 0
+
+    @cached_property
+    def _functions(self) -> dict[Place, Function]:
+        return {(function.file, line.line): function for function, line in self.profile.all_lines()}
+
+    def function_at(self, place: Place) -> Function | None:
+        return self._functions.get(place)
+
+    def text_at(self, place: Place) -> str:
+        function = self.function_at(place)
+        if not function or not function.source:
+            return ""
+        return " ".join(statement_at(io.StringIO(function.source).readlines(), place[1] - function.first_line + 1).split())[:300]
+
+    def is_editable(self, place: Place) -> bool:
+        return bool(place[1]) and owner_of(place[0].partition(" (version ")[0]) == USER
+
+    def users_place(self, place: Place) -> Place:
+        """The user's own line that leads there."""
+        function = self.function_at(place)
+        return (function.reached_from.file, function.reached_from.line) if function and function.reached_from else place
+
+    def uses(self, library: str) -> bool:
+        """Whether a function whose name starts with this was recorded, such as "Trainer."."""
+        return any(function.name.startswith(library) for function in self.profile.functions)
+
+    @cached_property
+    def under_transformers(self) -> bool:
+        return any(f.file.replace("\\", "/").endswith("transformers/trainer.py") for f in self.profile.functions)
+
+    @cached_property
+    def under_lightning(self) -> bool:
+        return any("lightning" in f.file and not self.is_editable((f.file, 1)) for f in self.profile.functions)
+
+    def for_trainer(self, plain: str, transformers: str = "", lightning: str = "") -> str:
+        return self.under_transformers and transformers or self.under_lightning and lightning or plain
+
+    def time(self, seconds: float) -> str:
+        return f"{duration(seconds / self.steps)} a step" if self.steps else duration(seconds)
+
+    def share(self, seconds: float) -> str:
+        return percent(min(seconds / self.span_s, 1))
+
+    def top(self, times: Counter[Place]) -> Place:
+        return max((place for place in times if place[0]), key=times.__getitem__, default=NOWHERE)
+
+    def advice(self, code: str, place: Place, evidence: str, change: str, saving: tuple[float, float], **more: object) -> Advice:
+        return Advice(code, *place, self.text_at(place), evidence, change, *(max(s, 0) for s in sorted(saving)), **more)  # type: ignore[arg-type, call-arg]
+
+
+def short(place: Place) -> str:
+    return f"{os.path.basename(place[0])}:{place[1]}"

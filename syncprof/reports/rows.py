@@ -1,0 +1,53 @@
+"""A profile as flat tables: for pandas, and as CSV."""
+
+from __future__ import annotations
+
+import csv
+import io
+from typing import Any
+
+import msgspec
+
+from syncprof.errors import SyncprofError
+from syncprof.profile import Line, Module, Profile, SpanKernel, Sync
+
+_TYPES: dict[str, Any] = {"lines": Line, "modules": Module, "kernels": SpanKernel, "syncs": Sync}
+_NESTED = {"kernels", "operators", "ranks", "rate", "lines", "site", "waited_on", "moves_to"}
+_BESIDE = {"lines": ["file", "function", "source"], "syncs": ["site_file", "site_line", "expression"]}
+
+
+def _table(profile: Profile, name: str) -> tuple[list[str], list[list[Any]]]:
+    if name not in _TYPES:
+        raise SyncprofError(f"there is no table {name!r}; there are {', '.join(_TYPES)}")
+    fields = [field.name for field in msgspec.structs.fields(_TYPES[name]) if field.name not in _NESTED]
+    items: list[tuple[Any, list[Any]]] = []
+    if name == "lines":
+        for function in profile.functions:
+            texts = dict(enumerate(function.source.split("\n"), function.first_line))
+            items += [(line, [function.file, function.name, texts.get(line.line, "").strip()]) for line in function.lines]
+    elif name == "syncs":
+        items = [(sync, list(msgspec.structs.astuple(sync.site)) if sync.site else [None] * 3) for sync in profile.syncs]
+    else:
+        items = [(item, []) for item in getattr(profile, name)]
+    return [*_BESIDE.get(name, ()), *fields], [[*beside, *(getattr(item, field) for field in fields)] for item, beside in items]
+
+
+def dataframe(profile: Profile, name: str) -> Any:
+    columns, rows = _table(profile, name)
+    try:
+        import pandas
+    except ImportError:
+        raise SyncprofError("to_dataframe needs pandas; install it, or save a .csv file") from None
+    return pandas.DataFrame(rows, columns=columns)
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet runs text that starts with one of these as a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@＝＋－＠")) else value
+
+
+def csv_text(profile: Profile) -> str:
+    columns, rows = _table(profile, "lines")
+    text = io.StringIO()
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows([columns, *([_inert(value) for value in row] for row in rows)])
+    return text.getvalue()
