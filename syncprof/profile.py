@@ -150,6 +150,7 @@ class Sync(Struct):
     loop_count: Count | None = None
     loop_blocked_s: Seconds | None = None
     loop_saving_s: Seconds | None = None
+    loop_waited_on: list[Share] = []
 
 
 class Outside(Struct):

@@ -48,6 +48,8 @@ def fuse(case: Case) -> Iterator[Advice]:
         return
     is_named = function and case.is_editable(place) and function.name != "<module>"
     change = f"Put @torch.compile on {function.name} at {short((function.file, function.first_line))}." if function and is_named else "Run this under torch.compile."
+    if case.profile.modules and function and not function.name.endswith("forward"):
+        change, is_named = "Compile the model: model = torch.compile(model).", False
     change = change if is_named else case.for_trainer(change, "Pass TrainingArguments(torch_compile=True).")
     yield from _offer(case, "fuse", "chains of elementwise kernels, each of which passes over memory again", change, alters_results=True, group="launches")
 

@@ -42,11 +42,12 @@ def _advice(case: Case, sync: Sync, evidence: str, change: str, saving: float) -
 def sync(case: Case) -> Iterator[Advice]:
     found = sorted(_removable(case), key=lambda sync: (-(sync.loop_saving_s or 0), -(sync.loop_blocked_s or 0)))
     best = found[0].loop_saving_s or 0 if found else 0
-    hide_one_another = len(found) > 1 and case.findings.all_syncs_s > 1.3 * best + 0.02 * case.span_s
+    hide_one_another = len(found) > 1 and case.findings.all_syncs_s > 1.8 * best + 0.02 * case.span_s
     for one in found:
-        count = counted(float(f"{(one.loop_count or 0) / (case.steps or 1):.3g}"), "time") + " a step" * bool(case.steps)
+        count = counted(float(f"{(one.loop_count or 0) / (case.steps or 1):.3g}"), "time")
+        count = ("once" if count == "1 time" else count) + " a step" * bool(case.steps)
         inside = "" if case.is_editable(_site(one)) or not _site(one)[1] else f" in {short(_site(one))}"
-        evidence = f"This {one.kind} sync{inside} empties the GPU's queue {count}, and the GPU idles until the host has filled it again."
+        evidence = f"This {one.kind} sync{inside} empties the GPU's queue {count}, so the GPU then idles."
         advice = _advice(case, one, evidence, one.fix or "", one.loop_saving_s or 0)
         advice.group = advice.group if hide_one_another else None
         yield advice

@@ -7,6 +7,7 @@ from typing import Any
 
 from syncprof.analysis.account import BUSY_KEYS, KEYS
 from syncprof.analysis.ledger import STEPS, Ledger
+from syncprof.analysis.operators import to_forward_lines
 from syncprof.analysis.rollup import Context, Rollup
 from syncprof.analysis.sums import Account, ByStack, Counters, Figures, Sample
 from syncprof.analysis.verdict import verdict_of
@@ -35,19 +36,6 @@ def add_steps(profile: Profile, ledger: Ledger, context: Context, rollup: Rollup
         profile.slow_steps.append(SlowStep(slow.number + context.first_step, slow.length / 1e9, *place, float(slow.excess) / 1e9))
 
 
-def _to_forward_lines(values: ByStack, pairs: dict[tuple[int, int], float], sampled: ByStack, ledger: Ledger) -> None:
-    """Hand on each backward() call's time as the sample divides it. A line of one's own that runs there keeps its."""
-    before = dict(values)
-    placed: dict[int, float] = defaultdict(float)
-    for (stack, _), value in pairs.items():
-        placed[stack] += value
-    for (stack, maker), value in pairs.items():
-        if stack not in ledger.stacks.origins and before.get(stack, 0) > 0 and value:
-            moved = before[stack] * value / max(sampled.get(stack, 0), placed[stack])
-            values[stack] -= moved
-            values[maker] += moved
-
-
 def _own_times(account: Account, ledger: Ledger, counters: Counters, sample: Sample) -> tuple[ByStack, ByStack, ByStack]:
     """By stack: host time, the part of it that was no wait, and the waits that its work caused."""
     logged, held_up = ledger.whole.logged().wall, ledger.whole.held_up
@@ -62,8 +50,8 @@ def _own_times(account: Account, ledger: Ledger, counters: Counters, sample: Sam
     for stack, value in account.queued.items():
         caused[stack] += value
     working = defaultdict(float, {stack: max(value, 0) for stack, value in working.items()})
-    _to_forward_lines(working, sample.backward_wall, sample.wall, ledger)
-    _to_forward_lines(caused, sample.backward_gpu, sample.gpu, ledger)
+    to_forward_lines(working, sample.backward_wall, sample.wall, ledger.stacks)
+    to_forward_lines(caused, sample.backward_gpu, sample.gpu, ledger.stacks)
     return wall, working, caused
 
 
@@ -127,7 +115,7 @@ def add_loop(
     account, sample = loop_account(ledger), ledger.whole.sample
     wall, working, caused = _own_times(account, ledger, counters, sample)
     gpu = defaultdict(float, figures.gpu)
-    _to_forward_lines(gpu, sample.backward_gpu, sample.gpu, ledger)
+    to_forward_lines(gpu, sample.backward_gpu, sample.gpu, ledger.stacks)
     adjusted, own_wall, own_gpu = rollup.spread(working, caused), rollup.spread(wall).own, rollup.spread(gpu).own
     beside = rollup.spread(account.beside).own
     for location, line in lines.items():

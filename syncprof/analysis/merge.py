@@ -26,6 +26,7 @@ _WAITS_FOR_PEERS = re.compile(r"\.wait\(\)|\b(dist|distributed)\.(barrier|all_|b
 _NOT_AVERAGED = {"line", "index", "version", "rank", "world_size", "first_line", "peak_bytes"}
 # These are left out of a line that has none.
 _ABSENT_IS_ZERO = {"beside_s", "communication_s", "self_communication_s", "exposed_s", "collective_wait_s"}
+_CAUSES = "waited_on", "loop_waited_on"
 _JOINED_BY = {
     "steps": ["index"], "slow_steps": ["index"], "ranges": ["name"], "phases": ["name"], "kernels": ["name"],
     "modules": ["root", "name"], "advice": ["code", "file", "line"], "compiles": ["file", "line"], "graph_breaks": ["file", "line"],
@@ -130,8 +131,8 @@ class Merger:
                 sync.file = files.get(sync.file, sync.file)
                 key = table, sync.file, sync.line, sync.kind, sync.site and sync.site.line
                 self._mean(table, key, sync)
-                for share in sync.waited_on:
-                    self._waited_on[key][files.get(share.file, share.file), share.line] += share.seconds
+                for name, share in ((name, share) for name in _CAUSES for share in getattr(sync, name)):
+                    self._waited_on[key, name][files.get(share.file, share.file), share.line] += share.seconds
         for table, names in _JOINED_BY.items():
             for item in getattr(profile, table):
                 if hasattr(item, "file"):
@@ -276,7 +277,9 @@ class Merger:
 
     def _sync(self, key: Any, mean: Mean, count: int) -> Sync:
         sync: Sync = mean.result(count)
-        sync.waited_on = [Share(*place, total / count) for place, total in self._waited_on[key].most_common(20)]
+        for name in _CAUSES:
+            causes = self._waited_on[key, name].most_common(20)
+            setattr(sync, name, [Share(*place, total / count) for place, total in causes])
         return sync
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from itertools import islice
 
 import numpy as np
@@ -10,7 +11,7 @@ from syncprof.analysis import arithmetic
 from syncprof.analysis.join import callers
 from syncprof.analysis.kernel_names import precision_of
 from syncprof.analysis.streams import rows_by_correlation
-from syncprof.analysis.sums import Sample
+from syncprof.analysis.sums import ByStack, Sample
 from syncprof.model import timeline as tl
 from syncprof.model.stacks import Stacks
 from syncprof.model.timeline import NONE, Coverage, Ints, Mask, Operators, Timeline, Work, sums
@@ -115,3 +116,16 @@ def measure_sample(timeline: Timeline, stacks: Stacks) -> Sample:
         in_backward = np.append(top.is_backward, 0)[row] == 1
         _add_arithmetic(sample, timeline, work, launcher, np.where(is_placed, maker_of_work, work.stack), in_backward)
     return sample
+
+
+def to_forward_lines(values: ByStack, pairs: dict[tuple[int, int], float], sampled: ByStack, stacks: Stacks) -> None:
+    """Hand on each backward() call's time as the sample divides it. A line of one's own that runs there keeps its."""
+    before = dict(values)
+    placed: dict[int, float] = defaultdict(float)
+    for (stack, _), value in pairs.items():
+        placed[stack] += value
+    for (stack, maker), value in pairs.items():
+        if stack not in stacks.origins and before.get(stack, 0) > 0 and value:
+            moved = before[stack] * value / max(sampled.get(stack, 0), placed[stack])
+            values[stack] -= moved
+            values[maker] += moved

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from typing import Any
 
+from syncprof.analysis.operators import to_forward_lines
 from syncprof.analysis.rollup import Context, Rollup
-from syncprof.analysis.sums import Figures, SyncAt, SyncKey
+from syncprof.analysis.sums import ByStack, Figures, SyncAt, SyncKey
 from syncprof.analysis.sync_kinds import fix_for
 from syncprof.model.source import ALLOW
 from syncprof.model.timeline import Site
@@ -28,6 +29,18 @@ def _heir(key: SyncKey | None) -> tuple[str, int]:
     return _where(key) if _where(key)[0] else ("<a sync outside profiled code>", 0)
 
 
+def _causes(figures: Figures, rollup: Rollup) -> dict[SyncKey, ByStack]:
+    causes: dict[SyncKey, ByStack] = defaultdict(lambda: defaultdict(float))
+    for blame, value in figures.waited_on.items():
+        causes[SyncKey.of(rollup.chosen_leaf(blame.stack), blame.kind, blame.site)][blame.cause] += value
+    return causes
+
+
+def _shares(causes: ByStack, rollup: Rollup) -> list[Share]:
+    by_line = Counter(rollup.spread(causes).own).most_common(MOST_CAUSES)
+    return [Share(at.scope.file, at.line, seconds) for at, seconds in by_line if at and seconds > 0]
+
+
 def add_syncs(profile: Profile, figures: Figures, loop: Figures, typical_steps: float, context: Context, rollup: Rollup) -> dict[int, Site]:
     """Returns each sync's site, by its id()."""
     sites = {}
@@ -35,10 +48,7 @@ def add_syncs(profile: Profile, figures: Figures, loop: Figures, typical_steps: 
     for at in figures.sync_count:
         if at.kind != "profiler":
             members[SyncKey.of(rollup.chosen_leaf(at.stack), at.kind, at.site)].append(at)
-    waited_on: dict[SyncKey, Counter[Any]] = defaultdict(Counter)
-    for blame, value in figures.waited_on.items():
-        key = SyncKey.of(rollup.chosen_leaf(blame.stack), blame.kind, blame.site)
-        waited_on[key][rollup.leaf(blame.cause)] += value  # type: ignore[assignment]
+    waited_on, loop_waited_on = (_causes(period, rollup) for period in (figures, loop))
     heirs: dict[SyncKey, Counter[Any]] = defaultdict(Counter)
     for (key, heir), value in figures.savings.moved.items():
         heirs[key][heir] += value  # type: ignore[assignment]
@@ -51,8 +61,8 @@ def add_syncs(profile: Profile, figures: Figures, loop: Figures, typical_steps: 
         site = max(stacks, key=figures.blocked.__getitem__).site
         sync = Sync(*_where(key), key.kind, max(round(total(figures.sync_count)), 1), total(figures.blocked) / 1e9)
         sync.site, sync.fix = Place(key.file, key.line, site.expression), fix_for(sync.kind, site)
-        causes = waited_on[key].most_common(MOST_CAUSES)
-        sync.waited_on = [Share(at.scope.file, at.line, value / 1e9) for at, value in causes if at]
+        to_forward_lines(loop_waited_on[key], figures.sample.backward_gpu, figures.sample.gpu, rollup.stacks)
+        sync.waited_on, sync.loop_waited_on = (_shares(causes[key], rollup) for causes in (waited_on, loop_waited_on))
         # A caller's comment excuses the syncs under it.
         sync.allowed = all(
             "allowed" in at.site.hints

@@ -81,6 +81,8 @@ def _hotspot(view: View) -> list[str]:
         return [f"{_capital(view.mention(s.function.file, s.line))} takes the most time ({view.share(s)})." for s in top]
     file, line, _ = causes[0]
     waiter, is_own = _capital(view.mention(sync.file, sync.line)), view.at.get((file, line)) is statement
+    if sync.site and sync.site.file not in ("", sync.file) and view.at.get((sync.site.file, sync.site.line)):
+        waiter = f"A sync in {view.place(sync.site.file, sync.site.line)}"
     cause = "its own GPU work" if is_own else view.mention(file, line) if file else "work outside profiled code"
     amount = view.time(view.waited(sync)) + view.unit
     if statement is max(view.ranked, key=lambda other: other.measured_s, default=None) and not is_own:
@@ -204,7 +206,7 @@ def _period(view: View, name: str, period: Period) -> str:
     top, where = period.top, ""
     if top and top.seconds > 0.5 * period.seconds:
         statement = view.at.get((top.file, top.line))
-        where = f", most of it {statement.text[:40] if statement and statement.is_import else view.place(top.file, top.line)}"
+        where = f", most of it {f'import {statement.text.split()[1]}'.rstrip(',') if statement and statement.is_import else view.place(top.file, top.line)}"
     return f" {name} took {duration(period.seconds)}{where}."
 
 

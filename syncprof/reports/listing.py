@@ -14,7 +14,7 @@ from syncprof.reports import tables
 from syncprof.reports.view import Statement, View
 
 MOST_FUNCTIONS = 10
-HOT_LINES = 2  # where nothing was chosen, these are shown with their neighbours
+HOT_LINES = 3  # where nothing was chosen, those in the hottest function are shown with their neighbours
 _KINDS = {"compiled": "compiled region, timed as a whole", "function": "whole function"}
 
 
@@ -88,7 +88,7 @@ def _listing(view: View, function: Function, every: list[Statement], width: int,
     timed = [statement for statement in every if statement.rows]
     facts = [f"{view.file_name(function.file)}:{function.first_line}", counted(function.calls, "call"), _KINDS.get(function.kind)]
     if function.is_followed:
-        facts.append("library" + (f", from {view.place(at.file, at.line)}" if (at := function.reached_from) else ""))
+        facts.append("library" + (f", from {view.place(at.file, at.line)}" if (at := function.reached_from) and details else ""))
     yield Text()
     title = Text.assemble((clean(function.name), "bold"), ("   " + "   ".join(filter(None, facts)), "dim"))
     yield from title.wrap(Console(), width) if len(title) > width else [title]
@@ -96,7 +96,7 @@ def _listing(view: View, function: Function, every: list[Statement], width: int,
     cells = [[str(s.line), *(read(s) if s.rows else "" for read in columns.values())] for s in every]
     headers = ["Line", *columns]
     sizes = [max(map(len, column)) for column in zip(headers, *cells)]
-    yield Text(" ".join(header.rjust(n) for header, n in zip(headers, sizes)) + " Share", "dim")
+    yield Text(" ".join(header.rjust(n) for header, n in zip(headers, sizes)) + " Share" + " (times: whole run)" * bool(view.steps), "dim")
     margin = min((len(text := clean(s.texts[0])) - len(text.lstrip()) for s in every if s.texts), default=0)
     pad = " " * (sizes[0] + 1)
     for statement, row in zip(every, cells):
@@ -145,6 +145,7 @@ def listings(view: View, width: int, details: bool, colour: bool) -> Iterator[Te
     if not details and len(chosen) > MOST_FUNCTIONS:
         chosen = [pair for pair in chosen[:MOST_FUNCTIONS] if weight(pair[1]) >= 0.01 * view.total_s]
     hot = [s for s in view.ranked[:HOT_LINES] if view.fraction(s) >= 0.05 and s.texts and not (chosen and s.function.is_followed)]
+    hot = [statement for statement in hot if statement.function is hot[0].function]
     for function, listing in every:
         shown = listing if any(function is other for other, _ in chosen) else _around(hot, listing)
         if any(statement.rows for statement in shown):

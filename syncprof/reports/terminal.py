@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from syncprof.model.text import clean, counted, percent
-from syncprof.profile import Profile
+from syncprof.profile import Profile, Sync
 from syncprof.reports import answer, tables
 from syncprof.reports.listing import listings
 from syncprof.reports.view import View
@@ -53,16 +53,23 @@ def draw_table(table: tables.Table, width: int) -> Iterator[Text]:
             yield from wrapped(note, width, "      ↳ ", "cyan")
 
 
+def _worth_showing(view: View) -> list[Sync]:
+    """Those that cost next to nothing are shown only while they are few."""
+    syncs = tables.in_the_loop(view, view.profile.syncs)
+    costly = [sync for sync in syncs if view.waited(sync) + (view.saving(sync) or 0) >= 0.01 * view.span_s]
+    return syncs if len(syncs) <= SHOWN_SYNCS else costly[:SHOWN_SYNCS] or syncs[:1]
+
+
 def _tables(view: View, details: bool) -> Iterator[tables.Table]:
     profile, most = view.profile, 1000 if details else 3
     yield tables.stragglers(view, most)
     yield tables.ranks(view, 2048 if details else 8)
     yield tables.top_lines(view, 30 if details else 5)
     yield tables.spread(view, most)
-    yield tables.modules(view, 200 if details else 5, 0.002 if details else 0.1)
+    yield tables.modules(view, 200 if details else 4, 0.002 if details else 0.1)
     in_loop, outside = (tables.in_the_loop(view, syncs) for syncs in (profile.syncs, profile.outside_syncs))
     others = [sync for sync in profile.syncs if sync.loop_count == 0]
-    yield tables.syncs(view, in_loop + others if details else in_loop[:SHOWN_SYNCS], most if details else 1)
+    yield tables.syncs(view, in_loop + others if details else _worth_showing(view), most if details else 1)
     outside = profile.outside_syncs if details else [s for s in outside if s.per_step or view.waited(s) >= 0.05 * view.span_s]
     yield tables.syncs(view, outside[:most], most if details else 1, "Syncs outside profiled code")
     yield tables.compiles(view, most)
@@ -94,7 +101,7 @@ def _advice(view: View, width: int, details: bool) -> Iterator[Text]:
     yield from wrapped(answer.no_advice(view) or "", width)
     for position, item in enumerate(items):
         head = f"{position + 1}. Save {answer.saving_text(view, item)}   {view.place(item.file, item.line) if item.file else ''}".rstrip()
-        source = clean(item.source)
+        source = clean(item.source) * all((item.file, item.line) != (other.file, other.line) for other in items[:position])
         is_beside = len(head) + len(source) + 3 <= width
         yield Text.assemble((head, "bold"), f"   {source}" * (is_beside and bool(source)))
         if source and not is_beside:
@@ -120,10 +127,10 @@ def _lines(profile: Profile, width: int, details: bool, colour: bool) -> Iterato
         yield from wrapped(note, width, style="dim")
     yield from listings(view, width, details, colour)
     if not details and profile.functions:
-        counts = len(answer.advice(view)) - SHOWN_ADVICE, len(profile.syncs) - len(tables.in_the_loop(view, profile.syncs)[:SHOWN_SYNCS])
+        counts = len(answer.advice(view)) - SHOWN_ADVICE, len(profile.syncs) - len(_worth_showing(view))
         more = [counted(count, f"more {noun}") for count, noun in zip(counts, ("change", "sync")) if count > 0]
         yield Text()
-        yield from wrapped(f"--details shows {', '.join(more) + ' and ' * bool(more)}every line and table; -o FILE.html gives a page.", width, style="dim")
+        yield from wrapped(f"--details shows {', '.join(more) + ' and ' * bool(more)}every line; -o FILE.html, a page.", width, style="dim")
 
 
 def write(lines: Iterator[Text], console: Console) -> None:

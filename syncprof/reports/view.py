@@ -202,17 +202,18 @@ class View:
     def causes(self, sync: Sync) -> list[tuple[str, int, float]]:
         """The statements that a sync waited for, with their shares of its wait."""
         seconds: dict[tuple[str, int], float] = defaultdict(float)
-        for share in sync.waited_on:
+        causes, whole = (sync.loop_waited_on, self.waited(sync)) if sync.loop_count else (sync.waited_on, sync.blocked_s)
+        for share in causes:
             statement = self.at.get((share.file, share.line))
             seconds[share.file, statement.line if statement else share.line] += share.seconds
-        outside = sync.blocked_s - sum(seconds.values())
-        if outside > 0 and len(sync.waited_on) < 20:
+        outside = whole - sum(seconds.values())
+        if outside > 0 and len(causes) < 20:
             seconds["", 0] = outside
-        shares = [(*place, value / sync.blocked_s) for place, value in seconds.items() if sync.blocked_s > 0]
+        shares = [(*place, value / whole) for place, value in seconds.items() if whole > 0]
         return sorted((share for share in shares if share[2] >= 0.005), key=lambda share: -share[2])
 
-    def waited_for(self, sync: Sync, most: int = 3) -> str:
-        if sync.blocked_s < 5e-5 * sync.count:
+    def waited_for(self, sync: Sync, most: int = 2) -> str:
+        if (self.waited(sync) / sync.loop_count if sync.loop_count else sync.blocked_s / max(sync.count, 1)) < 5e-5:
             return "had next to nothing to wait for"
         parts = []
         for file, line, share in self.causes(sync)[:most]:
