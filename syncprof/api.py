@@ -106,7 +106,11 @@ def choose(functions: Iterable[tuple[CodeType, str]], options: Options) -> None:
     new = [(code, name) for code, name in functions if _decorated.get(_key(code, name)) is not code]
     _decorated.update({_key(code, name): code for code, name in functions})
     is_recorded_here = _main is not None and _main.keeper is not None
-    if not functions or (family.is_child(functions[0][0].co_filename) and not is_recorded_here and not any(p.reports_here() for p in _loaded_plug_ins())):
+    if not functions or (
+        family.is_child(functions[0][0].co_filename)
+        and not is_recorded_here
+        and not any(p.reports_here() for p in _loaded_plug_ins())
+    ):
         return
     for code, _ in functions:
         family.claim(code.co_filename)
@@ -122,7 +126,9 @@ def choose(functions: Iterable[tuple[CodeType, str]], options: Options) -> None:
         elif _main and is_recorded_here:
             _reconfigure(running, _main, options, narrows, bool(new))
     elif _main and new and _main.answer:
-        _main.warn("window-missed", f"{new[0][1]} was decorated after the window of steps had ended, so it is not recorded")
+        _main.warn(
+            "window-missed", f"{new[0][1]} was decorated after the window of steps had ended, so it is not recorded"
+        )
 
 
 def _key(code: CodeType, name: str) -> tuple[str, int, str]:
@@ -181,7 +187,9 @@ def open_session(
     if not is_enabled() or _is_left_out(session.options):
         return
     functions = [(f.__code__, f.__qualname__) for target in targets for f in functions_of(target)]
-    is_brief = not session.options.output and (session.is_gate or (_brief_blocks >= BRIEF_BLOCKS and Rank().world_size == 1))
+    is_brief = not session.options.output and (
+        session.is_gate or (_brief_blocks >= BRIEF_BLOCKS and Rank().world_size == 1)
+    )
     if not (running := _conductor(is_brief and frame is not None)):
         return
     selection = running.selection

@@ -34,4 +34,6 @@ def advise_merged(profile: Profile) -> None:
     """The ranks' own advice stands. Only a merge shows who is late."""
     case = Case(profile, Findings())
     late = list(ranks.straggler(case))
-    profile.advice = _best_first([item for item in profile.advice if not (late and item.code == "overlap")] + late, case.span_s)
+    profile.advice = _best_first(
+        [item for item in profile.advice if not (late and item.code == "overlap")] + late, case.span_s
+    )

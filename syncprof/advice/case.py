@@ -33,7 +33,9 @@ class Case:
         function = self.function_at(place)
         if not function or not function.source:
             return ""
-        return " ".join(statement_at(io.StringIO(function.source).readlines(), place[1] - function.first_line + 1).split())[:300]
+        return " ".join(
+            statement_at(io.StringIO(function.source).readlines(), place[1] - function.first_line + 1).split()
+        )[:300]
 
     def is_editable(self, place: Place) -> bool:
         return bool(place[1]) and owner_of(place[0].partition(" (version ")[0]) == USER
@@ -67,7 +69,9 @@ class Case:
     def top(self, times: Counter[Place]) -> Place:
         return max((place for place in times if place[0]), key=times.__getitem__, default=NOWHERE)
 
-    def advice(self, code: str, place: Place, evidence: str, change: str, saving: tuple[float, float], **more: object) -> Advice:
+    def advice(
+        self, code: str, place: Place, evidence: str, change: str, saving: tuple[float, float], **more: object
+    ) -> Advice:
         return Advice(code, *place, self.text_at(place), evidence, change, *(max(s, 0) for s in sorted(saving)), **more)  # type: ignore[arg-type, call-arg]
 
 

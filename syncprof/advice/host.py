@@ -28,11 +28,17 @@ def loader(case: Case) -> Iterator[Advice]:
         enough = max(math.ceil(1.1 * loading / max(case.span_s - idle, 0.02 * case.span_s)), workers + 1)
         cpus = case.profile.environment.get("cpus", "")
         where = f" at {short(made_at)}" if made_at[1] and not case.under_transformers else ""
-        change = case.for_trainer(f"Set num_workers={enough}{where}", f"Pass TrainingArguments(dataloader_num_workers={enough})")
+        change = case.for_trainer(
+            f"Set num_workers={enough}{where}", f"Pass TrainingArguments(dataloader_num_workers={enough})"
+        )
         is_short = cpus.isdecimal() and enough > int(cpus)
         change += f"; with {counted(int(cpus), 'core')}, that helps only if loading waits for I/O." if is_short else "."
         evidence += f" with num_workers={workers}" + ", whose own lines are not seen" * bool(workers)
-    if function and function.name.endswith(("__getitem__", "__getitems__", "__iter__", "collate", "collate_fn")) and not workers:
+    if (
+        function
+        and function.name.endswith(("__getitem__", "__getitems__", "__iter__", "collate", "collate_fn"))
+        and not workers
+    ):
         evidence += f", and this line is {min(at[place] / idle, 1):.0%} of that"
     yield case.advice("loader", case.users_place(place), f"{evidence}.", change, (0.6 * idle, idle))
 
@@ -56,9 +62,13 @@ def transfer(case: Case) -> Iterator[Advice]:
 
 def garbage(case: Case) -> Iterator[Advice]:
     if idle := case.budget["gc"]:
-        evidence = f"The GPU idles for {case.time(idle)} while Python's garbage collector runs, mostly set off by this line."
+        evidence = (
+            f"The GPU idles for {case.time(idle)} while Python's garbage collector runs, mostly set off by this line."
+        )
         change = "Call gc.freeze() after set-up; if the loop itself keeps many objects, also gc.set_threshold(100_000)."
-        yield case.advice("gc", case.users_place(case.top(case.findings.idle_at["gc"])), evidence, change, (0.5 * idle, idle))
+        yield case.advice(
+            "gc", case.users_place(case.top(case.findings.idle_at["gc"])), evidence, change, (0.5 * idle, idle)
+        )
 
 
 def checkpoint(case: Case) -> Iterator[Advice]:
@@ -79,12 +89,24 @@ def compiling(case: Case) -> Iterator[Advice]:
     again = max((item for item in case.profile.compiles if item.count > 1), key=lambda item: item.seconds, default=None)
     if idle and again:
         evidence = f"torch.compile compiled this {again.count} times, because {again.reason}."
-        change = "Mark that size with torch._dynamo.mark_dynamic, or pass dynamic=True." if "size" in again.reason else "Pass that value as a tensor, or keep it out of the compiled function."
+        change = (
+            "Mark that size with torch._dynamo.mark_dynamic, or pass dynamic=True."
+            if "size" in again.reason
+            else "Pass that value as a tensor, or keep it out of the compiled function."
+        )
         yield case.advice("recompile", (again.file, again.line), evidence, change, (0.4 * idle, idle))
     elif idle:
         evidence = f"The GPU idles for {duration(idle)} of one-off module loading or compiling."
-        change = "Warm up before recording: a long run pays this once." + " --skip leaves the first steps out." * (case.profile.gpu_mode != "imported")
-        yield case.advice("warm-up", case.users_place(case.top(case.findings.idle_at["compile"])), evidence, change, (0.8 * idle, idle))
+        change = "Warm up before recording: a long run pays this once." + " --skip leaves the first steps out." * (
+            case.profile.gpu_mode != "imported"
+        )
+        yield case.advice(
+            "warm-up",
+            case.users_place(case.top(case.findings.idle_at["compile"])),
+            evidence,
+            change,
+            (0.8 * idle, idle),
+        )
 
 
 def launch_overhead(case: Case) -> Iterator[Advice]:
@@ -108,7 +130,9 @@ def launch_overhead(case: Case) -> Iterator[Advice]:
     launching = case.findings.idle_at["launch"]
     most = idle + sum(seconds for place, seconds in case.findings.idle_at["host"].items() if place in launching)
     most = min(most, idle + case.budget["host"]) + case.budget["sync"]
-    yield case.advice("launch-overhead", case.users_place(case.top(launching)), evidence, change, (0.5 * idle, most), group="launches")
+    yield case.advice(
+        "launch-overhead", case.users_place(case.top(launching)), evidence, change, (0.5 * idle, most), group="launches"
+    )
 
 
 def graph_break(case: Case) -> Iterator[Advice]:
@@ -116,7 +140,9 @@ def graph_break(case: Case) -> Iterator[Advice]:
     for found in case.profile.graph_breaks[:1] if idle >= 0.1 * case.span_s else ():
         evidence = f"torch.compile splits its graph here ({found.reason}), and the GPU waits for the host."
         change = "Move this statement out of the compiled function; fullgraph=True then keeps breaks out."
-        yield case.advice("graph-break", (found.file, found.line), evidence, change, (0.1 * idle, idle), group="launches")
+        yield case.advice(
+            "graph-break", (found.file, found.line), evidence, change, (0.1 * idle, idle), group="launches"
+        )
 
 
 def host_line(case: Case) -> Iterator[Advice]:
@@ -128,7 +154,10 @@ def host_line(case: Case) -> Iterator[Advice]:
             evidence = f"The GPU idles for {case.time(idle)} during this line's work on the host."
             change = "Do half as much here or less, or move it to a thread or a loader's workers, where it runs beside the GPU."
             if place[1] and not case.is_editable(place):
-                evidence, change = evidence.replace("this line's", f"{short(place)}'s"), "Make the call that leads there less often, or give each step more GPU work."
+                evidence, change = (
+                    evidence.replace("this line's", f"{short(place)}'s"),
+                    "Make the call that leads there less often, or give each step more GPU work.",
+                )
             yield case.advice("host-line", case.users_place(place), evidence, change, (0.4 * saving, idle))
 
 

@@ -12,27 +12,52 @@ def _offer(case: Case, code: str, what: str, change: str, **more: object) -> Ite
     if code in case.findings.savings:
         touched = case.findings.touched[code]
         evidence = f"The GPU spends {case.time(touched.total())} on {what}."
-        yield case.advice(code, case.users_place(case.top(touched)), evidence, change, case.findings.savings[code], **more)
+        yield case.advice(
+            code, case.users_place(case.top(touched)), evidence, change, case.findings.savings[code], **more
+        )
 
 
 def tf32(case: Case) -> Iterator[Advice]:
-    change = case.for_trainer('Add torch.set_float32_matmul_precision("high") before the loop.', "Pass TrainingArguments(tf32=True).")
-    yield from _offer(case, "tf32", "float32 products that use no tensor cores", change, alters_results=True, group="precision")
+    change = case.for_trainer(
+        'Add torch.set_float32_matmul_precision("high") before the loop.', "Pass TrainingArguments(tf32=True)."
+    )
+    yield from _offer(
+        case, "tf32", "float32 products that use no tensor cores", change, alters_results=True, group="precision"
+    )
 
 
 def autocast(case: Case) -> Iterator[Advice]:
     if case.findings.capability >= (8, 0):
-        changes = 'Run the forward pass under torch.autocast("cuda", torch.bfloat16).', "Pass TrainingArguments(bf16=True).", 'Pass Trainer(precision="bf16-mixed").'
+        changes = (
+            'Run the forward pass under torch.autocast("cuda", torch.bfloat16).',
+            "Pass TrainingArguments(bf16=True).",
+            'Pass Trainer(precision="bf16-mixed").',
+        )
     else:
-        changes = 'Run the forward pass under torch.autocast("cuda", torch.float16), with a GradScaler.', "Pass TrainingArguments(fp16=True).", 'Pass Trainer(precision="16-mixed").'
-    yield from _offer(case, "autocast", "products of float32 tensors", case.for_trainer(*changes), alters_results=True, group="precision")
+        changes = (
+            'Run the forward pass under torch.autocast("cuda", torch.float16), with a GradScaler.',
+            "Pass TrainingArguments(fp16=True).",
+            'Pass Trainer(precision="16-mixed").',
+        )
+    yield from _offer(
+        case,
+        "autocast",
+        "products of float32 tensors",
+        case.for_trainer(*changes),
+        alters_results=True,
+        group="precision",
+    )
 
 
 def attention(case: Case) -> Iterator[Advice]:
     place = case.top(case.findings.touched["attention"])
     change = "Replace the product, softmax and product with torch.nn.functional.scaled_dot_product_attention."
     if not case.is_editable(place):
-        change = 'Load the model with attn_implementation="sdpa".' if "transformers" in place[0] else "Use a model that calls scaled_dot_product_attention; for nn.MultiheadAttention, pass need_weights=False."
+        change = (
+            'Load the model with attn_implementation="sdpa".'
+            if "transformers" in place[0]
+            else "Use a model that calls scaled_dot_product_attention; for nn.MultiheadAttention, pass need_weights=False."
+        )
     yield from _offer(case, "attention", "the scores between attention's two products", change, alters_results=True)
 
 
@@ -47,11 +72,22 @@ def fuse(case: Case) -> Iterator[Advice]:
     if function and function.kind == "compiled":
         return
     is_named = function and case.is_editable(place) and function.name != "<module>"
-    change = f"Put @torch.compile on {function.name} at {short((function.file, function.first_line))}." if function and is_named else "Run this under torch.compile."
+    change = (
+        f"Put @torch.compile on {function.name} at {short((function.file, function.first_line))}."
+        if function and is_named
+        else "Run this under torch.compile."
+    )
     if case.profile.modules and function and not function.name.endswith("forward"):
         change, is_named = "Compile the model: model = torch.compile(model).", False
     change = change if is_named else case.for_trainer(change, "Pass TrainingArguments(torch_compile=True).")
-    yield from _offer(case, "fuse", "chains of elementwise kernels, each of which passes over memory again", change, alters_results=True, group="launches")
+    yield from _offer(
+        case,
+        "fuse",
+        "chains of elementwise kernels, each of which passes over memory again",
+        change,
+        alters_results=True,
+        group="launches",
+    )
 
 
 def fused_optimizer(case: Case) -> Iterator[Advice]:
@@ -62,9 +98,19 @@ def fused_optimizer(case: Case) -> Iterator[Advice]:
         idle = min(case.findings.idle_at["launch"][step], case.budget["launch"])
         usual, best = case.findings.savings.get("fused-optimizer", (0, 0))
         gpu = case.findings.touched["fused-optimizer"].total()
-        evidence = f"{name} takes {case.time(gpu)} on the GPU, in many kernels" + f", and keeps it waiting for {case.time(idle)}" * (idle > gpu / 5)
+        evidence = (
+            f"{name} takes {case.time(gpu)} on the GPU, in many kernels"
+            + f", and keeps it waiting for {case.time(idle)}" * (idle > gpu / 5)
+        )
         change = case.for_trainer(f"Pass fused=True to {name}.", 'Pass TrainingArguments(optim="adamw_torch_fused").')
-        yield case.advice("fused-optimizer", case.users_place(step), f"{evidence}.", change, (usual + 0.3 * idle, best + idle), alters_results=True)
+        yield case.advice(
+            "fused-optimizer",
+            case.users_place(step),
+            f"{evidence}.",
+            change,
+            (usual + 0.3 * idle, best + idle),
+            alters_results=True,
+        )
 
 
 RULES = tf32, autocast, attention, channels_last, fuse, fused_optimizer

@@ -13,12 +13,16 @@ def overlap(case: Case) -> Iterator[Advice]:
         evidence = f"The GPU only communicates for {case.time(exposed)}, which includes any wait for a late rank."
         change = "Overlap it with compute (async_op=True, or DDP's no_sync() while accumulating), and merge the ranks' profiles to see if one is late."
         hidden = min(exposed, case.budget["compute"])
-        yield case.advice("overlap", case.top(case.findings.touched["communication"]), evidence, change, (0.3 * hidden, exposed))
+        yield case.advice(
+            "overlap", case.top(case.findings.touched["communication"]), evidence, change, (0.3 * hidden, exposed)
+        )
 
 
 def straggler(case: Case) -> Iterator[Advice]:
     for late in case.profile.stragglers[:1]:
-        lines = (line for function, line in case.profile.all_lines() if (function.file, line.line) == (late.file, late.line))
+        lines = (
+            line for function, line in case.profile.all_lines() if (function.file, line.line) == (late.file, late.line)
+        )
         in_loop = next((line.loop_s / line.own_s for line in lines if line.loop_s is not None and line.own_s), 1)
         excess = late.seconds * min(in_loop, 1)
         evidence = f"Rank {late.rank} takes {case.time(excess)} longer here than the others, which wait for it."

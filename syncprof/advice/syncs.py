@@ -23,8 +23,16 @@ def refine_fixes(case: Case) -> None:
 
 def _removable(case: Case) -> list[Sync]:
     """A checkpoint's syncs belong to the checkpoint."""
-    syncs = (sync for sync in (*case.profile.syncs, *case.profile.outside_syncs) if sync.loop_count and sync.fix and not sync.allowed)
-    return [sync for sync in syncs if "torch/serialization.py" not in getattr(case.findings.sites.get(id(sync)), "callers", "")]
+    syncs = (
+        sync
+        for sync in (*case.profile.syncs, *case.profile.outside_syncs)
+        if sync.loop_count and sync.fix and not sync.allowed
+    )
+    return [
+        sync
+        for sync in syncs
+        if "torch/serialization.py" not in getattr(case.findings.sites.get(id(sync)), "callers", "")
+    ]
 
 
 def _site(sync: Sync) -> tuple[str, int]:
@@ -56,7 +64,13 @@ def sync(case: Case) -> Iterator[Advice]:
         places = list(dict.fromkeys(short(_site(one)) if _site(one)[1] else one.file.strip("<>") for one in longest))
         listed = ", ".join(places[:3]) + f" and {len(places) - 3} more" * (len(places) > 3)
         evidence = f"The syncs at {listed} hide one another: without one, the next takes its wait."
-        yield _advice(case, longest[0], evidence, f"Remove them together. For the first: {longest[0].fix}", case.findings.all_syncs_s)
+        yield _advice(
+            case,
+            longest[0],
+            evidence,
+            f"Remove them together. For the first: {longest[0].fix}",
+            case.findings.all_syncs_s,
+        )
 
 
 RULES = (sync,)

@@ -50,7 +50,9 @@ def _layers(timeline: Timeline) -> dict[str, Table]:
     return layers
 
 
-def _add_budget(account: Account, timeline: Timeline, since: int, until: int, left_out: Coverage, threads: list[int]) -> None:
+def _add_budget(
+    account: Account, timeline: Timeline, since: int, until: int, left_out: Coverage, threads: list[int]
+) -> None:
     explained = left_out
     for key, layer in (*_layers(timeline).items(), ("host", Table(np.array([since]), np.array([until])))):
         if not len(layer):

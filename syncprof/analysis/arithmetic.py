@@ -8,29 +8,49 @@ from math import prod
 from typing import Any
 
 Shape = tuple[int, ...]
-_PRODUCTS = {"aten::mm": 0, "aten::bmm": 0, "aten::_scaled_mm": 0, "aten::addmm": 1, "aten::baddbmm": 1, "aten::_addmm_activation": 1}
+_PRODUCTS = {
+    "aten::mm": 0,
+    "aten::bmm": 0,
+    "aten::_scaled_mm": 0,
+    "aten::addmm": 1,
+    "aten::baddbmm": 1,
+    "aten::_addmm_activation": 1,
+}
 _ATTENTION = re.compile(r"aten::_scaled_dot_product_(flash|efficient|cudnn)_attention(_backward)?$")
 _WRITES_ONLY = re.compile(r"aten::(fill|zero|normal|uniform|bernoulli|random)_$")
-_REDUCES = re.compile(r"aten::(sum|mean|max|min|amax|amin|norm|linalg_vector_norm|any|all|argmax|var|std|nll_loss_forward)$")
+_REDUCES = re.compile(
+    r"aten::(sum|mean|max|min|amax|amin|norm|linalg_vector_norm|any|all|argmax|var|std|nll_loss_forward)$"
+)
 _PICKS = re.compile(r"aten::(index_select|embedding|gather|index)$")
 IMAGE_CHANNELS = 4  # a convolution over no more is taken for a first layer, whose input needs no gradient
 
 
 def tensors(shapes: Any) -> list[Shape]:
     """An argument that is no tensor has no dimensions, and nor has a list of tensors here."""
-    return [tuple(shape) if all(type(size) is int for size in shape) else () for shape in shapes or () if isinstance(shape, list | tuple)]
+    return [
+        tuple(shape) if all(type(size) is int for size in shape) else ()
+        for shape in shapes or ()
+        if isinstance(shape, list | tuple)
+    ]
 
 
 def has_formula(name: str) -> bool:
-    return name in _PRODUCTS or name in ("aten::convolution", "aten::convolution_backward") or bool(_ATTENTION.match(name))
+    return (
+        name in _PRODUCTS or name in ("aten::convolution", "aten::convolution_backward") or bool(_ATTENTION.match(name))
+    )
 
 
 def _convolution(image: Shape, weight: Shape, following: Sequence[Shape]) -> tuple[int, int]:
     """Strides are not on record, so the output's shape is taken from the operator that uses it."""
     is_transposed = image[1] == weight[0] and image[1] % weight[1] != 0
     channels = weight[1] if is_transposed else weight[0]
-    output = next((s for s in following if len(s) == len(image) and s[:2] == (image[0], channels)), (image[0], channels, *image[2:]))
-    return 2 * image[0] * prod(weight) * prod((image if is_transposed else output)[2:]), prod(image) + prod(weight) + prod(output)
+    output = next(
+        (s for s in following if len(s) == len(image) and s[:2] == (image[0], channels)),
+        (image[0], channels, *image[2:]),
+    )
+    return 2 * image[0] * prod(weight) * prod((image if is_transposed else output)[2:]), prod(image) + prod(
+        weight
+    ) + prod(output)
 
 
 def by_formula(name: str, shapes: list[Shape], following: Sequence[Shape]) -> tuple[int, int]:

@@ -31,6 +31,7 @@ LAUNCHES_AN_ALLOCATION, OPERATOR_NS = 1.3, 400_000  # a line that allocates less
 DEEP_QUEUE = 0.83 * QUEUE_DEPTH  # the commands in a bracket are only estimated
 STALL_NS = 25_000
 FEW_COMMANDS = 6
+FULL_MARGIN = 20  # commands
 COPY_NS = 300_000  # less than this may be the host's own part in a small copy
 
 
@@ -56,6 +57,14 @@ class Lane:
     brackets: list[Bracket] = field(default_factory=list)
     queue: deque[tuple[int, float, int]] = field(default_factory=deque)  # (reached, commands, start)
     queued: float = 0
+    full_at: float = QUEUE_DEPTH
+
+    def depth_at(self, time: int) -> float:
+        """In estimated commands. Times must not go back."""
+        while self.queue and self.queue[0][0] <= time:
+            self.queued -= self.queue.popleft()[1]
+        reached, oldest, start = self.queue[0] if self.queue else (time, 0, time)
+        return self.queued - (oldest > FEW_COMMANDS) * oldest * max(time - start, 0) / max(reached - start, 1)
 
 
 class Marker(Struct, eq=False, gc=False):
@@ -179,41 +188,55 @@ class Brackets:
     def _find_stalls(self, marker: Marker, has_work: bool) -> None:
         """A line that launches is slower than it can be, while the queue is deep enough to be full."""
         lane, previous = marker.lane, self._previous.get(marker.thread)
-        while lane.queue and lane.queue[0][0] <= marker.before:
-            lane.queued -= lane.queue.popleft()[1]
+        # A call that returns late finds the queue drained, so its depth counts as the line began.
+        began = lane.depth_at(marker.since)
+        ended = lane.depth_at(marker.before)
         key = (previous.stack, previous.tag, marker.stack, marker.tag) if previous else ()
         length = marker.before - marker.since
         is_known = key in self._quickest  # a first run may be slow for loading modules
         quickest = self._quickest[key] = min(self._quickest.get(key, length), length)
-        commands = 1 + has_work * max(1, is_known * (quickest - LINE_NS) / LAUNCH_NS)
+        commands = 1 + has_work * max(1, is_known * (quickest > 3 * LINE_NS) * (quickest - LINE_NS) / LAUNCH_NS)
         if marker.allocations * OPERATOR_NS > quickest:  # a model spends far longer on a launch than a bare loop
             commands = min(commands, 1 + marker.allocations * LAUNCHES_AN_ALLOCATION)
         if has_work and marker.work:
             commands = marker.work.commands = min(commands, 1 + (marker.work.end - marker.work.start) / COMMAND_NS)
         lane.queue.append((marker.reached, commands, marker.work.start if has_work and marker.work else marker.reached))
         lane.queued += commands
-        reached, oldest, start = lane.queue[0]
-        retired = oldest * max(marker.before - start, 0) / max(reached - start, 1)
-        if lane.queued - retired >= DEEP_QUEUE and not (previous and previous.sync):
-            if has_work and length - quickest > STALL_NS + 0.3 * quickest:
-                self._add_stall(marker, marker.since + int(1.1 * quickest), marker.before, marker.stack)
-            if marker.after - marker.before > STALL_NS:
-                if self._add_stall(marker, marker.before, marker.after, marker.blamed):
-                    self._held_up.append((marker.before, marker.after, marker.thread, marker.blamed))
+        if previous and previous.sync:
+            return
+        is_one_launch = commands <= FEW_COMMANDS
+        if has_work and length - quickest > STALL_NS + 0.3 * quickest:
+            start, depth = marker.since + int(1.1 * quickest), (began if is_one_launch else ended) + commands
+            self._add_stall(marker, start, marker.before, marker.stack, depth, is_one_launch)
+        if marker.after - marker.before > STALL_NS:
+            if self._add_stall(marker, marker.before, marker.after, marker.blamed, ended + commands, True):
+                self._held_up.append((marker.before, marker.after, marker.thread, marker.blamed))
 
-    def _add_stall(self, marker: Marker, start: int, end: int, stack: int) -> bool:
+    def _add_stall(self, marker: Marker, start: int, end: int, stack: int, depth: float, is_one_launch: bool) -> bool:
         """A stall ends when a command retires. While one long kernel runs, a slow line is only noise."""
-        brackets = marker.lane.brackets
-        running = bisect_left(brackets, end, key=lambda bracket: bracket.end)
-        if running == len(brackets):
+        lane, brackets = marker.lane, marker.lane.brackets
+        if depth < DEEP_QUEUE:
             return False
-        has_retired = running > 0 and brackets[running - 1].end > max(start, end - 4 * STALL_NS)
-        if not has_retired and brackets[running].commands <= FEW_COMMANDS:
+        first, running = (bisect_left(brackets, time, key=lambda bracket: bracket.end) for time in (start, end))
+        if running == len(brackets) or (first == running and brackets[running].commands <= FEW_COMMANDS):
             return False
         # Nor does a stall begin while short kernels retire faster than the host can launch.
-        first = brackets[bisect_left(brackets, start, key=lambda bracket: bracket.end)]
-        if first.end - first.start < STALL_NS and end - start < 20 * STALL_NS:
+        if brackets[first].end - brackets[first].start < STALL_NS and end - start < 20 * STALL_NS:
             return False
+        if is_one_launch and brackets[first].commands <= FEW_COMMANDS:
+            # One launch needs one retirement. A call that returns on cue shows how deep a full queue is. One that
+            # returns late may only have lost its core, so it is believed at that depth alone.
+            running = max(
+                range(first, min(first + FEW_COMMANDS, running)),
+                key=lambda row: brackets[row].end - brackets[row].start,
+            )
+            awaited = brackets[running]
+            if awaited.end - awaited.start < STALL_NS:
+                return False
+            if end - awaited.end < 4 * STALL_NS < awaited.end - start:
+                lane.full_at = depth
+            elif depth < lane.full_at - FULL_MARGIN:
+                return False
         self._wait(marker, start, end, tl.ON_QUEUE, brackets[running], stack=stack)
         return True
 
@@ -245,7 +268,9 @@ class Brackets:
 
     def forget_before(self, time: int) -> None:
         self._waits = [wait for wait in self._waits if wait[2] >= time]
-        self._bounds, self._held_up = ([row for row in rows if row[0] >= time] for rows in (self._bounds, self._held_up))
+        self._bounds, self._held_up = (
+            [row for row in rows if row[0] >= time] for rows in (self._bounds, self._held_up)
+        )
         for lane in self._lanes:
             done = bisect_left(lane.brackets, time, key=lambda bracket: bracket.end)
             for bracket in lane.brackets[:done]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
+from dataclasses import replace
 from typing import Any
 
 from syncprof.analysis.findings import Findings
 from syncprof.analysis.ledger import Ledger
 from syncprof.analysis.limits import add_limits
 from syncprof.analysis.loop import add_loop, add_steps, loop_account
+from syncprof.analysis.operators import with_compiled_backward
 from syncprof.analysis.rollup import Context, Rollup
 from syncprof.analysis.sums import Counters
 from syncprof.analysis.sync_list import add_syncs
@@ -27,11 +29,16 @@ class Builder:
         self.ledger, self._counters, self.context = ledger, counters, context
         self.rollup = Rollup(ledger.stacks, context.hidden)
         self.figures = ledger.whole.scaled(ledger.stacks)
+        self.figures = replace(
+            self.figures, sample=with_compiled_backward(self.figures.sample, self.figures.gpu, ledger.stacks)
+        )
         self.loop_figures = ledger.loop.figures.scaled(ledger.stacks)
         self._has_gpu = bool(self.figures.modes)
         self.lines: dict[Location, Line] = {}
         self.modules: dict[int, Module] = {}
-        self.findings = Findings(capability=ledger.device.capability, uses_graphs=bool(self.loop_figures.graph_launches))
+        self.findings = Findings(
+            capability=ledger.device.capability, uses_graphs=bool(self.loop_figures.graph_launches)
+        )
 
     def build(self) -> Profile:
         figures, context = self.figures, self.context
@@ -45,8 +52,18 @@ class Builder:
         add_steps(profile, self.ledger, context, self.rollup)
         if self._has_gpu:
             self._add_gpu(profile)
-            self.findings.sites = add_syncs(profile, figures, self.loop_figures, self.ledger.loop.typical_steps, context, self.rollup)
-        add_loop(profile, self.ledger, self.loop_figures, self._counters, self.rollup, self.lines, self.modules)
+            self.findings.sites = add_syncs(
+                profile, figures, self.loop_figures, self.ledger.loop.typical_steps, context, self.rollup
+            )
+        add_loop(
+            profile,
+            self.ledger,
+            replace(self.loop_figures, sample=figures.sample),
+            self._counters,
+            self.rollup,
+            self.lines,
+            self.modules,
+        )
         add_limits(profile, figures.sample, self.ledger.device, self.rollup, {**self.lines, **self.modules})  # type: ignore[dict-item]
         self._add_findings(profile)
         profile.functions = self._functions()
@@ -62,7 +79,12 @@ class Builder:
             hits[stacks.modules[stack] or stacks.leaves[stack]] += round(count)
         cpu, cpu_wall, gc = (spread(table).whole for table in (counters.cpu, counters.cpu_wall, self.figures.gc))
         # A line in a compiled function or a graph has GPU work and no host time.
-        for level in [*wall, *spread(self.figures.gpu).whole, *spread(counters.hits).whole]:
+        for level in [
+            *wall,
+            *spread(self.figures.gpu).whole,
+            *spread(counters.hits).whole,
+            *spread((maker, 1) for _, maker in self.figures.sample.backward_gpu).whole,
+        ]:
             if isinstance(level, int):
                 root, name, kind = self.context.modules.get(level, ("", "?", "?"))
                 self.modules[level] = Module(name, kind, hits[level], wall[level], root=root)
@@ -72,6 +94,10 @@ class Builder:
                 line.gc_s = min(gc[level], line.wall_s)
                 if cpu_wall[level] >= max(line.wall_s / 2, CORES_FROM_NS / 1e9):
                     line.cores = round(cpu[level] / cpu_wall[level], 2)
+        for lines in (
+            lines for kernel in stacks.fused.values() for lines in kernel if lines and lines[-1] in self.lines
+        ):
+            self.lines[lines[-1]].is_fused = True
         for leaf, seconds in spread(self.figures.peer_wait).own.items():
             if leaf in self.lines:
                 self.lines[leaf].collective_wait_s = min(seconds, own_wall[leaf])
@@ -87,9 +113,13 @@ class Builder:
                 if nanoseconds:
                     into[key][(leaf.scope.file, leaf.line) if leaf else ("", 0)] += nanoseconds / 1e9  # type: ignore[assignment]
         for code in {code for code, _ in savings.of_change}:
-            usual, best = (min(savings.of_change[code, is_best] / 1e9, findings.touched[code].total()) for is_best in (False, True))
+            usual, best = (
+                min(savings.of_change[code, is_best] / 1e9, findings.touched[code].total()) for is_best in (False, True)
+            )
             findings.savings[code] = usual, best
-        findings.all_syncs_s = min(savings.of_all / 1e9, profile.budget["sync"] + profile.budget["input"]) if profile.budget else 0
+        findings.all_syncs_s = (
+            min(savings.of_all / 1e9, profile.budget["sync"] + profile.budget["input"]) if profile.budget else 0
+        )
         findings.data_s = self.loop_figures.range_wall.get(("phase", "data"), 0) / 1e9
 
     def _functions(self) -> list[Function]:
@@ -101,7 +131,9 @@ class Builder:
             rows = sorted(by_scope[scope], key=lambda line: line.line)
             source = function_source(context.sources.get(scope.file, []), scope.first_line, rows[-1].line)
             calls = max(context.calls.get(scope, 0), 1)
-            function = Function(scope.file, scope.name, scope.first_line, calls, rows, scope.kind, source, scope.is_followed)
+            function = Function(
+                scope.file, scope.name, scope.first_line, calls, rows, scope.kind, source, scope.is_followed
+            )
             function.is_chosen = scope in context.chosen and not scope.is_followed
             if (place := context.reached_from.get(scope)) and place[0]:
                 function.reached_from = Place(*place)
@@ -127,7 +159,12 @@ class Builder:
 
         def to_whole_run(table: dict[tuple[int, str], float]) -> dict[Location, Counter[str]]:
             hosts = ((key, origins.get(key[0], key[0])) for key in table)
-            return self.rollup.named({key: table[key] * max(logged.hits.get(at, 0) / (sample.hits.get(at) or math.inf), 1) for key, at in hosts})
+            return self.rollup.named(
+                {
+                    key: table[key] * max(logged.hits.get(at, 0) / (sample.hits.get(at) or math.inf), 1)
+                    for key, at in hosts
+                }
+            )
 
         time, gpu, count = map(to_whole_run, (sample.operator_time, sample.operator_gpu, sample.operator_count))
         for location, line in self.lines.items():
@@ -143,11 +180,18 @@ class Builder:
         idle, bound, exposed = (spread(table).whole for table in (figures.idle, figures.gpu_bound, figures.exposed))
         communication, starving = spread(figures.communication), spread(self.loop_figures.starving).own
         launches = spread(figures.launches, unit=1).whole
-        backward = spread((maker, value * figures.gpu[stack] / sample.gpu[stack]) for (stack, maker), value in sample.backward_gpu.items() if sample.gpu[stack]).whole
-        knows_backward = bool(sample.backward_wall) or self.context.lists_operators
+        backward = spread(
+            (maker, value * figures.gpu[stack] / sample.gpu[stack])
+            for (stack, maker), value in sample.backward_gpu.items()
+            if sample.gpu[stack]
+        ).whole
+        knows_backward = bool(sample.backward_wall or sample.backward_gpu) or self.context.lists_operators
         kernel_time, kernel_count = self.rollup.named(figures.kernel_time), self.rollup.named(figures.kernel_count)
         # A line that ran only while nothing recorded the GPU has no figures.
-        unknown = spread(figures.unrecorded.wall).whole.keys() - spread(figures.recorded.wall, figures.before_cuda.wall).whole.keys()
+        unknown = (
+            spread(figures.unrecorded.wall).whole.keys()
+            - spread(figures.recorded.wall, figures.before_cuda.wall).whole.keys()
+        )
         for number, module in self.modules.items():
             if number not in unknown:
                 module.adjusted_s += caused.whole[number] - min(blocked.whole[number], module.adjusted_s)

@@ -39,13 +39,18 @@ class Changes:
     def __call__(self, timeline: Timeline) -> dict[tuple[str, bool], Floats]:
         work, texts = timeline.work, [*timeline.names.texts, ""]
         named = np.unique(work.name).tolist()
-        family, precision = (np.array([find(texts[name]) for name in named], "U12")[np.searchsorted(named, work.name)] for find in (family_of, precision_of))
+        family, precision = (
+            np.array([find(texts[name]) for name in named], "U12")[np.searchsorted(named, work.name)]
+            for find in (family_of, precision_of)
+        )
         is_product, steps = family == "product", timeline.named(timeline.phases, "optimizer")
         in_optimizer = tl.enclosing(steps, work.thread, work.launched) != NONE
         is_simple = np.isin(family, ("elementwise", "softmax")) & ~in_optimizer
         run, length = _runs(~is_product & ~in_optimizer)
         has_softmax = np.isin(run, run[family == "softmax"])
-        in_attention = has_softmax & (length > 0) & (length <= ATTENTION_KERNELS) & (run > 0) & (run < run.max(initial=0))
+        in_attention = (
+            has_softmax & (length > 0) & (length <= ATTENTION_KERNELS) & (run > 0) & (run < run.max(initial=0))
+        )
         in_attention &= np.append(is_product, False)[np.minimum(np.searchsorted(run, run + 1), len(work))]
         in_attention &= ~np.isin(run, run[family == "loss"])  # that softmax lies between two products too
         _, chain = _runs(is_simple & ~in_attention)
@@ -57,23 +62,38 @@ class Changes:
         }
         for code, target in (("tf32", "tf32"), ("autocast", "half")):
             peaks = self.device.operations_a_clock
-            gain = np.select([precision == name for name in ("single", "tf32")], [peaks.get(target, 0) / peaks.get(name, np.inf) for name in ("single", "tf32")], 0)
+            gain = np.select(
+                [precision == name for name in ("single", "tf32")],
+                [peaks.get(target, 0) / peaks.get(name, np.inf) for name in ("single", "tf32")],
+                0,
+            )
             usual = np.maximum(gain * USUAL_SHARE_OF_PEAK[code], 1 + (gain - 1) / 4)
             factors[code] = is_product & (gain > 1), 1 / np.maximum(usual, 1), 1 / np.maximum(gain, 1)
         found = {}
         for code, (is_touched, usual, best) in factors.items():
             if (work.end - work.start)[is_touched].sum() > 0.005 * (work.end - work.start).sum():
-                found[code, False], found[code, True] = np.where(is_touched, usual, 1.0), np.where(is_touched, best, 1.0)
+                found[code, False], found[code, True] = (
+                    np.where(is_touched, usual, 1.0),
+                    np.where(is_touched, best, 1.0),
+                )
         return found
 
 
-def touched_by(timeline: Timeline, changes: dict[tuple[str, bool], Floats], start: int, end: int) -> dict[tuple[int, str], float]:
+def touched_by(
+    timeline: Timeline, changes: dict[tuple[str, bool], Floats], start: int, end: int
+) -> dict[tuple[int, str], float]:
     """The GPU time that each change or part of the budget is about, by stack, of work launched in that time."""
     work, found = timeline.work, defaultdict[tuple[int, str], float](float)
     is_copy, saves = np.isin(work.kind, (tl.UPLOAD, tl.DOWNLOAD)), timeline.named(timeline.chores, "checkpoint")
     is_saved = tl.enclosing(saves, work.thread, work.launched) != NONE
-    sets = {"transfer": is_copy & ~is_saved, "checkpoint": is_copy & is_saved, "communication": work.kind == tl.COLLECTIVE}
-    for code, is_member in (sets | {code: factor != 1 for (code, is_best), factor in changes.items() if is_best}).items():
+    sets = {
+        "transfer": is_copy & ~is_saved,
+        "checkpoint": is_copy & is_saved,
+        "communication": work.kind == tl.COLLECTIVE,
+    }
+    for code, is_member in (
+        sets | {code: factor != 1 for (code, is_best), factor in changes.items() if is_best}
+    ).items():
         rows = is_member & (work.launched >= start) & (work.launched < end)
         for stack, total, _ in sums((work.end - work.start)[rows], work.stack[rows]):
             found[stack, code] += total

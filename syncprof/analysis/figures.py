@@ -22,7 +22,9 @@ def measure(timeline: Timeline, stacks: Stacks, slow_steps: Coverage | None = No
     figures = Figures()
     _add_host(figures, timeline)
     work = timeline.work.take(timeline.launched_here)
-    busy = Coverage(*(np.clip(times, timeline.start, timeline.end) for times in (timeline.work.start, timeline.work.end)))
+    busy = Coverage(
+        *(np.clip(times, timeline.start, timeline.end) for times in (timeline.work.start, timeline.work.end))
+    )
     figures.busy, figures.lost_launches = busy.total, len(timeline.lost)
     if timeline.mode != tl.UNRECORDED:
         _add_work(figures, timeline, work)
@@ -58,7 +60,9 @@ def _add_host(figures: Figures, timeline: Timeline) -> None:
                 host.hits[stack] += count
     for name, by_stack in (("gc", figures.gc), ("peer wait", figures.peer_wait)):
         chores = timeline.named(timeline.chores, name)
-        for stack, total, _ in sums(chores.end - chores.start, tl.look_up(timeline.lines, chores.thread, chores.end - 1)):
+        for stack, total, _ in sums(
+            chores.end - chores.start, tl.look_up(timeline.lines, chores.thread, chores.end - 1)
+        ):
             by_stack[stack] += total
     for ranges, by_stack in ((timeline.held_up, figures.held_up), (timeline.bounds, figures.gpu_bound)):
         for stack, total, _ in sums(ranges.end - ranges.start, ranges.name):
@@ -146,7 +150,10 @@ def _add_ranges(figures: Figures, timeline: Timeline, work: Work, stacks: Stacks
     has_ended = ranges.end <= timeline.end, timeline.phases.goes_on != 1
     for sort, table, counts in zip(("range", "phase"), (ranges, timeline.phases), has_ended):
         start, end = (np.clip(times, timeline.start, timeline.end) for times in (table.start, table.end))
-        for into, values in ((figures.range_wall, end - start - paused.within(start, end)), (figures.range_count, counts * 1)):
+        for into, values in (
+            (figures.range_wall, end - start - paused.within(start, end)),
+            (figures.range_count, counts * 1),
+        ):
             for name, total, _ in sums(values, table.name):
                 into[sort, timeline.names[name]] += total
         for name, total in _within(table, work.thread, work.launched, work.end - work.start):

@@ -41,5 +41,7 @@ class Device:
     def peaks(self) -> dict[str, float]:
         """Operations a second by precision, and "bytes". What is unknown is left out."""
         clock, bandwidth = next((rates for name, rates in _BY_NAME.items() if name in self.name), (0, 0))
-        peaks = {key: rate * self.processors * (self.clock_hz or clock) for key, rate in self.operations_a_clock.items()}
+        peaks = {
+            key: rate * self.processors * (self.clock_hz or clock) for key, rate in self.operations_a_clock.items()
+        }
         return {key: rate for key, rate in (peaks | {"bytes": self.bytes_a_second or bandwidth}).items() if rate}

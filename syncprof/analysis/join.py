@@ -47,7 +47,9 @@ def _correct_skew(work: Work, calls: Calls, call_rows: Ints) -> None:
     for device, rows in devices.items():
         known = rows[call_rows[rows] != NONE]
         if len(known):
-            shift = _skew(work.take(known), calls.take(call_rows[known]), syncs.take((syncs.device == device) | is_placed))
+            shift = _skew(
+                work.take(known), calls.take(call_rows[known]), syncs.take((syncs.device == device) | is_placed)
+            )
             work.start[rows] += shift
             work.end[rows] += shift
 

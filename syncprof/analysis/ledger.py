@@ -99,7 +99,9 @@ class Ledger:
         work = timeline.work.take(timeline.launched_here)
         length, is_stepped = work.end - work.start, work.launched < batch.edges[-1]
         if len(batch.host):
-            self._work_in_steps += self._work_since_step + int(length[is_stepped & (work.launched >= series.start)].sum())
+            self._work_in_steps += self._work_since_step + int(
+                length[is_stepped & (work.launched >= series.start)].sum()
+            )
             self._work_since_step = 0
         self._work_since_step += int(length[~is_stepped].sum())
         if self.steps.count < (1 if series.starts_clean and series.source in MARKED else 2):

@@ -15,7 +15,9 @@ TINY_KERNEL_S = 10e-6  # such a kernel is over in about the time that it takes t
 IMPOSSIBLE = 1.02
 
 
-def _rate(flops: float, traffic: float, seconds: float, launches: float, least_s: float | None, peaks: dict[str, float]) -> Rate:
+def _rate(
+    flops: float, traffic: float, seconds: float, launches: float, least_s: float | None, peaks: dict[str, float]
+) -> Rate:
     """`least_s` is the time that the arithmetic would take at the peak."""
     rate = Rate(flops / seconds, traffic / seconds)
     rate.of_arithmetic = None if least_s is None else least_s / seconds
@@ -29,7 +31,9 @@ def _rate(flops: float, traffic: float, seconds: float, launches: float, least_s
     return rate
 
 
-def add_limits(profile: Profile, sample: Sample, device: Device, rollup: Rollup, rows: dict[Any, Line | Module]) -> None:
+def add_limits(
+    profile: Profile, sample: Sample, device: Device, rollup: Rollup, rows: dict[Any, Line | Module]
+) -> None:
     """`rows` are the lines by location, and the modules by number."""
     if not sample.bytes:
         return
@@ -47,7 +51,9 @@ def add_limits(profile: Profile, sample: Sample, device: Device, rollup: Rollup,
     for key, row in rows.items():
         if hits[key]:
             row.flops, row.bytes, row.backward_flops, row.backward_bytes = (table[key] / hits[key] for table in per_hit)
-        flops, traffic, gpu, launches, least_s = ((t.own if isinstance(key, Location) else t.whole)[key] for t in totals)
+        flops, traffic, gpu, launches, least_s = (
+            (t.own if isinstance(key, Location) else t.whole)[key] for t in totals
+        )
         if gpu:
             row.rate = _rate(flops, traffic, gpu / 1e9, launches, least_s if "single" in peaks else None, peaks)
     # The sample's work, spread over the part of the loop in which the GPU works.

@@ -21,7 +21,11 @@ def add_steps(profile: Profile, ledger: Ledger, context: Context, rollup: Rollup
     if not ledger.steps or not ledger.steps.count:
         return
     has_gpu, is_judged = bool(ledger.whole.modes), ledger.basis == STEPS
-    profile.step_source, profile.step_name, profile.step_count = context.step_source, context.step_name, ledger.steps.count
+    profile.step_source, profile.step_name, profile.step_count = (
+        context.step_source,
+        context.step_name,
+        ledger.steps.count,
+    )
     for number, row in ledger.steps.rows.items():
         step = Step(number + context.first_step, row.host / 1e9, warm_up=is_judged and number < ledger.warm_up)
         if has_gpu and row.blocked is not None and row.gpu is not None:
@@ -33,10 +37,14 @@ def add_steps(profile: Profile, ledger: Ledger, context: Context, rollup: Rollup
     for slow in sorted(ledger.steps.slow, key=lambda slow: slow.number) if is_judged else ():
         at = rollup.leaf(slow.stack)
         place = (at.scope.file, at.line) if at else ("", 0)
-        profile.slow_steps.append(SlowStep(slow.number + context.first_step, slow.length / 1e9, *place, float(slow.excess) / 1e9))
+        profile.slow_steps.append(
+            SlowStep(slow.number + context.first_step, slow.length / 1e9, *place, float(slow.excess) / 1e9)
+        )
 
 
-def _own_times(account: Account, ledger: Ledger, counters: Counters, sample: Sample) -> tuple[ByStack, ByStack, ByStack]:
+def _own_times(
+    account: Account, ledger: Ledger, counters: Counters, sample: Sample
+) -> tuple[ByStack, ByStack, ByStack]:
     """By stack: host time, the part of it that was no wait, and the waits that its work caused."""
     logged, held_up = ledger.whole.logged().wall, ledger.whole.held_up
     wall, working, caused = (defaultdict[int, float](float) for _ in range(3))
@@ -79,7 +87,12 @@ def _kernels(figures: Figures, rollup: Rollup) -> list[SpanKernel]:
         seconds[name][rollup.leaf(stack)] += value / 1e9  # type: ignore[assignment]
         counts[name] += round(figures.kernel_count[stack, name])
     kernels = [
-        SpanKernel(name, counts[name], by_line.total(), [Share(at.scope.file, at.line, s) for at, s in by_line.most_common(LINES_A_KERNEL) if at])
+        SpanKernel(
+            name,
+            counts[name],
+            by_line.total(),
+            [Share(at.scope.file, at.line, s) for at, s in by_line.most_common(LINES_A_KERNEL) if at],
+        )
         for name, by_line in seconds.items()
     ]
     return sorted(kernels, key=lambda kernel: -kernel.gpu_s)[:MOST_KERNELS]
@@ -91,7 +104,7 @@ def _frames(working: ByStack, caused: ByStack, beside: ByStack, rollup: Rollup, 
     whole = own.copy()
     for stack in working.keys() | caused.keys():
         if (value := working.get(stack, 0) + caused.get(stack, 0) - beside.get(stack, 0)) > 0:
-            own[path := tuple(reversed(rollup.path(stack)))] += value  # type: ignore[assignment]
+            own[path := tuple(reversed(rollup.path(rollup.stacks.sharers(stack)[-1])))] += value  # type: ignore[assignment]
             whole.update({path[:depth]: value for depth in range(1, len(path) + 1)})
     kept = sorted((path for path, value in whole.most_common(MOST_FRAMES) if value >= span / 2000), key=len)
     frames, positions = [], dict[tuple[Location, ...], int]()
@@ -112,7 +125,7 @@ def add_loop(
     profile: Profile, ledger: Ledger, figures: Figures, counters: Counters, rollup: Rollup,
     lines: dict[Location, Line], modules: dict[int, Module],
 ) -> None:  # fmt: skip
-    account, sample = loop_account(ledger), ledger.whole.sample
+    account, sample = loop_account(ledger), figures.sample
     wall, working, caused = _own_times(account, ledger, counters, sample)
     gpu = defaultdict(float, figures.gpu)
     to_forward_lines(gpu, sample.backward_gpu, sample.gpu, ledger.stacks)
@@ -130,19 +143,34 @@ def add_loop(
     # Imports in the midst of a loop without steps are set-up too.
     set_up_wall = ledger.whole.logged().wall if not ledger.set_up.span else ledger.set_up.wall
     if not ledger.set_up.span:
-        set_up_wall = defaultdict(float, {stack: value - account.wall.get(stack, 0) - tail.wall.get(stack, 0) for stack, value in set_up_wall.items()})
+        set_up_wall = defaultdict(
+            float,
+            {
+                stack: value - account.wall.get(stack, 0) - tail.wall.get(stack, 0)
+                for stack, value in set_up_wall.items()
+            },
+        )
     set_up = _period(profile.wall_s - span_s - max(tail_s, 0), set_up_wall, rollup)
     in_lines = sum((line.loop_s or 0) - (line.beside_s or 0) for line in lines.values())
-    profile.loop = Loop(span_s, round(ledger.loop.steps), set_up, _period(tail_s, tail.wall, rollup), max(span_s - in_lines, 0))
+    profile.loop = Loop(
+        span_s, round(ledger.loop.steps), set_up, _period(tail_s, tail.wall, rollup), max(span_s - in_lines, 0)
+    )
     if ledger.loop.steps:
         profile.step_s = span_s / ledger.loop.steps
     if not any(account.budget.get(key) for key in BUSY_KEYS) or not account.span:
         whole = ledger.whole
-        is_unknown = whole.lost_launches or whole.busy or whole.unrecorded.span > whole.recorded.span or "imported" in whole.modes
+        is_unknown = (
+            whole.lost_launches
+            or whole.busy
+            or whole.unrecorded.span > whole.recorded.span
+            or "imported" in whole.modes
+        )
         profile.verdict = None if is_unknown else "cpu-only"
         if not ledger.whole.busy or not sum(account.budget.values()):
             return
-    in_loop = [sync for sync in (*profile.syncs, *profile.outside_syncs) if sync.loop_saving_s is not None and sync.loop_count]
+    in_loop = [
+        sync for sync in (*profile.syncs, *profile.outside_syncs) if sync.loop_saving_s is not None and sync.loop_count
+    ]
     budget = profile.budget = _budget(account, figures, bool(in_loop))
     removable = sum(budget[key] for key in KEYS if key != "compute")
     for sync in in_loop:

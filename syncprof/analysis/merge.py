@@ -138,7 +138,12 @@ class Merger:
                 if hasattr(item, "file"):
                     item.file = files.get(item.file, item.file)
                 self._mean(table, tuple(getattr(item, name) for name in names), item)
-        for table, item in (("profile", profile), ("outside", profile.outside), ("evidence", profile.evidence), ("loop", profile.loop)):
+        for table, item in (
+            ("profile", profile),
+            ("outside", profile.outside),
+            ("evidence", profile.evidence),
+            ("loop", profile.loop),
+        ):
             if item is not None:
                 self._mean(table, None, item)
         if profile.evidence:
@@ -227,16 +232,28 @@ class Merger:
         merged.outside = self._means["outside"][None].result()
         if self._means["evidence"]:
             merged.evidence = self._means["evidence"][None].result()
-            merged.budget = {key: seconds / self._means["evidence"][None].count for key, seconds in self._budget.items()}
+            merged.budget = {
+                key: seconds / self._means["evidence"][None].count for key, seconds in self._budget.items()
+            }
             merged.verdict = verdict_of(merged.budget)
-        merged.loop = self._means["loop"][None].result() if self._means["loop"] and self._means["loop"][None].count == count else None
+        merged.loop = (
+            self._means["loop"][None].result()
+            if self._means["loop"] and self._means["loop"][None].count == count
+            else None
+        )
         merged.gpu_mode = next(iter(dict(self._measured_modes.most_common())), merged.gpu_mode)
         for table in _JOINED_BY:
-            setattr(merged, table, [mean.result(count if table == "advice" else None) for mean in self._means[table].values()])
+            setattr(
+                merged,
+                table,
+                [mean.result(count if table == "advice" else None) for mean in self._means[table].values()],
+            )
         merged.steps.sort(key=lambda step: step.index)
         merged.advice.sort(key=lambda advice: -advice.least_s - advice.most_s)
         for table in ("syncs", "outside_syncs"):
-            syncs = [self._sync(key, mean, self._measured_modes.total() or count) for key, mean in self._means[table].items()]
+            syncs = [
+                self._sync(key, mean, self._measured_modes.total() or count) for key, mean in self._means[table].items()
+            ]
             setattr(merged, table, sorted(syncs, key=lambda sync: -sync.blocked_s))
 
         # A rank that was stopped early is compared step for step.

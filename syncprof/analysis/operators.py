@@ -30,7 +30,9 @@ def _makers(timeline: Timeline, top: Operators) -> Ints:
     if len(forward) and len(nodes):
         maker = np.searchsorted(forward.sequence, top.sequence[nodes], side="right") - 1
         is_found = (maker >= 0) & (forward.sequence[maker] == top.sequence[nodes])
-        found[nodes[is_found]] = tl.look_up(timeline.lines, forward.thread[maker[is_found]], forward.start[maker[is_found]])
+        found[nodes[is_found]] = tl.look_up(
+            timeline.lines, forward.thread[maker[is_found]], forward.start[maker[is_found]]
+        )
     return found
 
 
@@ -60,7 +62,9 @@ def _innermost(operators: Operators, threads: Ints, times: Ints) -> Ints:
     return found
 
 
-def _add_arithmetic(sample: Sample, timeline: Timeline, work: Work, threads: Ints, owners: Ints, in_backward: Mask) -> None:
+def _add_arithmetic(
+    sample: Sample, timeline: Timeline, work: Work, threads: Ints, owners: Ints, in_backward: Mask
+) -> None:
     names, shapes = timeline.names, timeline.shapes
     operators = timeline.operators.take(np.lexsort((timeline.operators.start, timeline.operators.thread)))
     known = [name for name in np.unique(operators.name).tolist() if arithmetic.has_formula(names[name])]
@@ -77,7 +81,9 @@ def _add_arithmetic(sample: Sample, timeline: Timeline, work: Work, threads: Int
             continue
         name, lengths = names[operators.name[own]], work.end[rows] - work.start[rows]
         if arithmetic.has_formula(name):
-            later = (n for n in range(own + 1, min(own + 200, len(operators))) if operators.start[n] >= operators.end[own])
+            later = (
+                n for n in range(own + 1, min(own + 200, len(operators))) if operators.start[n] >= operators.end[own]
+            )
             following = [shape for n in islice(later, 6) for shape in inputs(n)] if "conv" in name else []
             flops, elements = arithmetic.by_formula(name, inputs(own), following)
         else:
@@ -101,7 +107,11 @@ def measure_sample(timeline: Timeline, stacks: Stacks) -> Sample:
     launcher = np.append(timeline.calls.thread, NONE)[rows_by_correlation(timeline.calls, work.correlation)]
     row, length = tl.enclosing(top, launcher, work.launched), work.end - work.start
     gpu = np.bincount(row[row != NONE], length[row != NONE], len(top))
-    for into, values in ((sample.operator_time, top.end - top.start), (sample.operator_gpu, gpu), (sample.operator_count, 1)):
+    for into, values in (
+        (sample.operator_time, top.end - top.start),
+        (sample.operator_gpu, gpu),
+        (sample.operator_count, 1),
+    ):
         for stack, name, total, _ in sums(values, stack_of, top.name):
             into[stack, timeline.names[name].removeprefix(NODE_PREFIX)] += total
 
@@ -125,7 +135,29 @@ def to_forward_lines(values: ByStack, pairs: dict[tuple[int, int], float], sampl
     for (stack, _), value in pairs.items():
         placed[stack] += value
     for (stack, maker), value in pairs.items():
-        if stack not in stacks.origins and before.get(stack, 0) > 0 and value:
+        if (
+            stacks.leaves[stack] == stacks.leaves[stacks.origins.get(stack, stack)]
+            and before.get(stack, 0) > 0
+            and value
+        ):
             moved = before[stack] * value / max(sampled.get(stack, 0), placed[stack])
             values[stack] -= moved
             values[maker] += moved
+
+
+def with_compiled_backward(sample: Sample, gpu: ByStack, stacks: Stacks) -> Sample:
+    """A compiled backward kernel's forward lines are known for the whole run, and better than any sample tells."""
+    known = {
+        stack: stacks.backward_of[stacks.modules[stack]] for stack in gpu if stacks.modules[stack] in stacks.backward_of
+    }
+    if not known:
+        return sample
+    sample = sample.copy()
+    sample.backward_gpu = defaultdict(
+        float, {pair: value for pair, value in sample.backward_gpu.items() if pair[0] not in known}
+    )
+    for stack, makers in known.items():
+        sample.gpu[stack] = gpu[stack]
+        for maker in makers:
+            sample.backward_gpu[stack, maker] += gpu[stack] / len(makers)
+    return sample

@@ -130,14 +130,22 @@ def replay(
             shift = shift + wait - np.where(kept[groups[row]], blocked_list[row], call_length[row])
         shifts[threads[event]] = shift
 
-    host_threads, host_times = np.concatenate([work.thread, waits.thread]), np.concatenate([work.launched, waits.returned])
+    host_threads, host_times = (
+        np.concatenate([work.thread, waits.thread]),
+        np.concatenate([work.launched, waits.returned]),
+    )
 
     def saved_by(cut: int) -> Floats:
         finish = ends.max(axis=0)
-        last_active = {thread: int(host_times[rows][host_times[rows] <= cut].max(initial=origin)) for thread, rows in tl.groups(host_threads).items()}
+        last_active = {
+            thread: int(host_times[rows][host_times[rows] <= cut].max(initial=origin))
+            for thread, rows in tl.groups(host_threads).items()
+        }
         for thread, shift in shifts.items():
             until = last_active[thread] + cut - max(last_active.values())
-            finish = np.maximum(finish, shift + (_without_stalls(np.array([until]), np.array([thread]), stalls)[0] - origin))
+            finish = np.maximum(
+                finish, shift + (_without_stalls(np.array([until]), np.array([thread]), stalls)[0] - origin)
+            )
         return np.maximum(finish[0] - finish, 0) if shifts else np.zeros(count)
 
     saved, played = [], 0

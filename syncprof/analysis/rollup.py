@@ -49,13 +49,15 @@ class Rollup:
     def _levels(self, stack: int) -> list[Any]:
         """Innermost first, and each once, so that recursion does not count time twice."""
         levels = reversed(self.stacks.levels(stack))
-        return list(dict.fromkeys(at for at in levels if isinstance(at, int) or at.scope not in self._hidden))
+        return list(
+            dict.fromkeys(at for at in levels if (at > 0 if isinstance(at, int) else at.scope not in self._hidden))
+        )
 
     def path(self, stack: int) -> list[Location]:
         return [level for level in self.levels(stack) if not isinstance(level, int)]
 
     def leaf(self, stack: int) -> Location | None:
-        leaf = self.stacks.leaves[stack]
+        leaf = self.stacks.leaves[stack := self.stacks.sharers(stack)[-1]]
         return next(iter(self.path(stack)), None) if leaf and leaf.scope in self._hidden else leaf
 
     def chosen_leaf(self, stack: int) -> Location | None:
@@ -66,6 +68,10 @@ class Rollup:
         for values in tables:
             for stack, value in values.items() if isinstance(values, Mapping) else values:
                 by_stack[stack] += value / unit
+        for stack in [stack for stack in by_stack if self.stacks.modules[stack] in self.stacks.fused]:
+            value, sharers = by_stack.pop(stack), self.stacks.sharers(stack)
+            for sharer in sharers:
+                by_stack[sharer] += value / len(sharers)
         found = Spread(defaultdict(float), defaultdict(float))
         for stack, value in by_stack.items():
             if value:
@@ -78,6 +84,7 @@ class Rollup:
         """Each line's sums by name, with its callees."""
         found: dict[Location, Counter[str]] = defaultdict(Counter)
         for (stack, label), value in table.items():
-            for location in self.path(stack):
-                found[location][label] += value  # type: ignore[assignment]
+            for sharer in (sharers := self.stacks.sharers(stack)):
+                for location in self.path(sharer):
+                    found[location][label] += value / len(sharers)  # type: ignore[assignment]
         return found

@@ -75,7 +75,12 @@ class StepFigures:
 
         paused = np.diff(Coverage.of(timeline.pauses).until(bounds))
         unrecorded = (np.diff(bounds) - paused) * (timeline.mode == tl.UNRECORDED)
-        parts = [paused, started(waits.called, waits.end - waits.start), started(work.launched, work.end - work.start), unrecorded]
+        parts = [
+            paused,
+            started(waits.called, waits.end - waits.start),
+            started(work.launched, work.end - work.start),
+            unrecorded,
+        ]
         table = np.stack(parts, axis=1).astype(np.int64)
         table[0] += self._open
         self._open, (paused, blocked, gpu, unrecorded) = table[-1], table[:-1].T // steps.count
@@ -91,7 +96,9 @@ class StepFigures:
         kept = np.where(numbers[:-1] < FIRST_ROWS, numbers[:-1], kept)
         for row in np.flatnonzero(kept < numbers[1:]).tolist():
             is_known = unrecorded[row] <= 0.02 * host[row]
-            self.rows[int(kept[row])] = StepRow(int(host[row]), *((int(blocked[row]), int(gpu[row])) if is_known else (None, None)))
+            self.rows[int(kept[row])] = StepRow(
+                int(host[row]), *((int(blocked[row]), int(gpu[row])) if is_known else (None, None))
+            )
         return Batch(edges, numbers, host, host - blocked, pace)
 
     def find_slow(self, timeline: Timeline, batch: Batch, first: int) -> Mask:

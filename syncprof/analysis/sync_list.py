@@ -41,7 +41,9 @@ def _shares(causes: ByStack, rollup: Rollup) -> list[Share]:
     return [Share(at.scope.file, at.line, seconds) for at, seconds in by_line if at and seconds > 0]
 
 
-def add_syncs(profile: Profile, figures: Figures, loop: Figures, typical_steps: float, context: Context, rollup: Rollup) -> dict[int, Site]:
+def add_syncs(
+    profile: Profile, figures: Figures, loop: Figures, typical_steps: float, context: Context, rollup: Rollup
+) -> dict[int, Site]:
     """Returns each sync's site, by its id()."""
     sites = {}
     members: dict[SyncKey, list[SyncAt]] = defaultdict(list)

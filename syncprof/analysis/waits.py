@@ -10,7 +10,7 @@ import numpy as np
 
 from syncprof.analysis import stalls
 from syncprof.analysis.assumptions import EARLY_NS, HANDOVER_NS, LONGEST_WAKE_NS, WAKE_NS
-from syncprof.analysis.streams import Streams
+from syncprof.analysis.streams import Streams, rows_by_correlation
 from syncprof.model import timeline as tl
 from syncprof.model.timeline import NONE, Calls, Ints, Names, Waits, Work
 
@@ -27,9 +27,9 @@ def _waits(calls: Calls, start: Ints, end: Ints, kind: Ints | int, target: Ints)
     )
 
 
-def _measure_wake(returned: Ints, work_end: Ints) -> int | None:
+def _measure_wake(calls: Calls, work_end: Ints) -> int | None:
     """From the end of the work to the return of the promptest calls that waited for it."""
-    tails = returned - work_end
+    tails = (calls.end - work_end)[work_end - calls.start > HANDOVER_NS]
     tails = tails[(tails >= 0) & (tails < LONGEST_WAKE_NS)]
     return int(np.percentile(tails, 10)) if len(tails) >= 3 else None
 
@@ -47,22 +47,35 @@ def _previous_in_thread(calls: Calls) -> Ints:
     return previous
 
 
+def _follows_stream_wait(streams: Streams, calls: Calls, last_work: Ints, all_calls: Calls) -> tl.Mask:
+    """Whether each call's stream may have been told to wait for another since its last work was launched."""
+    told, found = all_calls.take(all_calls.kind == tl.STREAM_WAIT), np.zeros(len(calls), bool)
+    since = np.append(streams.work.launched, np.iinfo(np.int64).min)[last_work]
+    for stream, rows in tl.groups(told.stream).items():
+        is_between = np.searchsorted(told.start[rows], since) < np.searchsorted(told.start[rows], calls.start)
+        found |= is_between & ((stream == NONE) | np.isin(calls.stream, (stream, NONE)))
+    return found
+
+
 def _sync_targets(streams: Streams, syncs: Calls, all_calls: Calls) -> Ints:
-    target = streams.drained_by(syncs)
-    # The stream may only have been waiting for another one, and an event may be anywhere.
+    # Where the records name the awaited event, that sync waits for the stream on which it was recorded.
     is_event = syncs.kind == tl.EVENT_SYNC
+    records = np.where(is_event, rows_by_correlation(all_calls, syncs.awaited), NONE)
+    is_named = np.append(all_calls.stream, NONE)[records] != NONE
+    target = np.where(is_named, streams.behind_event(records, all_calls), streams.drained_by(syncs))
+    asked_at = syncs.take(np.arange(len(syncs)))
+    asked_at.start[is_named], asked_at.stream[is_named] = (
+        all_calls.start[records[is_named]],
+        all_calls.stream[records[is_named]],
+    )
+    # That stream may only have been waiting for another one, and any other event may be anywhere.
     unexplained = syncs.end - np.maximum(streams.end_of(target), syncs.start) > HANDOVER_NS
-    waits_for_streams = bool((all_calls.kind == tl.STREAM_WAIT).any())
-    asked = np.flatnonzero(is_event | (unexplained & waits_for_streams & (syncs.kind == tl.STREAM_SYNC)))
-    since = np.where(is_event, syncs.start, np.maximum(streams.end_of(target), syncs.start))[asked]
+    unexplained &= _follows_stream_wait(streams, asked_at, target, all_calls) & (syncs.kind != tl.DEVICE_SYNC)
+    is_unknown = is_event & (~is_named | (streams.end_of(target) > syncs.end + EARLY_NS))
+    asked = np.flatnonzero(is_unknown | unexplained)
+    since = np.where(is_unknown, syncs.start, np.maximum(streams.end_of(target), syncs.start))[asked]
     inferred = streams.releaser(syncs.end[asked], since, syncs.start[asked])
-    target[asked] = np.where((inferred != NONE) | is_event[asked], inferred, target[asked])
-    order = np.argsort(all_calls.correlation)
-    named = np.flatnonzero(is_event & np.isin(syncs.awaited, all_calls.correlation) & (syncs.awaited != NONE))
-    records = order[np.searchsorted(all_calls.correlation[order], syncs.awaited[named])]
-    exact = streams.behind_event(records, all_calls)
-    is_better = (exact != NONE) & (syncs.end[named] - streams.end_of(exact) < HANDOVER_NS)
-    target[named[is_better]] = exact[is_better]
+    target[asked] = np.where((inferred != NONE) | is_unknown[asked], inferred, target[asked])
     return target
 
 
@@ -84,7 +97,9 @@ def _blocking_copies(work: Work, streams: Streams, copies: Calls, own: Ints, nam
     return _waits(copies, start, end, np.where(is_whole_call, direction, tl.ON_PAGEABLE), own)
 
 
-def find_waits(work: Work, streams: Streams, calls: Calls, call_rows: Ints, names: Names, stall_records: Calls | None) -> Waits:
+def find_waits(
+    work: Work, streams: Streams, calls: Calls, call_rows: Ints, names: Names, stall_records: Calls | None
+) -> Waits:
     own = np.full(len(calls), NONE, np.int64)  # each call's last piece of work
     own[call_rows[call_rows != NONE]] = np.flatnonzero(call_rows != NONE)
     copy_rows = np.flatnonzero((calls.kind == tl.COPY) & (own != NONE))
@@ -101,10 +116,10 @@ def find_waits(work: Work, streams: Streams, calls: Calls, call_rows: Ints, name
     kind = np.select([syncs.kind == tl.DEVICE_SYNC, syncs.kind == tl.EVENT_SYNC], [tl.ON_DEVICE, tl.ON_EVENT])
     kind[paired] = np.where(copied[paired] == tl.UPLOAD, tl.ON_UPLOAD, tl.ON_DOWNLOAD)
     waited = streams.end_of(target) > syncs.start
-    # A download to pageable memory waits in its copy call, and then its sync has nothing to show.
-    downloads = calls.take(copy_row[paired & ~waited])
-    awaited_ends = np.concatenate([streams.end_of(target)[waited], streams.end_of(own[copy_row[paired & ~waited]])])
-    measured_wake = _measure_wake(np.concatenate([syncs.end[waited], downloads.end]), awaited_ends)
+    # A copy to or from pageable memory waits in its copy call, and then its sync has nothing to show.
+    halves = copy_row[paired & ~waited]
+    sleepers = Calls.concatenate([syncs.take(waited), calls.take(halves)])
+    measured_wake = _measure_wake(sleepers, streams.end_of(np.concatenate([target[waited], own[halves]])))
     wake_ns = WAKE_NS if measured_wake is None else measured_wake
     copies = _blocking_copies(work, streams, calls.take(copy_rows), own[copy_rows], names, wake_ns)
     end = np.where(waited, _woken(syncs.end, streams.end_of(target), wake_ns), syncs.start)

@@ -41,7 +41,9 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--ops", action="store_true", help="the operators of each line, with their times and shapes")
         self.add_argument("--memory", action="store_true", help="GPU memory kept and peak for each line")
         self.add_argument("--nvtx", action="store_true", help="emit an NVTX range for each profiled line")
-        self.add_argument("--no-libraries", dest="libraries", action="store_false", help="do not follow the work into libraries")
+        self.add_argument(
+            "--no-libraries", dest="libraries", action="store_false", help="do not follow the work into libraries"
+        )
         self.add_argument("--ranks", metavar="LIST", help="the ranks to profile, such as 0,2-5 (default: all)")
 
     def split_at_program(self, arguments: list[str]) -> tuple[list[str], list[str]]:

@@ -47,8 +47,17 @@ def _lines(result: Comparison, before: View, after: View, width: int) -> Iterato
         for item in resolved:
             where = f" at {before.place(item.file, item.line)}" if item.file else ""
             notes.append(f"Resolved: {clean(item.code)}{where}, predicted to save {saving_text(before, item)}.")
-        notes.append(f"{'Gained' if old >= new else 'Lost'} in all: {duration(abs(old - new))}{' a step' * result.per_step}.")
-    runs = [" at ".join(clean(view.profile.environment.get(key, "")) for key in ("script", "commit") if key in view.profile.environment) for view in (before, after)]
+        notes.append(
+            f"{'Gained' if old >= new else 'Lost'} in all: {duration(abs(old - new))}{' a step' * result.per_step}."
+        )
+    runs = [
+        " at ".join(
+            clean(view.profile.environment.get(key, ""))
+            for key in ("script", "commit")
+            if key in view.profile.environment
+        )
+        for view in (before, after)
+    ]
     if all(runs) and runs[0] != runs[1]:
         notes.append(f"Before: {runs[0]}. After: {runs[1]}.")
     for what in ("verdict", "gpu_mode", "step_source"):
@@ -78,7 +87,9 @@ def diff(before_path: str, after_path: str, limit: float | None) -> int:
         raise SyncprofError(f"{after_path} has no GPU measurement and {before_path} has, so the gate cannot judge")
     for path, view in ((before_path, before), (after_path, after)):
         failure = next((n for n in view.profile.warnings if n.code in ("internal-error", "window-missed")), None)
-        failure = failure or next((n for n in view.profile.warnings if n.code == "incomplete" and not result.per_step), None)
+        failure = failure or next(
+            (n for n in view.profile.warnings if n.code == "incomplete" and not result.per_step), None
+        )
         if failure and result.slowdown <= limit:
             raise SyncprofError(f"{path} is incomplete, so the gate cannot judge: {failure.message}")
     print(f"\n{'FAIL' if result.slowdown > limit else 'OK'}: {result.slowdown:+.1%}; the limit is +{limit * 100:g}%.")

@@ -93,7 +93,12 @@ def prepare(arguments: list[str]) -> Start:
             sys.path.insert(1, os.path.dirname(os.path.abspath(parsed.setup)))
             runpy.run_path(parsed.setup, run_name="__main__")
         session, patterns = Session(options), split_patterns(parsed.prof_mod)
-        show = {"output_unit": parsed.unit, "stripzeros": parsed.skip_zero, "summarize": parsed.summarize, "rich": parsed.rich}
+        show = {
+            "output_unit": parsed.unit,
+            "stripzeros": parsed.skip_zero,
+            "summarize": parsed.summarize,
+            "rich": parsed.rich,
+        }
         flags = {"given": path, "path": target, "level": parsed.view - parsed.quiet, "show": show, "decorated": []}
         session.terms |= {"kernprof": flags, "snapshot_s": parsed.output_interval and max(parsed.output_interval, 1)}
         session.stdout = sys.stdout

@@ -59,7 +59,9 @@ class Program:
     @property
     def _is_archive(self) -> bool:
         try:
-            return os.path.isdir(self.target) or (os.path.isfile(self.target) and bool(zipimport.zipimporter(self.target)))
+            return os.path.isdir(self.target) or (
+                os.path.isfile(self.target) and bool(zipimport.zipimporter(self.target))
+            )
         except (ImportError, EOFError):
             return False
 

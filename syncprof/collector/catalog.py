@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from syncprof.collector.generated import Chain, Generated
 from syncprof.collector.sites import describe_site
 from syncprof.collector.texts import Texts
+from syncprof.model.ownership import RUNTIME, USER, owner_of
 from syncprof.model.source import statement_at
 from syncprof.model.stacks import Location, Scope, Stacks
 from syncprof.model.timeline import NONE, Ints, Site
@@ -27,13 +29,20 @@ class Catalog:
         self.sites: list[Site] = []
         self._site_rows: dict[int, int] = {}
         self.wanted: set[Scope] = set()
-        self._takes_everything = False
+        self._takes_everything = self.has_unknown_wrapper = False
+        self.generated = Generated()
+        self.wrappers: dict[int, str] = {}  # code id: file
+        self._compiled_scopes: set[Scope] = set()
+        self._forward_stacks: dict[tuple[Location, ...], int] = {}
+        self._kernel_numbers: dict[object, int] = {}
         self._stacks_of_nodes = np.zeros(1, np.int64)
 
     def on_source(self, file: str, text: bytes | str) -> None:
         self.texts.add(file, text)
 
-    def on_code(self, code_id: int, fields: tuple, to_check: bytes | None, reached_from: tuple[str, int] | None) -> None:
+    def on_code(
+        self, code_id: int, fields: tuple, to_check: bytes | None, reached_from: tuple[str, int] | None
+    ) -> None:
         scope = Scope(*fields)
         scope = self.scopes[code_id] = scope._replace(file=self.texts.name_for(scope.file, to_check))
         if reached_from:
@@ -41,6 +50,15 @@ class Catalog:
 
     def on_inline(self, code_id: int, owner: int, moved: dict[int, int]) -> None:
         self.scopes[code_id], self.inlines[code_id] = self.scopes[owner], moved
+
+    def on_graph(self, traces: dict[str, str]) -> None:
+        self.generated.add_graph(traces)
+
+    def on_wrapper(self, file: str, source: str, graph: str, is_backward: bool) -> None:
+        self.generated.add_wrapper(file, source, graph, is_backward)
+
+    def on_generated(self, code_id: int, file: str) -> None:
+        self.wrappers[code_id] = file
 
     def on_wanted(self, code_id: int, is_picked: bool) -> None:
         self.wanted.add(self.scopes[code_id])
@@ -59,22 +77,32 @@ class Catalog:
     def on_step_name(self, key: int, name: str) -> None:
         self.step_names[key] = name
 
-    def on_site(self, number: int, callers: list[tuple[str, str]], line: int, position: tuple | None, *rest: object) -> None:
+    def on_site(
+        self, number: int, callers: list[tuple[str, str]], line: int, position: tuple | None, *rest: object
+    ) -> None:
         instruction, through, to_check = rest
         file = self.texts.name_for(callers[0][0], to_check)  # type: ignore[arg-type]
         self._site_rows[number] = len(self.sites)
-        self.sites.append(describe_site(file, self.texts.lines.get(file, []), line, position, str(instruction), str(through), callers))
+        self.sites.append(
+            describe_site(file, self.texts.lines.get(file, []), line, position, str(instruction), str(through), callers)
+        )
 
     def site_row(self, number: int) -> int:
         return self._site_rows.get(number, NONE)
 
     def hidden(self, keeps_all: bool = False) -> set[Scope]:
         """What was recorded only because nothing had been chosen yet, or only for a guard."""
-        return set() if self._takes_everything or keeps_all else set(self.scopes.values()) - self.wanted
+        return (
+            set()
+            if self._takes_everything or keeps_all
+            else {*self.scopes.values(), *self._compiled_scopes} - self.wanted
+        )
 
     def location(self, code_id: int, line: int) -> Location:
         scope = self.scopes[code_id]
-        return Location(scope, scope.first_line if scope.kind == "compiled" else self.inlines.get(code_id, {}).get(line, line))
+        return Location(
+            scope, scope.first_line if scope.kind == "compiled" else self.inlines.get(code_id, {}).get(line, line)
+        )
 
     def add_nodes(self, nodes: Ints) -> None:
         """`nodes` is the recorder's whole table. Those whose code has not been described yet wait."""
@@ -82,11 +110,53 @@ class Catalog:
             return
         stacks = self._stacks_of_nodes.tolist()
         for parent, code_id, line in nodes[len(stacks) :, : layout.HITS].tolist():
+            if code_id in self.wrappers:
+                stacks.append(
+                    0
+                    if line == layout.CALLS
+                    else self._generated_stack(stacks[max(parent, 0)], self.wrappers[code_id], line)
+                )
+                continue
             if code_id != layout.MODULE_CODE and code_id not in self.scopes:
                 break
             level = line if code_id == layout.MODULE_CODE else self.location(code_id, line)
             stacks.append(0 if line == layout.CALLS else self.stacks.child(stacks[max(parent, 0)], level))
         self._stacks_of_nodes = np.array(stacks, np.int64)
+
+    def _source_lines(self, chain: Chain, is_wanted: bool) -> tuple[Location, ...]:
+        lines = []
+        for file, line, function in chain:
+            if (owner := owner_of(file)) != RUNTIME and (
+                found := self.texts.function_at(name := self.texts.name_for(file, None), line, function)
+            ):
+                scope = Scope(name, *found, "lines", owner != USER)
+                lines.append(Location(scope, line))
+                self._compiled_scopes.add(scope)
+                if is_wanted or scope._replace(is_followed=False) in self.wanted:
+                    self.wanted.add(scope)
+        return tuple(lines)
+
+    def _generated_stack(self, parent: int, file: str, line: int) -> int:
+        """The source lines that a wrapper's line stands for, under whatever called it."""
+        stacks, caller = self.stacks, self.stacks.leaves[parent]
+        self.has_unknown_wrapper |= file not in self.generated.lines
+        is_wanted = bool(caller and caller.scope.kind == "compiled" and caller.scope in self.wanted)
+        chains = [
+            lines
+            for chain in self.generated.lines.get(file, {}).get(line, ())
+            if (lines := self._source_lines(chain, is_wanted))
+        ]
+        chains, is_backward = list(dict.fromkeys(chains)), file in self.generated.backward_files
+        if not is_backward:
+            self._forward_stacks |= {lines: stacks.under(parent, lines) for lines in chains}
+        if not chains or (len(chains) == 1 and not is_backward):
+            return stacks.under(parent, chains[0] if chains else ())
+        number = self._kernel_numbers.setdefault((is_backward, *chains), -1 - len(self._kernel_numbers))
+        if is_backward:
+            stacks.backward_of[number] = [self._forward_stacks.get(lines) or stacks.under(0, lines) for lines in chains]
+        else:
+            stacks.fused[number] = list(map(list, chains))
+        return stacks.child(parent, number)
 
     def stacks_of(self, nodes: Ints) -> Ints:
         known = self._stacks_of_nodes

@@ -55,11 +55,19 @@ class Collector:
         self.recordings: dict[int, Recording] = {}
         self._latest = Chunk(0)
         self._settled = self._tried_rows = 0
-        self._receivers = {name[3:]: getattr(part, name) for part in (self, self.catalog, self.facts, self.stretches) for name in dir(part) if name.startswith("on_")}
+        self._receivers = {
+            name[3:]: getattr(part, name)
+            for part in (self, self.catalog, self.facts, self.stretches)
+            for name in dir(part)
+            if name.startswith("on_")
+        }
 
     def take(self, chunk: Chunk) -> None:
         before, self._latest, cupti = self._latest.now, chunk, self.stretches.cupti
-        reach = {"lines": self._host.add_lines(chunk.lines, chunk.positions), "marks": self._host.add_marks(chunk.marks)}
+        reach = {
+            "lines": self._host.add_lines(chunk.lines, chunk.positions),
+            "marks": self._host.add_marks(chunk.marks),
+        }
         self._steps.add(chunk.steps)
         cupti.names += [name.decode(errors="replace") for name in chunk.names.split(b"\0")[:-1]]
         cupti.add(chunk.device)

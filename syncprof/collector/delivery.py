@@ -59,7 +59,9 @@ def _is_published(profile: Profile, recording: Recording) -> bool:
         return False
     was_missed = any(notice.code == "window-missed" for notice in profile.warnings)
     has_any = bool(profile.functions or recording.remote_profiles or terms["outputs"] or was_missed)
-    return {"never": False, "if-any": has_any, "if-rank": profile.rank is not None}.get(terms.get("publishes", ""), True)
+    return {"never": False, "if-any": has_any, "if-rank": profile.rank is not None}.get(
+        terms.get("publishes", ""), True
+    )
 
 
 def outputs_of(terms: dict[str, Any], rank: int | None) -> list[str]:
@@ -90,7 +92,10 @@ def _kernprof_text(profile: Profile, terms: dict[str, Any], saved: list[str]) ->
     else:
         print(f"Inspect results with:\npython -m line_profiler -rmt {path}", file=out)
     view = View(profile)
-    return out.getvalue(), f"syncprof: times are {terms['lprof_times']}. {' '.join(answer.sentences(view))}\n" * view.has_gpu
+    return (
+        out.getvalue(),
+        f"syncprof: times are {terms['lprof_times']}. {' '.join(answer.sentences(view))}\n" * view.has_gpu,
+    )
 
 
 def _report_text(profile: Profile, recording: Recording, saved: list[str]) -> str:
@@ -109,10 +114,15 @@ def _report_text(profile: Profile, recording: Recording, saved: list[str]) -> st
 def publish(result: Result, recording: Recording) -> dict[str, Any]:
     """Saves the files, and returns the answer to the program."""
     terms, answer, saved, problems = recording.terms, {"stdout": "", "stderr": ""}, [], []
-    is_published, is_printer = _is_published(result.profile, recording), (result.profile.rank or 0) == min(terms["ranks"] or [0])
+    is_published, is_printer = (
+        _is_published(result.profile, recording),
+        (result.profile.rank or 0) == min(terms["ranks"] or [0]),
+    )
     paths = outputs_of(terms, result.profile.rank)
     if recording.remote_profiles:
-        workers, merged = combine(result.profile, [parse(content, "a worker's profile") for content in recording.remote_profiles])
+        workers, merged = combine(
+            result.profile, [parse(content, "a worker's profile") for content in recording.remote_profiles]
+        )
         advise_merged(merged)
         for worker in workers if len(workers) > 1 and is_published else ():
             own = [path_for_rank(path, worker.rank) for path in terms["outputs"] if ending_of(path) == ".json"]
@@ -128,8 +138,12 @@ def publish(result: Result, recording: Recording) -> dict[str, Any]:
     elif is_published:
         if "kernprof" in terms:
             answer["stdout"], answer["stderr"] = _kernprof_text(profile, terms, saved)
-        unsaid = [n for n in profile.warnings if n.code not in recording.warnings and n.code != "incomplete" and is_printer]
-        answer["stderr"] += "".join(f"syncprof: warning [{n.code}]: {n.message}\n" for n in unsaid if not terms["is_gate"])
+        unsaid = [
+            n for n in profile.warnings if n.code not in recording.warnings and n.code != "incomplete" and is_printer
+        ]
+        answer["stderr"] += "".join(
+            f"syncprof: warning [{n.code}]: {n.message}\n" for n in unsaid if not terms["is_gate"]
+        )
     if problems:
         answer["stderr"] += f"syncprof: warning [not-saved]: {'; '.join(problems)}\n"
     if terms["is_gate"]:

@@ -15,7 +15,13 @@ from syncprof.model.timeline import Timeline
 LATE_ANCHOR_NS = 100_000  # an offset this far below an anchor's came from a busy GPU
 RACED_SHARE, RACED_NS = 0.05, 5_000_000
 REMEMBERED = 20_000  # markers that a later one may wait for
-_WAITS = {"stream": tl.ON_STREAM, "device": tl.ON_DEVICE, "event": tl.ON_EVENT, "free": tl.ON_FREE, "profiler": tl.ON_PROFILER}
+_WAITS = {
+    "stream": tl.ON_STREAM,
+    "device": tl.ON_DEVICE,
+    "event": tl.ON_EVENT,
+    "free": tl.ON_FREE,
+    "profiler": tl.ON_PROFILER,
+}
 
 
 class DeviceClock:
@@ -64,18 +70,38 @@ class EventLog:
     def read(self) -> None:
         """Once the nodes that the markers name are known."""
         catalog, known, done = self._catalog, self._known, []
-        for elapsed, number, device, lane, since, before, after, thread, node, blamed, tag, caller, *rest in self._unread:
+        for (
+            elapsed,
+            number,
+            device,
+            lane,
+            since,
+            before,
+            after,
+            thread,
+            node,
+            blamed,
+            tag,
+            caller,
+            *rest,
+        ) in self._unread:
             is_main, awaits, sync, allocations = rest
             if lane not in self._lanes:
                 self._lanes[lane] = Lane(device, lane)
             stack, blamed = catalog.stack_of(node), catalog.stack_of(blamed)
             if caller >= 0:
                 stack = blamed = catalog.stacks.graft(catalog.stack_of(caller), stack)
-            marker = known[number] = Marker(self._lanes[lane], since, before, after, thread & 0xFFFFFFFF, stack, blamed, tag)
+            marker = known[number] = Marker(
+                self._lanes[lane], since, before, after, thread & 0xFFFFFFFF, stack, blamed, tag
+            )
             marker.is_main, marker.allocations = is_main, allocations
             marker.awaits = awaits and [known[other] for other in awaits if other in known]
             if sync:
-                marker.sync = _WAITS[sync[0]], catalog.site_row(sync[1]), [known[other] for other in sync[2] if other in known]
+                marker.sync = (
+                    _WAITS[sync[0]],
+                    catalog.site_row(sync[1]),
+                    [known[other] for other in sync[2] if other in known],
+                )
             self._clocks[device].add(marker, elapsed)
             done += [marker] * (tag != "anchor")
         for clock in self._clocks.values():
@@ -85,7 +111,9 @@ class EventLog:
         self._unread = []
         if len(known) > 2 * REMEMBERED:
             newest = max(known)
-            self._known = {n: marker for n, marker in known.items() if newest - n < (REMEMBERED if marker.tag == "record" else 100)}
+            self._known = {
+                n: marker for n, marker in known.items() if newest - n < (REMEMBERED if marker.tag == "record" else 100)
+            }
 
     def settled_until(self, now: int) -> int:
         return self.complete_until - 200_000_000  # a marker speaks of the line before it

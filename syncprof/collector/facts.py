@@ -29,7 +29,10 @@ class Facts:
         self.device = Device(*properties)
 
     def on_compiled(self, compiles: list[tuple[str, int, str, float]], breaks: list[tuple[str, int, str]]) -> None:
-        self.compiles, self.graph_breaks = [*self.compiles, *compiles][:MOST_COMPILES], [*self.graph_breaks, *breaks][:MOST_COMPILES]
+        self.compiles, self.graph_breaks = (
+            [*self.compiles, *compiles][:MOST_COMPILES],
+            [*self.graph_breaks, *breaks][:MOST_COMPILES],
+        )
 
     def on_loader(self, workers: int, pins: bool, file: str, line: int) -> None:
         is_known = any(known[0] == workers for known in self.loaders)

@@ -46,15 +46,24 @@ class Host:
         """In this order: a position is good for rows read after it, and a message explains rows written before it."""
         shared, header = self._shared, self._shared.header
         chunk = Chunk(self._clock())
-        chunk.positions = np.array(shared.threads[: header[layout.THREAD_COUNT] * layout.THREAD_WORDS]).reshape(-1, layout.THREAD_WORDS)
+        chunk.positions = np.array(shared.threads[: header[layout.THREAD_COUNT] * layout.THREAD_WORDS]).reshape(
+            -1, layout.THREAD_WORDS
+        )
         for name in _RINGS:
             setattr(chunk, name, getattr(shared, name).take())
         dropped = {name: getattr(shared, name).dropped for name in _RINGS}
-        chunk.overflowed, self._dropped = frozenset(name for name in _RINGS if dropped[name] > self._dropped[name]), dropped
-        chunk.nodes = np.frombuffer(shared.nodes, np.int64, header[layout.NODE_COUNT] * layout.NODE_WORDS).reshape(-1, layout.NODE_WORDS)
+        chunk.overflowed, self._dropped = (
+            frozenset(name for name in _RINGS if dropped[name] > self._dropped[name]),
+            dropped,
+        )
+        chunk.nodes = np.frombuffer(shared.nodes, np.int64, header[layout.NODE_COUNT] * layout.NODE_WORDS).reshape(
+            -1, layout.NODE_WORDS
+        )
         for message in self._inbox.receive():
             self.is_dismissed |= message[0] == "goodbye"
-            (self._questions if message[0] == "ask" else [] if message[0] == "goodbye" else chunk.messages).append(message)
+            (self._questions if message[0] == "ask" else [] if message[0] == "goodbye" else chunk.messages).append(
+                message
+            )
         self._attempt(self._collector.take, chunk)
 
     def _attempt(self, job: Callable[..., Any], *arguments: Any) -> Any:
@@ -70,7 +79,9 @@ class Host:
         while self._questions:
             _, number, what, session = self._questions.pop(0)
             self.read()  # what was written just before the question
-            self._outbox.send(number, self._attempt(self._answer, what, session) or {"stderr": self._failure * (what == "finish")})
+            self._outbox.send(
+                number, self._attempt(self._answer, what, session) or {"stderr": self._failure * (what == "finish")}
+            )
         self._outbox.flush()
         self._attempt(self._save_snapshots)
 
@@ -86,19 +97,27 @@ class Host:
         collector = self._collector
         for number, recording in collector.recordings.items():
             interval, start = recording.terms.get("snapshot_s"), self._clock() / 1e9
-            is_due = start >= self._next_snapshots.setdefault(number, start + (interval and interval / 2 or FIRST_SNAPSHOT_S))
+            is_due = start >= self._next_snapshots.setdefault(
+                number, start + (interval and interval / 2 or FIRST_SNAPSHOT_S)
+            )
             rank = collector.facts.rank if collector.facts.world_size > 1 else None
             if is_due and (recording.is_open or recording.terms["has_gaps"]) and outputs_of(recording.terms, rank):
                 save_snapshot(collector.result(number, cut_short=SNAPSHOT), recording)
                 cost = self._clock() / 1e9 - start
-                self._next_snapshots[number] = start + max(interval or min(max(SNAPSHOT_S, cost / SNAPSHOT_SHARE), LONGEST_SNAPSHOT_S), 2 * cost)
+                self._next_snapshots[number] = start + max(
+                    interval or min(max(SNAPSHOT_S, cost / SNAPSHOT_SHARE), LONGEST_SNAPSHOT_S), 2 * cost
+                )
 
     def conclude(self, until: int, fatal_signal: int) -> str:
         """The program has ended without finishing its sessions, or is about to. Returns their reports."""
         self.read()
         until = until if fatal_signal else max(until, self._collector.last_sign_of_life)
         name = signal.Signals(fatal_signal).name if fatal_signal else ""
-        reason = f"the run was cut short by {name}" if name else "the run was cut short: it was killed, crashed or called os._exit"
+        reason = (
+            f"the run was cut short by {name}"
+            if name
+            else "the run was cut short: it was killed, crashed or called os._exit"
+        )
         collector, reports = self._collector, []
         for number, recording in reversed(list(collector.recordings.items())):
             was_asked = any(question[2:] == ("finish", number) for question in self._questions)

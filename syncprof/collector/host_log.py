@@ -12,8 +12,21 @@ from syncprof.model import timeline as tl
 from syncprof.model.timeline import NONE, Ints, Operators, Phases, Ranges, Spans, Timeline
 from syncprof.stream import layout
 
-_PHASES = {layout.FORWARD: "forward", layout.BACKWARD: "backward", layout.DATA: "data", layout.OPTIMIZER: "optimizer", layout.CLOSURE: "closure"}
-_CHORES = {layout.GC: "gc", layout.IMPORT: "import", layout.CHECKPOINT: "checkpoint", layout.COMPILE: "compile", layout.CAPTURE: "capture", layout.PEER_WAIT: "peer wait"}
+_PHASES = {
+    layout.FORWARD: "forward",
+    layout.BACKWARD: "backward",
+    layout.DATA: "data",
+    layout.OPTIMIZER: "optimizer",
+    layout.CLOSURE: "closure",
+}
+_CHORES = {
+    layout.GC: "gc",
+    layout.IMPORT: "import",
+    layout.CHECKPOINT: "checkpoint",
+    layout.COMPILE: "compile",
+    layout.CAPTURE: "capture",
+    layout.PEER_WAIT: "peer wait",
+}
 MOST_OPEN_RANGES = 1000
 
 
@@ -78,7 +91,9 @@ class HostLog:
     def add_pause(self, start: int, end: int) -> None:
         self._intervals.add([(start, end, 0, layout.PAUSE, 0, 0)])
 
-    def add_operators(self, start: int, end: int, rows: bytes, known: list[tuple[str, object]], *counters: bytes) -> None:
+    def add_operators(
+        self, start: int, end: int, rows: bytes, known: list[tuple[str, object]], *counters: bytes
+    ) -> None:
         before, after = (np.frombuffer(table, np.int64)[layout.HITS :: layout.NODE_WORDS] for table in counters)
         hits = after - np.append(before, np.zeros(len(after) - len(before), np.int64))
         self._samples.append((start, end, np.frombuffer(rows, np.int64).reshape(-1, 5), known, hits))
@@ -92,7 +107,9 @@ class HostLog:
             own_times, nodes = times[rows], packed[rows] & 0xFFFFFFFF
             if thread in present and present[thread][0] > own_times[-1:].max(initial=0):
                 own_times, nodes = np.append(own_times, present[thread][0]), np.append(nodes, present[thread][1])
-            kept = slice(max(int(np.searchsorted(own_times, start, side="right")) - 1, 0), np.searchsorted(own_times, end))
+            kept = slice(
+                max(int(np.searchsorted(own_times, start, side="right")) - 1, 0), np.searchsorted(own_times, end)
+            )
             if nodes[kept].any():
                 found[thread] = Spans(own_times[kept], self._catalog.stacks_of(nodes[kept]))
         return found
@@ -101,7 +118,9 @@ class HostLog:
         """With context from `since` to `until`."""
         timeline.lines, names = self._spans(since, until), timeline.names
         still_open = [(start, until + 1, *key, 1) for key, starts in self._open.items() for start in starts]
-        still_open += [(stack[-1][1], until + 1, thread, stack[-1][0], 0, 1) for thread, stack in self._phases.items() if stack]
+        still_open += [
+            (stack[-1][1], until + 1, thread, stack[-1][0], 0, 1) for thread, stack in self._phases.items() if stack
+        ]
         rows = np.concatenate([self._intervals.all, np.array(still_open, np.int64).reshape(-1, 6)])
         start, end, thread, activity, number, goes_on = rows[(rows[:, 1] >= since) & (rows[:, 0] <= until)].T
         labels = np.array([names.add((_PHASES | _CHORES).get(n, "")) for n in range(layout.PAUSE + 1)], np.int64)
@@ -111,18 +130,27 @@ class HostLog:
             return Ranges.concatenate([every.take(np.isin(activity, activities))])
 
         timeline.phases, timeline.chores = every.take(np.isin(activity, list(_PHASES))), ranges(*_CHORES)
-        timeline.pauses, timeline.callbacks, timeline.ranges = ranges(layout.PAUSE), ranges(layout.OURS), ranges(layout.RANGE)
+        timeline.pauses, timeline.callbacks, timeline.ranges = (
+            ranges(layout.PAUSE),
+            ranges(layout.OURS),
+            ranges(layout.RANGE),
+        )
         for value, own in tl.groups(number[activity == layout.RANGE]).items():
             timeline.ranges.name[own] = names.add(self._catalog.range_names.get(value, "?"))
 
     def name_autograd_threads(self, timeline: Timeline) -> None:
         """Threads that Python did not start, and that work only while another is in backward()."""
         backward, calls, serving = timeline.named(timeline.phases, "backward"), timeline.calls, []
-        during, activity = tl.Coverage.of(backward), {thread: calls.start[rows] for thread, rows in tl.groups(calls.thread).items()}
+        during, activity = (
+            tl.Coverage.of(backward),
+            {thread: calls.start[rows] for thread, rows in tl.groups(calls.thread).items()},
+        )
         for thread, times in ({t: spans.times for t, spans in timeline.lines.items()} | activity).items():
             # A Python thread may have ended unannounced, but it would have worked outside backward() too.
             if thread not in self.python_threads and len(backward) and during.within(times, times + 1).mean() > 0.8:
-                serving.append((int(backward.start.min()), int(backward.end.max()), thread, timeline.names.add("autograd"), 0))
+                serving.append(
+                    (int(backward.start.min()), int(backward.end.max()), thread, timeline.names.add("autograd"), 0)
+                )
         timeline.phases = Phases.concatenate([timeline.phases, Phases.from_rows(serving)])
 
     def add_samples(self, timeline: Timeline) -> None:
@@ -137,13 +165,18 @@ class HostLog:
                 sequence[:-1] = np.where(is_node[:-1], sequence[1:], sequence[:-1])  # its number is on its one child
                 name = np.array([timeline.names.add(name) for name, _ in known])[what]
                 thread = np.where(rows[:, 2], rows[:, 2], autograd)
-                operators = Operators(rows[:, 0], rows[:, 1], thread, name, sequence, is_node * 1, what + len(timeline.shapes))
+                operators = Operators(
+                    rows[:, 0], rows[:, 1], thread, name, sequence, is_node * 1, what + len(timeline.shapes)
+                )
                 # The others are the program's own ranges.
                 tables.append(operators.take(np.array(["::" in name for name, _ in known])[what] | (sequence != NONE)))
                 timeline.shapes += [shapes for _, shapes in known]
                 sampled.append((start, end, 0, NONE))
                 nodes = np.flatnonzero(hits)
-                timeline.sampled_hits += [(int(rows[:, 0].min()), *pair) for pair in zip(self._catalog.stacks_of(nodes).tolist(), hits[nodes].tolist())]
+                timeline.sampled_hits += [
+                    (int(rows[:, 0].min()), *pair)
+                    for pair in zip(self._catalog.stacks_of(nodes).tolist(), hits[nodes].tolist())
+                ]
         timeline.operators, timeline.sampled = Operators.concatenate(tables), Ranges.from_rows(sampled)
 
     def forget_before(self, time: int) -> None:

@@ -92,11 +92,23 @@ class KernelLog:
         def named(numbers: Ints, kind_of: Any) -> dict[str, Ints]:
             distinct, inverse = np.unique(numbers, return_inverse=True)
             texts = [self.names[number] if number < len(self.names) else "unnamed" for number in distinct.tolist()]
-            return {"name": np.array(list(map(timeline.names.add, texts)), np.int64)[inverse], "kind": np.array(list(map(kind_of, texts)), np.int64)[inverse]}
+            return {
+                "name": np.array(list(map(timeline.names.add, texts)), np.int64)[inverse],
+                "kind": np.array(list(map(kind_of, texts)), np.int64)[inverse],
+            }
 
         call, work, stall, loading = map(of, (layout.CALL_ROW, layout.WORK_ROW, layout.STALL_ROW, layout.LOADING_ROW))
-        timeline.calls = Calls.of(start=call[START], end=call[END], correlation=call[CORRELATION], thread=call[A], **named(call[B], call_kind))
-        timeline.work = Work.of(start=work[START], end=work[END], correlation=work[CORRELATION], device=work[A], stream=work[B], **named(work[C], work_kind))
+        timeline.calls = Calls.of(
+            start=call[START], end=call[END], correlation=call[CORRELATION], thread=call[A], **named(call[B], call_kind)
+        )
+        timeline.work = Work.of(
+            start=work[START],
+            end=work[END],
+            correlation=work[CORRELATION],
+            device=work[A],
+            stream=work[B],
+            **named(work[C], work_kind),
+        )
         timeline.work.node = work[D].copy()
         _add_sync_records(timeline.calls, of(layout.SYNC_ROW), of(layout.EVENT_ROW))
         if details.get("reports_stalls"):
@@ -116,7 +128,9 @@ class KernelLog:
         if self._unseen and self._unseen[0] == stretch_start and self._unseen[1] < timeline.start:
             return self._unseen[1]
         work, calls = timeline.work.take(timeline.work.start >= stretch_start), timeline.calls
-        syncs = calls.take(np.isin(calls.kind, (tl.STREAM_SYNC, tl.DEVICE_SYNC, tl.EVENT_SYNC)) & (calls.start >= stretch_start))
+        syncs = calls.take(
+            np.isin(calls.kind, (tl.STREAM_SYNC, tl.DEVICE_SYNC, tl.EVENT_SYNC)) & (calls.start >= stretch_start)
+        )
         end, device, stream = timeline.end, 0, 0
         if len(work):
             first = int(np.argmin(work.correlation))
@@ -131,7 +145,9 @@ class KernelLog:
         """Stand in for what was pending when recording began, so that waits for it go outside."""
         assert self._unseen
         _, end, device, stream = self._unseen
-        unseen = Work.of(start=[stretch_start], end=max(end, stretch_start), device=device, stream=stream, kind=tl.UNSEEN)
+        unseen = Work.of(
+            start=[stretch_start], end=max(end, stretch_start), device=device, stream=stream, kind=tl.UNSEEN
+        )
         timeline.work = Work.concatenate([unseen, timeline.work])
 
     def _add_sites(self, timeline: Timeline, threads: Ints) -> None:

@@ -49,7 +49,9 @@ def main(descriptor: int, program: int) -> None:
     while not host.is_dismissed and not header[layout.FATAL_SIGNAL]:
         now = time.monotonic()
         if header[layout.IS_ASKED] or now - read_at >= READ_S:
-            if not processes.is_running(program) or (now - checked_at > EXEC_CHECK_S and processes.has_replaced_itself(program)):
+            if not processes.is_running(program) or (
+                now - checked_at > EXEC_CHECK_S and processes.has_replaced_itself(program)
+            ):
                 break
             alive_at, read_at = time.monotonic_ns(), now
             checked_at = now if now - checked_at > EXEC_CHECK_S else checked_at

@@ -61,7 +61,11 @@ class Recording:
     def copy(self) -> Recording:
         twin = copy.copy(self)
         twin.ledger, twin.timelines, twin._fed = self.ledger.copy(), list(self.timelines), self._fed.copy()
-        twin._choice, twin._first_starts, twin.spans = copy.deepcopy(self._choice), dict(self._first_starts), copy.deepcopy(self.spans)
+        twin._choice, twin._first_starts, twin.spans = (
+            copy.deepcopy(self._choice),
+            dict(self._first_starts),
+            copy.deepcopy(self.spans),
+        )
         return twin
 
     @property
@@ -118,7 +122,15 @@ class Recording:
             timeline = joined.between(start, end)
             timeline.work.stack[timeline.work.launched < span.start] = 0
             if not self.terms["measures_gpu"] and timeline.mode != tl.UNUSED:
-                timeline = replace(timeline, mode=tl.UNRECORDED, work=Work.of(), waits=Waits.of(), calls=Calls.of(), lost=Calls.of(), bounds=Ranges.of())
+                timeline = replace(
+                    timeline,
+                    mode=tl.UNRECORDED,
+                    work=Work.of(),
+                    waits=Waits.of(),
+                    calls=Calls.of(),
+                    lost=Calls.of(),
+                    bounds=Ranges.of(),
+                )
             if start == span.start and self.fed_until:
                 self.ledger.resume(start)
             series = self._series(log, start, end, span)
@@ -139,10 +151,21 @@ class Recording:
     def counters(self, nodes: Ints) -> tuple[Counters, Context]:
         catalog, counters = self._catalog, Counters()
         used = np.flatnonzero(self._counted[1:, layout.HITS :].any(axis=1)) + 1
-        context = Context(catalog.texts.lines, calls := Counter(), catalog.hidden(self.terms["is_gate"]), catalog.wanted, catalog.reached_from, catalog.modules)
-        rows = zip(catalog.stacks_of(used).tolist(), nodes[used, : layout.HITS].tolist(), self._counted[used, layout.HITS :].tolist())
+        context = Context(
+            catalog.texts.lines,
+            calls := Counter(),
+            catalog.hidden(self.terms["is_gate"]),
+            catalog.wanted,
+            catalog.reached_from,
+            catalog.modules,
+        )
+        rows = zip(
+            catalog.stacks_of(used).tolist(),
+            nodes[used, : layout.HITS].tolist(),
+            self._counted[used, layout.HITS :].tolist(),
+        )
         for stack, (parent, code_id, line), (hits, wall, cpu, cpu_wall, detached) in rows:
-            is_inline = code_id in catalog.inlines
+            is_inline = code_id in catalog.inlines or code_id in catalog.wrappers  # its events are no line's hits
             if line == layout.CALLS and code_id in catalog.scopes:
                 calls[catalog.scopes[code_id]] += 0 if is_inline else hits
             elif stack:
@@ -155,7 +178,10 @@ class Recording:
                     counters.detached[stack] += -wall if parent == layout.NO_PATH_REPEATED else detached
         if (best := self._choice.best) is not None:
             scope = catalog.scopes.get(best - FIRST_CALL_KEY)
-            context.step_source, context.step_name = source_of(best), scope.name if scope else catalog.step_names.get(best)
+            context.step_source, context.step_name = (
+                source_of(best),
+                scope.name if scope else catalog.step_names.get(best),
+            )
         context.first_step, context.lists_operators = self.first_step or 0, self.terms["lists_operators"]
         context.lists_outside_syncs = bool(self.terms.get("lists_outside_syncs"))
         return counters, context

@@ -33,7 +33,13 @@ def _origin(script: str) -> dict[str, str]:
     if not os.path.isfile(script):
         return {}
     try:
-        done = subprocess.run(["git", "rev-parse", "--short", "HEAD"], cwd=os.path.dirname(script), capture_output=True, text=True, timeout=2)
+        done = subprocess.run(
+            ["git", "rev-parse", "--short", "HEAD"],
+            cwd=os.path.dirname(script),
+            capture_output=True,
+            text=True,
+            timeout=2,
+        )
         commit = done.stdout.strip() if done.returncode == 0 else ""
     except (OSError, subprocess.TimeoutExpired):
         commit = ""
@@ -45,7 +51,7 @@ def _add_memory(profile: Profile, lines: dict[Location, Line], catalog: Catalog,
     *tables, out_of_memory = facts.memory
     kept, peaks = Counter[Location](), Counter[Location]()
     for into, table in zip((kept, peaks), tables):
-        for place, size in table.items():
+        for place, size in (item for item in table.items() if item[0][0] in catalog.scopes):
             into[catalog.location(*place)] = max(into[catalog.location(*place)], size)
     for location, line in lines.items():
         line.allocated_bytes, line.peak_bytes = kept[location], peaks[location]
@@ -56,7 +62,9 @@ def _add_memory(profile: Profile, lines: dict[Location, Line], catalog: Catalog,
 
     if out_of_memory:
         where, requested, holders = out_of_memory
-        profile.out_of_memory = OutOfMemory(where and named(where), requested, [(named(at), size) for at, size in holders])
+        profile.out_of_memory = OutOfMemory(
+            where and named(where), requested, [(named(at), size) for at, size in holders]
+        )
 
 
 def _add_compiles(profile: Profile, facts: Facts) -> None:
@@ -65,10 +73,15 @@ def _add_compiles(profile: Profile, facts: Facts) -> None:
         entry = compiles.setdefault((file, line), Compile(file, line, 0, "first call", 0.0))
         entry.count, entry.seconds, entry.reason = entry.count + 1, entry.seconds + seconds, reason or entry.reason
     profile.compiles = sorted(compiles.values(), key=lambda entry: -entry.seconds)
-    profile.graph_breaks = [GraphBreak(file, line, count, reason) for (file, line, reason), count in Counter(facts.graph_breaks).most_common()]
+    profile.graph_breaks = [
+        GraphBreak(file, line, count, reason)
+        for (file, line, reason), count in Counter(facts.graph_breaks).most_common()
+    ]
 
 
-def _notices(recording: Recording, profile: Profile, catalog: Catalog, facts: Facts, stretches: Stretches) -> dict[str, str]:
+def _notices(
+    recording: Recording, profile: Profile, catalog: Catalog, facts: Facts, stretches: Stretches
+) -> dict[str, str]:
     notices, terms = {}, recording.terms
     if recording.first_step is None and not terms["is_suspended"] and terms["has_window"]:
         notices["window-missed"] = (
@@ -81,18 +94,29 @@ def _notices(recording: Recording, profile: Profile, catalog: Catalog, facts: Fa
             "hits and host time are exact, and GPU figures are scaled"
         )
     elif stretches.cupti.dropped:
-        notices["records-dropped"] = f"CUPTI dropped {stretches.cupti.dropped:,} records, so some work and waits are missing"
+        notices["records-dropped"] = (
+            f"CUPTI dropped {stretches.cupti.dropped:,} records, so some work and waits are missing"
+        )
+    if catalog.generated.has_unplaced or catalog.has_unknown_wrapper:
+        notices["compiled-lines-unknown"] = (
+            "some compiled kernels stay on their region, since their lines are not known: the code was compiled "
+            "before recording began, its cache is from other source text, or this torch does not tell"
+        )
     if stretches.was_raced:
         notices["stream-shared"] = "threads launch on one stream at once, so events may mix up their work"
     shown = {function.file.partition(" (version ")[0] for function in profile.functions}
     if changed := sorted(catalog.texts.changed & shown):
-        notices["source-changed"] = f"{', '.join(changed[:3])} changed during the run; each line has the text that ran, or none"
+        notices["source-changed"] = (
+            f"{', '.join(changed[:3])} changed during the run; each line has the text that ran, or none"
+        )
     if unmatched := terms.get("unmatched"):
         notices["nothing-matched"] = f"no code ran from -p {', '.join(unmatched)}"
     return notices
 
 
-def build_result(recording: Recording, catalog: Catalog, facts: Facts, stretches: Stretches, nodes: Ints, cut_short: str) -> Result:
+def build_result(
+    recording: Recording, catalog: Catalog, facts: Facts, stretches: Stretches, nodes: Ints, cut_short: str
+) -> Result:
     counters, context = recording.counters(nodes)
     builder = Builder(recording.ledger, counters, context)
     profile = builder.build()
@@ -116,7 +140,9 @@ def build_result(recording: Recording, catalog: Catalog, facts: Facts, stretches
     advise(profile, builder.findings)
     notices = _notices(recording, profile, catalog, facts, stretches) | recording.warnings
     if profile.blocked_s is not None and counters.detached:
-        notices["too-many-paths"] = "some functions are reached in too many ways, so not all their callers include their GPU figures"
+        notices["too-many-paths"] = (
+            "some functions are reached in too many ways, so not all their callers include their GPU figures"
+        )
     if cut_short:
         notices["incomplete"] = cut_short
     profile.warnings += [Notice(code, message) for code, message in notices.items()]

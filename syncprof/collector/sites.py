@@ -46,7 +46,13 @@ def _expression(lines: list[str], line: int, position: tuple | None, instruction
 
 
 def describe_site(
-    file: str, lines: list[str], line: int, position: tuple | None, instruction: str, through: str, callers: list[tuple[str, str]]
+    file: str,
+    lines: list[str],
+    line: int,
+    position: tuple | None,
+    instruction: str,
+    through: str,
+    callers: list[tuple[str, str]],
 ) -> Site:
     hints = [instruction]
     if "torch" in re.split(r"[/\\]", file):  # a user's name for a function tells nothing

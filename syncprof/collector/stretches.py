@@ -63,7 +63,11 @@ class Stretches:
             else:
                 stretch.end = time
         if source:
-            log = self.cupti if source == "cupti" else (KernelLog if source == "kineto" else EventLog)(self._catalog, self._host)
+            log = (
+                self.cupti
+                if source == "cupti"
+                else (KernelLog if source == "kineto" else EventLog)(self._catalog, self._host)
+            )
             self._all.append(Stretch(source, log, details, time, time))
             self.sources.add(source)
 
@@ -99,11 +103,24 @@ class Stretches:
         stretch = self.open
         if stretch is None:
             return now
-        return stretch.start if stretch.source == "kineto" else max(min(stretch.log.settled_until(now), now), stretch.start)
+        return (
+            stretch.start
+            if stretch.source == "kineto"
+            else max(min(stretch.log.settled_until(now), now), stretch.start)
+        )
 
     def _pieces(self, start: int, end: int, trusts_open: bool) -> Iterator[tuple[int, int, Stretch | None, bool]]:
-        reach = {id(s): s.end if s.end != FOREVER or trusts_open else max(s.log.complete_until, s.start) for s in self._all}
-        cuts = {start, end, self.cuda_since, *reach.values(), *(s.start for s in self._all), *(t for gap in self._gaps for t in gap[:2])}
+        reach = {
+            id(s): s.end if s.end != FOREVER or trusts_open else max(s.log.complete_until, s.start) for s in self._all
+        }
+        cuts = {
+            start,
+            end,
+            self.cuda_since,
+            *reach.values(),
+            *(s.start for s in self._all),
+            *(t for gap in self._gaps for t in gap[:2]),
+        }
         times = sorted(time for time in cuts if start <= time <= end)
         for first, last in zip(times, times[1:]):
             gaps = [lacks_lines for since, until, lacks_lines in self._gaps if since <= first < until]

@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import io
 import marshal
+import re
 from collections import defaultdict
 from types import CodeType
 
@@ -14,7 +15,14 @@ from types import CodeType
 def _fingerprint(code: CodeType) -> object:
     """What a function does and on which lines, without the functions inside it."""
     plain = tuple(repr(value) for value in code.co_consts if isinstance(value, int | float | str))
-    return code.co_name, code.co_firstlineno, frozenset(line for *_, line in code.co_lines() if line), code.co_code, code.co_names, plain
+    return (
+        code.co_name,
+        code.co_firstlineno,
+        frozenset(line for *_, line in code.co_lines() if line),
+        code.co_code,
+        code.co_names,
+        plain,
+    )
 
 
 @functools.lru_cache(16)
@@ -46,6 +54,24 @@ def _definitions(text: str) -> dict[tuple[str, int], tuple[int, str]]:
     return found
 
 
+@functools.lru_cache(16)
+def _scopes(text: str) -> list[tuple[int, int, str]]:
+    """Each function's first line, last line and qualified name. Inner ones come later."""
+    try:
+        pending, found = [("", ast.parse(text))], []
+    except (SyntaxError, ValueError, RecursionError):
+        return []
+    for prefix, parent in pending:
+        for node in ast.iter_child_nodes(parent):
+            inner = f"{prefix}{node.name}." if isinstance(node, ast.ClassDef) else prefix
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+                name, parts = prefix + getattr(node, "name", "<lambda>"), (node, *getattr(node, "decorator_list", ()))
+                found.append((min(part.lineno for part in parts), node.end_lineno or node.lineno, name))
+                inner = f"{name}.<locals>."
+            pending.append((inner, node))  # type: ignore[arg-type]
+    return found
+
+
 def _fits(code: CodeType, text: str) -> bool:
     if _fingerprint(code) in _fingerprints(text):
         return True
@@ -69,6 +95,13 @@ class Texts:
         versions = self._versions[file]
         versions[:] = [*(other for other in versions if other != text), text]
 
+    def function_at(self, file: str, line: int, name: str) -> tuple[str, int] | None:
+        """The qualified name and first line of the function of that name around a line."""
+        name = re.sub(r"^(torch_dynamo_resume_in_)+(.+?)(_at_\d+)+$", r"\2", name)
+        around = [scope for scope in _scopes("".join(self.lines.get(file, ()))) if scope[0] <= line <= scope[1]]
+        found = next((scope for scope in reversed(around) if scope[2].rpartition(".")[2] == name), None)
+        return found and (found[2], found[0])
+
     def name_for(self, file: str, to_check: bytes | None) -> str:
         """What to call the file of some code. The first text that is used keeps the name, and later ones are numbered."""
         versions = self._versions.get(file)
@@ -78,8 +111,18 @@ class Texts:
         if to_check:
             code = marshal.loads(to_check)
             # Code that an edit left alone stays with the text that is in use, if its own lines read the same.
-            key, latest = (code.co_name, code.co_firstlineno), next((v for v in reversed(versions) if _fits(code, v)), None)
-            same = (v for v in versions if latest and (file, v) in self._names and _fits(code, v) and _definitions(v).get(key) == _definitions(latest).get(key))
+            key, latest = (
+                (code.co_name, code.co_firstlineno),
+                next((v for v in reversed(versions) if _fits(code, v)), None),
+            )
+            same = (
+                v
+                for v in versions
+                if latest
+                and (file, v) in self._names
+                and _fits(code, v)
+                and _definitions(v).get(key) == _definitions(latest).get(key)
+            )
             text = next(same, latest) if len(versions) > 1 else latest
         if (file, text) not in self._names:
             count = sum(name == file for name, _ in self._names) if file in self.lines else 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 CONTINUED = " (continued)"  # after a label: the rest of a hit that a pause cut in two
@@ -31,6 +32,10 @@ class Stacks:
         self._children: dict[tuple[int, Location | int], int] = {}
         # A grafted stack has no host time of its own: it runs as often as the caller that it was put under.
         self.origins: dict[int, int] = {}
+        # A fused kernel's stack is a level of its own, with a number below zero, for the lines that share its time.
+        self.fused: dict[int, list[list[Location]]] = {}
+        # So is a compiled backward kernel's, for the forward lines that it belongs to.
+        self.backward_of: dict[int, list[int]] = {}
         self.own_stacks: dict[int, int] = {}  # the stack that it was copied from
 
     def __len__(self) -> int:
@@ -58,6 +63,15 @@ class Stacks:
         """The lines, outermost first."""
         return [level for level in self.levels(stack) if not isinstance(level, int)]
 
+    def under(self, stack: int, levels: Iterable[Location | int]) -> int:
+        for level in levels:
+            stack = self.child(stack, level)
+        return stack
+
+    def sharers(self, stack: int) -> list[int]:
+        """The stacks among which its time is shared equally: itself, unless it is a fused kernel's."""
+        return [self.under(self.parents[stack], lines) for lines in self.fused.get(self.modules[stack], ())] or [stack]
+
     def chosen_leaf(self, stack: int) -> Location | None:
         """The innermost line that is not a followed library's: where a sync is said to be."""
         while (leaf := self.leaves[stack]) and leaf.scope.is_followed:
@@ -66,9 +80,7 @@ class Stacks:
 
     def graft(self, caller: int, stack: int) -> int:
         """`stack`, as if `caller` had called it: an autograd thread's under the backward() line."""
-        grafted = caller
-        for level in self.levels(stack):
-            grafted = self.child(grafted, level)
+        grafted = self.under(caller, self.levels(stack))
         if stack and caller:
             self.origins[grafted], self.own_stacks[grafted] = caller, stack
         return grafted

@@ -221,7 +221,9 @@ class Timeline:
         is_kept[waits.target[waits.target != NONE]] = True
         work, new_row = self.work.take(is_kept), np.append(np.where(is_kept, np.cumsum(is_kept) - 1, NONE), NONE)
         work.after, waits.target = new_row[work.after], new_row[waits.target]
-        parts: dict[str, Any] = {name: clipped(getattr(self, name)) for name in ("phases", "chores", "pauses", "callbacks", "sampled")}
+        parts: dict[str, Any] = {
+            name: clipped(getattr(self, name)) for name in ("phases", "chores", "pauses", "callbacks", "sampled")
+        }
         parts |= {name: begun(getattr(self, name)) for name in ("operators", "calls", "lost", "bounds", "held_up")}
         parts["ranges"] = self.ranges.take((self.ranges.end > start) & (self.ranges.start < end))
         return replace(self, start=start, end=end, lines=lines, work=work, waits=waits, stalls=None, **parts)

@@ -72,11 +72,15 @@ class Conductor:
         self.send = self.link.send
         self._activities, self._rank = Activities(), environment.Rank()
         self._probes = Probes(self._activities, self.send, self)
-        listeners = Listeners(self._probes.number_of, self._probes.on_probe, self._on_tick, self._on_boundary, self._on_call)
+        listeners = Listeners(
+            self._probes.number_of, self._probes.on_probe, self._on_tick, self._on_boundary, self._on_call
+        )
         self.tracer = self._probes.tracer = Tracer(self.link.shared, self.send, self.guard, self.warn, listeners)
         self.tracer.may_learn = lambda: not self._activities.is_in(layout.IMPORT, layout.COMPILE)
         self.selection, self._recorder = self.tracer.selection, self.tracer.recorder
-        self._gpu = Control(Surroundings(self.tracer, self.link, self.guard, self.warn, self._activities, self.pause), self.update)
+        self._gpu = Control(
+            Surroundings(self.tracer, self.link, self.guard, self.warn, self._activities, self.pause), self.update
+        )
         self._lock = RLock()
         self._undo: list[Callable[[], None]] = []
         self._session_count = self._tended_at = self._pauses = 0
@@ -180,7 +184,9 @@ class Conductor:
         self.sessions.append(session)
         self.configure(session)
         if self.link.problem:
-            session.warn("collector-failed", f"{self.link.problem}, so the program does its work, and a kill leaves less")
+            session.warn(
+                "collector-failed", f"{self.link.problem}, so the program does its work, and a kill leaves less"
+            )
 
     def configure(self, session: Session, discards: bool = False) -> None:
         """After a change to it or to the selection. `discards` drops what it has recorded so far."""

@@ -18,7 +18,11 @@ def terminal_of(stream: Any) -> tuple[int, bool, str]:
     is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     has_colour = (is_terminal or bool(os.environ.get("FORCE_COLOR"))) and not is_plain
     encoding = getattr(stream, "encoding", None)
-    return int(columns) if columns.isdecimal() else width or 80, has_colour, encoding if isinstance(encoding, str) else "utf-8"
+    return (
+        int(columns) if columns.isdecimal() else width or 80,
+        has_colour,
+        encoding if isinstance(encoding, str) else "utf-8",
+    )
 
 
 def _write_unbuffered(descriptor: int, content: bytes) -> None:

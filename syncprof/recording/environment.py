@@ -67,5 +67,13 @@ def describe(is_final: bool = True) -> dict[str, str]:
 def device_properties() -> tuple[str, tuple[int, int], int, float, float]:
     """Its name, capability, multiprocessors, clock and memory bandwidth. An older torch gives no rates."""
     device = torch_internals.torch().cuda.get_device_properties(next(iter(torch_internals.devices_with_context()), 0))
-    clock_khz, memory_khz, bus_bits = (getattr(device, name, 0) for name in ("clock_rate", "memory_clock_rate", "memory_bus_width"))
-    return device.name, (device.major, device.minor), device.multi_processor_count, clock_khz * 1e3, 2e3 * memory_khz * bus_bits / 8
+    clock_khz, memory_khz, bus_bits = (
+        getattr(device, name, 0) for name in ("clock_rate", "memory_clock_rate", "memory_bus_width")
+    )
+    return (
+        device.name,
+        (device.major, device.minor),
+        device.multi_processor_count,
+        clock_khz * 1e3,
+        2e3 * memory_khz * bus_bits / 8,
+    )

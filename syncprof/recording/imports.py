@@ -36,7 +36,11 @@ class _Watcher:
         finally:
             self._searching.discard(name)
         loader: Any = spec and spec.loader
-        if not hasattr(loader, "exec_module") or isinstance(loader, type) or "exec_module" in getattr(loader, "__dict__", ["exec_module"]):
+        if (
+            not hasattr(loader, "exec_module")
+            or isinstance(loader, type)
+            or "exec_module" in getattr(loader, "__dict__", ["exec_module"])
+        ):
             return spec
         execute = loader.exec_module
 

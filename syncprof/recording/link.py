@@ -42,7 +42,9 @@ def _map(address: int | None, flags: int, descriptor: int) -> int:
     library = ctypes.CDLL(None, use_errno=True)
     library.mmap.restype = ctypes.c_void_p
     protection = mmap.PROT_READ | mmap.PROT_WRITE
-    mapped = library.mmap(ctypes.c_void_p(address), ctypes.c_size_t(layout.SIZE), protection, flags, descriptor, ctypes.c_long(0))
+    mapped = library.mmap(
+        ctypes.c_void_p(address), ctypes.c_size_t(layout.SIZE), protection, flags, descriptor, ctypes.c_long(0)
+    )
     if mapped == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return mapped
@@ -59,8 +61,12 @@ def _nameless_file() -> int:
 
 def _launch(descriptor: int) -> None:
     paths = [os.path.dirname(PACKAGE.rstrip(os.sep)), *(path for path in sys.path[1:] if os.path.isabs(path))]
-    paths.sort(key=lambda path: not path.startswith(os.path.dirname(os.path.dirname(os.__file__))) or "-packages" in path)
-    environment = {name: value for name, value in os.environ.items() if name == "PYTHONHOME" or not name.startswith("PYTHON")}
+    paths.sort(
+        key=lambda path: not path.startswith(os.path.dirname(os.path.dirname(os.__file__))) or "-packages" in path
+    )
+    environment = {
+        name: value for name, value in os.environ.items() if name == "PYTHONHOME" or not name.startswith("PYTHON")
+    }
     environment |= {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "PYTHONUTF8": str(sys.flags.utf8_mode)}
     actions: list[Any] = [(os.POSIX_SPAWN_DUP2, descriptor, 3)]
     actions += [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(3)]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cached_property
 from time import monotonic_ns, thread_time_ns
 from types import CodeType, FrameType
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ from typing import Any, Protocol
 from syncprof.model import steps
 from syncprof.recording import torch_internals
 from syncprof.recording.activities import Activities, python_threads
+from syncprof.recording.lines.compiled import Compiles
 from syncprof.recording.lines.kinds import LIBRARY_IMPORT, USER_IMPORT
 from syncprof.recording.lines.libraries import users_line
 from syncprof.recording.lines.targets import is_users_file
@@ -53,13 +55,18 @@ _WATCHED: dict[str, list[str]] = {
     "checkpoint": [
         *("torch.serialization:save", "torch.serialization:load", "safetensors.torch:save_file"),
         *("safetensors.torch:load_file", "torch.distributed.checkpoint.state_dict_saver:save"),
-        *("transformers.trainer:Trainer._save_checkpoint", "transformers.modeling_utils:PreTrainedModel.save_pretrained"),
+        *(
+            "transformers.trainer:Trainer._save_checkpoint",
+            "transformers.modeling_utils:PreTrainedModel.save_pretrained",
+        ),
         *(f"{name}.trainer.trainer:Trainer.save_checkpoint" for name in ("lightning.pytorch", "pytorch_lightning")),
     ],
     "compile": [
         *("torch._dynamo.convert_frame:_compile", "torch._inductor.compile_fx:compile_fx_inner"),
         *(f"{_AUTOTUNER}.autotune_to_one_config", f"{_AUTOTUNER}.precompile", "triton.compiler.compiler:compile"),
     ],
+    "graph": ["torch._inductor.compile_fx:compile_fx"],
+    "wrapper": ["torch._inductor.output_code:CompiledFxGraph.post_compile"],
     "signal": ["signal:signal"],
     "farewell": [],
 }
@@ -111,6 +118,7 @@ class Probes:
         self._told: set[object] = set()
         self._threads: list[int] = []
         self._has_met_autograd = False
+        self._known_breaks = len(torch_internals.graph_breaks())
 
     def number_of(self, code: CodeType, frame: FrameType) -> int:
         name = code.co_name
@@ -203,7 +211,9 @@ class Probes:
 
     def _on_forward(self, entering: bool, frame: FrameType) -> None:
         # A module that a loader or a backward pass calls is part of that.
-        if self._activities.is_in(layout.DATA, layout.BACKWARD, layout.IMPORT) or not self._phase(layout.FORWARD, entering, frame):
+        if self._activities.is_in(layout.DATA, layout.BACKWARD, layout.IMPORT) or not self._phase(
+            layout.FORWARD, entering, frame
+        ):
             return
         name = type(frame.f_locals["self"]).__name__
         if name not in self._module_keys:
@@ -244,7 +254,9 @@ class Probes:
             self._tell_once("loader", int(loader.num_workers), pins, *(self._loader_places.get(loader) or ("", 0)))
         elif entering and not self._loader_places.get(iterator := frame.f_locals["self"]):
             self._loader_places.set(iterator, ("", 0))  # it may have been made before recording began
-            self._tell_once("loader", int(getattr(iterator, "_num_workers", 0)), bool(getattr(iterator, "_pin_memory", 0)), "", 0)
+            self._tell_once(
+                "loader", int(getattr(iterator, "_num_workers", 0)), bool(getattr(iterator, "_pin_memory", 0)), "", 0
+            )
 
     def _on_new_loader(self, entering: bool, frame: FrameType) -> None:
         if entering:
@@ -268,6 +280,23 @@ class Probes:
 
     def _on_compile(self, entering: bool, frame: FrameType) -> None:
         self.note(layout.COMPILE, entering)
+        key = threading.get_ident(), layout.COMPILE
+        if entering:
+            self._began[key] = monotonic_ns()
+        elif key in self._began:
+            self._compiles.on_compiled(frame, (monotonic_ns() - self._began.pop(key)) / 1e9)
+
+    def _on_graph(self, entering: bool, frame: FrameType) -> None:
+        if entering:
+            self._compiles.on_graph(frame)
+
+    def _on_wrapper(self, entering: bool, frame: FrameType) -> None:
+        if entering:
+            self._compiles.on_wrapper(frame)
+
+    @cached_property
+    def _compiles(self) -> Compiles:
+        return Compiles(self._send, self.tracer.selection.sources, self._known_breaks)
 
     def _on_stream(self, entering: bool, frame: FrameType) -> None:
         if entering:

@@ -9,10 +9,11 @@ import _thread
 import contextlib
 import gc
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 
@@ -48,8 +49,47 @@ def code_before_compiling(code: CodeType) -> CodeType | None:
     return originals.get(code) if originals is not None else None
 
 
-def is_compiling() -> bool:
-    return "torch" in sys.modules and torch().compiler.is_dynamo_compiling()
+def is_dynamos_compile(code: CodeType) -> bool:
+    return code.co_name == "_compile"
+
+
+def last_compile_reasons() -> tuple[str, str]:
+    """Why Dynamo compiled its latest function again, and why it gave that up, if it did either."""
+    metrics = (find("torch._dynamo.utils", "get_compilation_metrics") or list)()
+    texts = (getattr(metrics[-1], name, None) if metrics else None for name in ("recompile_reason", "fail_reason"))
+    recompile, failure = (
+        re.sub(r"^\d+/\d+: ", "", str(text or "").strip().partition("\n")[0].partition("  #")[0])[:200]
+        for text in texts
+    )
+    return recompile, failure
+
+
+def graph_breaks() -> list[tuple[str, int, str]]:
+    found = [one for one in find("torch._dynamo.utils", "graph_break_reasons") or () if one.user_stack]
+    return [
+        (one.user_stack[-1].filename, one.user_stack[-1].lineno or 0, str(one.reason).strip().partition("\n")[0][:200])
+        for one in found
+    ]
+
+
+def node_traces(frame: FrameType) -> dict[str, str]:
+    """The source stack of each node in the graph that Inductor's compile_fx was given."""
+    nodes = getattr(getattr(frame.f_locals.get("model_"), "graph", None), "nodes", ())
+    return {
+        node.name: trace for node in nodes if node.op.startswith("call") and (trace := node.meta.get("stack_trace"))
+    }
+
+
+def generated_wrapper(frame: FrameType) -> tuple[str, str, str, bool] | None:
+    """The file, text and graph of the CompiledFxGraph that is being made ready, and whether it is a backward pass."""
+    graph = frame.f_locals.get("self")
+    code = getattr(getattr(graph, "current_callable", None), "__code__", None)
+    source, text = getattr(graph, "source_code", None), getattr(graph, "inductor_post_grad_graph_str", "")
+    return (
+        (code.co_filename, source, text or "", bool(getattr(graph, "fx_kwargs", {}).get("is_backward")))
+        if code and source
+        else None
+    )
 
 
 def hide_from_dynamo(code: CodeType) -> None:
@@ -113,7 +153,9 @@ def has_native_allocator() -> bool:
 def has_drained() -> bool:
     """As far as the usual streams tell. It never waits."""
     cuda = torch().cuda
-    streams = (stream(device) for device in devices_with_context() for stream in (cuda.current_stream, cuda.default_stream))
+    streams = (
+        stream(device) for device in devices_with_context() for stream in (cuda.current_stream, cuda.default_stream)
+    )
     return all(stream.query() for stream in streams)
 
 

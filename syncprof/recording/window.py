@@ -61,4 +61,6 @@ class Window:
             self.first_step = self.steps.count
         has_ended = was_open and not self.is_open and not self.options.records_after(self._position)
         is_unsure = is_guess and source_of(self.steps.best or 2**31) not in MARKED
-        return Change(discards, self.is_open, has_ended, is_unsure and (seems_to_train or self.steps.seconds < TRIVIAL_S))
+        return Change(
+            discards, self.is_open, has_ended, is_unsure and (seems_to_train or self.steps.seconds < TRIVIAL_S)
+        )

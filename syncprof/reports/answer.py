@@ -53,7 +53,10 @@ def verdict_sentence(view: View) -> str:
 def budget_parts(view: View) -> list[tuple[str, float]]:
     """The shares that are worth showing, largest first after compute."""
     parts = [(clean(key), seconds / view.span_s) for key, seconds in view.budget.items()]
-    return sorted((part for part in parts if part[1] >= 0.005 or part[0] == "compute"), key=lambda part: (part[0] != "compute", -part[1]))
+    return sorted(
+        (part for part in parts if part[1] >= 0.005 or part[0] == "compute"),
+        key=lambda part: (part[0] != "compute", -part[1]),
+    )
 
 
 def limit_sentence(view: View) -> str | None:
@@ -78,7 +81,9 @@ def _hotspot(view: View) -> list[str]:
     causes = view.causes(sync) if sync else []
     if not sync or not statement or not causes or view.waited(sync) < 0.1 * view.total_s:
         top = [s for s in view.ranked[:1] if s.weight_s >= 0.005 * view.total_s]
-        return [f"{_capital(view.mention(s.function.file, s.line))} takes the most time ({view.share(s)})." for s in top]
+        return [
+            f"{_capital(view.mention(s.function.file, s.line))} takes the most time ({view.share(s)})." for s in top
+        ]
     file, line, _ = causes[0]
     waiter, is_own = _capital(view.mention(sync.file, sync.line)), view.at.get((file, line)) is statement
     if sync.site and sync.site.file not in ("", sync.file) and view.at.get((sync.site.file, sync.site.line)):
@@ -86,7 +91,9 @@ def _hotspot(view: View) -> list[str]:
     cause = "its own GPU work" if is_own else view.mention(file, line) if file else "work outside profiled code"
     amount = view.time(view.waited(sync)) + view.unit
     if statement is max(view.ranked, key=lambda other: other.measured_s, default=None) and not is_own:
-        sentences = [f"{waiter} looks like the hotspot ({view.time(statement.measured_s)}{view.unit}), but it waits for {cause}."]
+        sentences = [
+            f"{waiter} looks like the hotspot ({view.time(statement.measured_s)}{view.unit}), but it waits for {cause}."
+        ]
     else:
         sentences = [f"{waiter} waits {amount} for {cause}."]
     cheaper, saving = "that work" if is_own or not file else cause, view.saving(sync)
@@ -110,7 +117,10 @@ def sentences(view: View) -> list[str]:
         where, excess = view.mention(straggler.file, straggler.line), duration(straggler.seconds)
         found.append(f"The other ranks wait for rank {straggler.rank}, which takes {excess} longer at {where}.")
     if split := [rank for rank in profile.ranks if rank.transfer_s is not None]:
-        waiting, last = mean(rank.peer_wait_s or 0 for rank in split), min(split, key=lambda rank: rank.peer_wait_s or 0)
+        waiting, last = (
+            mean(rank.peer_wait_s or 0 for rank in split),
+            min(split, key=lambda rank: rank.peer_wait_s or 0),
+        )
         found.append(
             f"Collectives spend {duration(last.transfer_s)} in transfer and {duration(waiting)} waiting for peers"
             + (f"; rank {last.rank} waits least, so it arrives last." if waiting > 0.05 * view.span_s else ".")
@@ -132,7 +142,11 @@ def advice(view: View) -> list[Advice]:
     ]
     for s in view.ranked:
         if saving := s.total("halved_saving_s"):
-            found.append(Advice("kernels", s.function.file, s.line, s.text, "", "Make its GPU work twice as fast.", saving, saving))
+            found.append(
+                Advice(
+                    "kernels", s.function.file, s.line, s.text, "", "Make its GPU work twice as fast.", saving, saving
+                )
+            )
     return sorted((item for item in found if item.most_s >= WORTH_IT * view.span_s), key=lambda item: -item.most_s)
 
 
@@ -140,14 +154,19 @@ def saving_text(view: View, item: Advice) -> str:
     def spanned(least: str, most: str, unit: str) -> str:
         return most if least == most else f"{least.removesuffix(unit) if most.endswith(unit) else least}-{most}"
 
-    times, shares = ([show(seconds) for seconds in (item.least_s, item.most_s)] for show in (view.time, lambda s: f"{min(s / view.span_s, 1):.0%}"))
+    times, shares = (
+        [show(seconds) for seconds in (item.least_s, item.most_s)]
+        for show in (view.time, lambda s: f"{min(s / view.span_s, 1):.0%}")
+    )
     return f"{spanned(times[0], times[1], times[0].lstrip('0123456789.'))}{view.unit} ({spanned(shares[0], shares[1], '%')})"
 
 
 def caveats(items: list[Advice], position: int) -> str:
     item = items[position]
     rival = next((n for n, other in enumerate(items[:position], 1) if item.group and other.group == item.group), None)
-    return " It changes rounding." * item.alters_results + (f" An alternative to {rival}: the savings do not add up." if rival else "")
+    return " It changes rounding." * item.alters_results + (
+        f" An alternative to {rival}: the savings do not add up." if rival else ""
+    )
 
 
 def no_advice(view: View) -> str | None:
@@ -155,7 +174,11 @@ def no_advice(view: View) -> str | None:
         return None
     top = next((s for s in view.ranked if s.amount("loop_gpu_s") > 0.05 * view.span_s), None)
     limit = "its own GPU work" if view.profile.verdict == "gpu-bound" else "the parts above"
-    where = f", most of all at {view.mention(top.function.file, top.line)}" if top and view.profile.verdict == "gpu-bound" else ""
+    where = (
+        f", most of all at {view.mention(top.function.file, top.line)}"
+        if top and view.profile.verdict == "gpu-bound"
+        else ""
+    )
     return f"No change that syncprof knows is worth 2%: {'a step' if view.steps else 'the loop'} is limited by {limit}{where}."
 
 
@@ -177,7 +200,9 @@ def slow_step_notes(view: View, most: int = 2) -> list[str]:
         *numbers, last = [str(index) for index, _ in sorted(steps)[:4]] + [f"{len(steps) - 4} more"] * (len(steps) > 4)
         which = f"Steps {', '.join(numbers)} and {last} took about" if numbers else f"Step {last} took"
         statement = view.at.get(place)
-        notes.append(f"{which} {duration(median(wall for _, wall in steps))}: {view.place(*place)}  {statement.text if statement else ''}".rstrip())
+        notes.append(
+            f"{which} {duration(median(wall for _, wall in steps))}: {view.place(*place)}  {statement.text if statement else ''}".rstrip()
+        )
     return notes
 
 
@@ -213,10 +238,20 @@ def _period(view: View, name: str, period: Period) -> str:
 def periods_note(view: View) -> str:
     profile, text = view.profile, ""
     if profile.step_count > 1 or view.steps:
-        source = "the trace's own marks" if profile.gpu_mode == "imported" and profile.step_source == "explicit" else None
-        source = source or _COUNTED_BY.get(profile.step_source or "") or f"calls of {clean(profile.step_name or 'a function')}"
+        source = (
+            "the trace's own marks" if profile.gpu_mode == "imported" and profile.step_source == "explicit" else None
+        )
+        source = (
+            source
+            or _COUNTED_BY.get(profile.step_source or "")
+            or f"calls of {clean(profile.step_name or 'a function')}"
+        )
         warm = profile.step_count - view.steps if view.steps else 0
-        text = f"{counted(profile.step_count, 'step')}, counted by {source}" + f"; {warm:,} of them warm-up" * bool(warm) + "."
+        text = (
+            f"{counted(profile.step_count, 'step')}, counted by {source}"
+            + f"; {warm:,} of them warm-up" * bool(warm)
+            + "."
+        )
     if profile.loop:
         text += _period(view, "Set-up", profile.loop.set_up) + _period(view, "The tail", profile.loop.tail)
     return text.strip()
@@ -227,7 +262,11 @@ def utilisation_note(view: View) -> str | None:
     if not rate or not rate.flops_per_s:
         return None
     if rate.of_arithmetic is None or rate.is_impossible:
-        return f"The loop reaches {rate.flops_per_s / 1e12:.3g} TFLOP/s" + ", above this GPU's peak, so the count is in doubt" * rate.is_impossible + "."
+        return (
+            f"The loop reaches {rate.flops_per_s / 1e12:.3g} TFLOP/s"
+            + ", above this GPU's peak, so the count is in doubt" * rate.is_impossible
+            + "."
+        )
     return f"The loop reaches {rate.flops_per_s / 1e12:.3g} TFLOP/s, {percent(rate.of_arithmetic)} of this GPU's peak at the precision used."
 
 
@@ -235,7 +274,9 @@ def method_note(view: View) -> str:
     profile = view.profile
     parts = [f"{duration(profile.wall_s)} recorded"]
     if view.left_out_s >= 0.01:
-        parts.append(f"{duration(view.left_out_s)} of it imports{' and set-up' * (view.left_out_s > view.imports_s)}, left out of the shares")
+        parts.append(
+            f"{duration(view.left_out_s)} of it imports{' and set-up' * (view.left_out_s > view.imports_s)}, left out of the shares"
+        )
     if profile.ranks:
         parts.append(f"mean of {counted(len(profile.ranks), 'rank')}")
     if profile.gpu_mode == "imported":
@@ -253,9 +294,14 @@ def method_note(view: View) -> str:
 
 def notes(view: View) -> list[str]:
     """What closes the answer."""
-    outside, found = view.profile.outside, [*slow_step_notes(view), running_ahead(view), utilisation_note(view), periods_note(view), method_note(view)]
+    outside, found = (
+        view.profile.outside,
+        [*slow_step_notes(view), running_ahead(view), utilisation_note(view), periods_note(view), method_note(view)],
+    )
     if max(outside.gpu_s or 0, outside.blocked_s or 0) >= 0.05 * view.profile.wall_s > 0:
-        found.append(f"Outside profiled code, in the whole run: {duration(outside.gpu_s)} of GPU work, {duration(outside.blocked_s)} of waits.")
+        found.append(
+            f"Outside profiled code, in the whole run: {duration(outside.gpu_s)} of GPU work, {duration(outside.blocked_s)} of waits."
+        )
     if not view.profile.functions:
         found.append("No profiled line ran.")
     return [note for note in found if note]

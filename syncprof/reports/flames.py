@@ -12,13 +12,19 @@ def by_stack(profile: Profile) -> list[Frame]:
     """A profile without stacks gives one level."""
     if profile.stacks and all(-1 <= frame.parent < position for position, frame in enumerate(profile.stacks)):
         return profile.stacks
-    return [Frame(-1, function.name, function.file, line.line, line.own_s) for function, line in profile.all_lines() if line.own_s > 0]
+    return [
+        Frame(-1, function.name, function.file, line.line, line.own_s)
+        for function, line in profile.all_lines()
+        if line.own_s > 0
+    ]
 
 
 def by_module(profile: Profile) -> list[Frame]:
     frames: list[Frame] = []
     above: list[int] = []
-    forwards = {f.name.removesuffix(".forward"): f for f in profile.functions if f.name.endswith(".forward") and f.lines}
+    forwards = {
+        f.name.removesuffix(".forward"): f for f in profile.functions if f.name.endswith(".forward") and f.lines
+    }
     for row in folded(profile, 1e-9):
         del above[row.depth :]
         forward = forwards.get(row.members[0].type)
@@ -41,6 +47,16 @@ def speedscope(profile: Profile) -> str:
             shared.append({"name": label, "file": frame.file, "line": frame.line})
         weights = [max(frame.seconds, 0) for frame in frames]
         if frames or not profiles:
-            profiles.append({"type": "sampled", "name": name, "unit": "seconds", "startValue": 0, "endValue": sum(weights), "samples": paths, "weights": weights})
+            profiles.append(
+                {
+                    "type": "sampled",
+                    "name": name,
+                    "unit": "seconds",
+                    "startValue": 0,
+                    "endValue": sum(weights),
+                    "samples": paths,
+                    "weights": weights,
+                }
+            )
     header = {"$schema": "https://www.speedscope.app/file-format-schema.json", "exporter": "syncprof"}
     return json.dumps({**header, "shared": {"frames": shared}, "profiles": profiles})

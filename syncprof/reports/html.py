@@ -60,7 +60,11 @@ class _Page:
     def function(self, function: Function, listing: list[Statement]) -> dict[str, Any]:
         listing = listing if function.kind == "lines" else [statement for statement in listing if statement.rows]
         first = clean(listing[0].texts[0]) if listing and listing[0].texts else ""
-        hot = [n for n, s in enumerate(listing) if self.view.fraction(s) >= 0.01 or any(sync.loop_count != 0 for sync in s.syncs)]
+        hot = [
+            n
+            for n, s in enumerate(listing)
+            if self.view.fraction(s) >= 0.01 or any(sync.loop_count != 0 for sync in s.syncs)
+        ]
         rows = [
             {
                 "id": self._ids.get(id(s), ""),
@@ -73,7 +77,12 @@ class _Page:
             for n, s in enumerate(listing)
         ]
         where = f"{self.view.file_name(function.file)}:{function.first_line}" if function.first_line else ""
-        facts = [where, counted(function.calls, "call"), "compiled region" * (function.kind == "compiled"), "library" * function.is_followed]
+        facts = [
+            where,
+            counted(function.calls, "call"),
+            "compiled region" * (function.kind == "compiled"),
+            "library" * function.is_followed,
+        ]
         return {
             "name": clean(function.name),
             "facts": " · ".join(filter(None, facts)),
@@ -89,7 +98,11 @@ class _Page:
         figures = [(label, duration(value)) for name, label in labels.items() if (value := statement.total(name))]
         if kept := statement.amount("allocated_bytes"):
             figures.append(("Memory kept", size(int(kept))))
-        figures += [(label, f"{value:,.4g}") for name, label in (("launches", "Launches"), ("flops", "FLOP a hit"), ("bytes", "Bytes a hit")) if (value := statement.total(name))]
+        figures += [
+            (label, f"{value:,.4g}")
+            for name, label in (("launches", "Launches"), ("flops", "FLOP a hit"), ("bytes", "Bytes a hit"))
+            if (value := statement.total(name))
+        ]
         causes: dict[str, float] = {}
         for sync in statement.syncs:
             for file, line, share in view.causes(sync):
@@ -119,13 +132,30 @@ class _Page:
             "lines": {self._ids[id(statement)]: self._line_data(statement) for statement in view.timed},
             "syncs": syncs,
             "flames": {
-                name: [(f.parent, clean(f.name) + f":{f.line}" * (name == "stack" and bool(f.line)), self.anchor(f.file, f.line), f.seconds / (view.steps or 1)) for f in frames]
-                for name, frames in (("stack", flames.by_stack(view.profile)), ("module", flames.by_module(view.profile)))
+                name: [
+                    (
+                        f.parent,
+                        clean(f.name) + f":{f.line}" * (name == "stack" and bool(f.line)),
+                        self.anchor(f.file, f.line),
+                        f.seconds / (view.steps or 1),
+                    )
+                    for f in frames
+                ]
+                for name, frames in (
+                    ("stack", flames.by_stack(view.profile)),
+                    ("module", flames.by_module(view.profile)),
+                )
             },
             "roofline": {
                 "peaks": view.profile.peaks,
                 "points": [
-                    (rate.flops_per_s / rate.bytes_per_s, rate.flops_per_s, view.fraction(s), self._ids[id(s)], view.where(s))
+                    (
+                        rate.flops_per_s / rate.bytes_per_s,
+                        rate.flops_per_s,
+                        view.fraction(s),
+                        self._ids[id(s)],
+                        view.where(s),
+                    )
                     for s in view.ranked[:40]
                     if (rate := s.main_row.rate) and rate.flops_per_s and rate.bytes_per_s
                 ],

@@ -59,8 +59,14 @@ def notes_for(view: View, statement: Statement, details: bool) -> Iterator[str]:
                 yield site
     if statement.kernels and (details or statement.amount("self_gpu_s") >= 0.1 * view.total_s):
         shown = [row for row in statement.kernels[:3] if row[2] >= 0.05 * statement.amount("gpu_s")]
-        launches = f" ({counted(int(statement.amount('launches')), 'launch').replace('chs', 'ches')})" * bool(statement.amount("launches"))
-        yield "kernels: " + ", ".join(f"{shortened(clean(name), 36)} {duration(seconds)}" for name, _, seconds in shown) + launches
+        launches = f" ({counted(int(statement.amount('launches')), 'launch').replace('chs', 'ches')})" * bool(
+            statement.amount("launches")
+        )
+        yield (
+            "kernels: "
+            + ", ".join(f"{shortened(clean(name), 36)} {duration(seconds)}" for name, _, seconds in shown)
+            + launches
+        )
     operators = [operator for row in statement.rows for operator in row.operators]
     if operators and (details or view.fraction(statement) >= 0.02) and (details or statement.line):
         yield "operators: " + ", ".join(clean(operator.name)[:48] for operator in operators[:4])
@@ -84,11 +90,19 @@ def _highlight(text: str) -> Text:
     return highlighted
 
 
-def _listing(view: View, function: Function, every: list[Statement], width: int, details: bool, colour: bool) -> Iterator[Text]:
+def _listing(
+    view: View, function: Function, every: list[Statement], width: int, details: bool, colour: bool
+) -> Iterator[Text]:
     timed = [statement for statement in every if statement.rows]
-    facts = [f"{view.file_name(function.file)}:{function.first_line}", counted(function.calls, "call"), _KINDS.get(function.kind)]
+    facts = [
+        f"{view.file_name(function.file)}:{function.first_line}",
+        counted(function.calls, "call"),
+        _KINDS.get(function.kind),
+    ]
     if function.is_followed:
-        facts.append("library" + (f", from {view.place(at.file, at.line)}" if (at := function.reached_from) and details else ""))
+        facts.append(
+            "library" + (f", from {view.place(at.file, at.line)}" if (at := function.reached_from) and details else "")
+        )
     yield Text()
     title = Text.assemble((clean(function.name), "bold"), ("   " + "   ".join(filter(None, facts)), "dim"))
     yield from title.wrap(Console(), width) if len(title) > width else [title]
@@ -96,7 +110,12 @@ def _listing(view: View, function: Function, every: list[Statement], width: int,
     cells = [[str(s.line), *(read(s) if s.rows else "" for read in columns.values())] for s in every]
     headers = ["Line", *columns]
     sizes = [max(map(len, column)) for column in zip(headers, *cells)]
-    yield Text(" ".join(header.rjust(n) for header, n in zip(headers, sizes)) + " Share" + " (times: whole run)" * bool(view.steps), "dim")
+    yield Text(
+        " ".join(header.rjust(n) for header, n in zip(headers, sizes))
+        + " Share"
+        + " (times: whole run)" * bool(view.steps),
+        "dim",
+    )
     margin = min((len(text := clean(s.texts[0])) - len(text.lstrip()) for s in every if s.texts), default=0)
     pad = " " * (sizes[0] + 1)
     for statement, row in zip(every, cells):
@@ -116,7 +135,10 @@ def _listing(view: View, function: Function, every: list[Statement], width: int,
             line.rstrip()
             yield line
         for note in notes_for(view, statement, details) if statement.rows else ():
-            yield from (Text(text, "cyan") for text in textwrap.wrap(note, width, initial_indent=f"{pad}↳ ", subsequent_indent=f"{pad}  "))
+            yield from (
+                Text(text, "cyan")
+                for text in textwrap.wrap(note, width, initial_indent=f"{pad}↳ ", subsequent_indent=f"{pad}  ")
+            )
 
 
 def _whole(function: Function, listing: list[Statement]) -> list[Statement]:
@@ -144,7 +166,11 @@ def listings(view: View, width: int, details: bool, colour: bool) -> Iterator[Te
     chosen = [pair for pair in every if pair[0].is_chosen or details]
     if not details and len(chosen) > MOST_FUNCTIONS:
         chosen = [pair for pair in chosen[:MOST_FUNCTIONS] if weight(pair[1]) >= 0.01 * view.total_s]
-    hot = [s for s in view.ranked[:HOT_LINES] if view.fraction(s) >= 0.05 and s.texts and not (chosen and s.function.is_followed)]
+    hot = [
+        s
+        for s in view.ranked[:HOT_LINES]
+        if view.fraction(s) >= 0.05 and s.texts and not (chosen and s.function.is_followed)
+    ]
     hot = [statement for statement in hot if statement.function is hot[0].function]
     for function, listing in every:
         shown = listing if any(function is other for other, _ in chosen) else _around(hot, listing)

@@ -43,7 +43,11 @@ def summary(profile: Profile) -> str:
         where = f" at {view.place(item.file, item.line)}" if item.file else ""
         text = f"Save {answer.saving_text(view, item)}{where}: {item.evidence} {item.change}{answer.caveats(items, position)}"
         lines.append(f"{position + 1}. {escape(text)}")
-    for table in (tables.stragglers(view, 3), tables.top_lines(view, 5), tables.syncs(view, tables.in_the_loop(view, profile.syncs)[:5], 3)):
+    for table in (
+        tables.stragglers(view, 3),
+        tables.top_lines(view, 5),
+        tables.syncs(view, tables.in_the_loop(view, profile.syncs)[:5], 3),
+    ):
         lines += _table(table)
     for notice in profile.warnings:
         lines += ["", f"> Warning ({escape(notice.code)}): {escape(notice.message)}"]

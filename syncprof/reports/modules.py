@@ -42,7 +42,9 @@ def folded(profile: Profile, least_s: float) -> list[Row]:
         usual = median(map(_weight, members))
         apart = [m for m in members if len(members) > 2 and _weight(m) > max(STANDS_OUT * usual, least_s)]
         rest = [module for module in members if not any(module is other for other in apart)]
-        rows += [Row(root, pattern if len(group) > 1 else group[0].name, 0, group) for group in (rest, *([m] for m in apart))]
+        rows += [
+            Row(root, pattern if len(group) > 1 else group[0].name, 0, group) for group in (rest, *([m] for m in apart))
+        ]
     rows = [row for row in rows if row.weight_s >= least_s]
     row_of = {(row.root, module.name): position for position, row in enumerate(rows) for module in row.members}
     children: dict[int | None, list[int]] = defaultdict(list)

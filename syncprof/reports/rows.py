@@ -24,12 +24,18 @@ def _table(profile: Profile, name: str) -> tuple[list[str], list[list[Any]]]:
     if name == "lines":
         for function in profile.functions:
             texts = dict(enumerate(function.source.split("\n"), function.first_line))
-            items += [(line, [function.file, function.name, texts.get(line.line, "").strip()]) for line in function.lines]
+            items += [
+                (line, [function.file, function.name, texts.get(line.line, "").strip()]) for line in function.lines
+            ]
     elif name == "syncs":
-        items = [(sync, list(msgspec.structs.astuple(sync.site)) if sync.site else [None] * 3) for sync in profile.syncs]
+        items = [
+            (sync, list(msgspec.structs.astuple(sync.site)) if sync.site else [None] * 3) for sync in profile.syncs
+        ]
     else:
         items = [(item, []) for item in getattr(profile, name)]
-    return [*_BESIDE.get(name, ()), *fields], [[*beside, *(getattr(item, field) for field in fields)] for item, beside in items]
+    return [*_BESIDE.get(name, ()), *fields], [
+        [*beside, *(getattr(item, field) for field in fields)] for item, beside in items
+    ]
 
 
 def dataframe(profile: Profile, name: str) -> Any:
@@ -49,5 +55,7 @@ def _inert(value: Any) -> Any:
 def csv_text(profile: Profile) -> str:
     columns, rows = _table(profile, "lines")
     text = io.StringIO()
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows([columns, *([_inert(value) for value in row] for row in rows)])
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(
+        [columns, *([_inert(value) for value in row] for row in rows)]
+    )
     return text.getvalue()

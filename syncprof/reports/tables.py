@@ -34,7 +34,9 @@ def _limit(rate: Rate | None) -> str:
     share = {"arithmetic": rate.of_arithmetic, "memory": rate.of_memory}.get(rate.bound or "")
     if share is not None:
         return f"{rate.bound} {'over peak?' if rate.is_impossible else percent(share)}"
-    return rate.bound or (f"{rate.flops_per_s / 1e12:.3g} TFLOP/s" if rate.flops_per_s else f"{rate.bytes_per_s / 1e9:.0f} GB/s")
+    return rate.bound or (
+        f"{rate.flops_per_s / 1e12:.3g} TFLOP/s" if rate.flops_per_s else f"{rate.bytes_per_s / 1e9:.0f} GB/s"
+    )
 
 
 def top_lines(view: View, most: int) -> Table:
@@ -45,13 +47,25 @@ def top_lines(view: View, most: int) -> Table:
         measured = view.time(statement.measured_s) if view.has_gpu else DASH
         limit = _limit(statement.main_row.rate) if statement.amount("loop_gpu_s") > statement.weight_s / 2 else ""
         text = (statement.text if statement.line else "") + "  (fused)" * statement.main_row.is_fused
-        rows.append([view.time(statement.weight_s), view.share(statement), measured, gpu, limit or DASH, view.where(statement), text])
+        rows.append(
+            [
+                view.time(statement.weight_s),
+                view.share(statement),
+                measured,
+                gpu,
+                limit or DASH,
+                view.where(statement),
+                text,
+            ]
+        )
     reached = [s.function.reached_from for s in chosen if s.function.is_followed]
     if ways := list(dict.fromkeys(view.place(at.file, at.line) for at in reached if at)):
         notes[len(rows) - 1] = [f"library lines are reached from {', '.join(ways[:3])}"]
     outside = view.profile.loop.outside_s if view.profile.loop and view.total_s == view.span_s else 0
     if chosen and outside >= 0.1 * view.total_s:
-        rows.append([view.time(outside), percent(outside / view.total_s), DASH, DASH, DASH, "outside profiled code", ""])
+        rows.append(
+            [view.time(outside), percent(outside / view.total_s), DASH, DASH, DASH, "outside profiled code", ""]
+        )
     headers = ["Adjusted" if view.has_gpu else "Time", "Share", "Measured", "GPU", " Limit", " Where", " Source"]
     return _table("Top lines" + _per_step(view), headers, rows, notes)
 
@@ -63,16 +77,40 @@ def modules(view: View, most: int, least: float) -> Table:
     for row in (row for row in every if id(row) in kept and len(view.profile.modules) > 1):
         kind, count = row.members[0].type, len(row.members)
         name = f"{row.name} ({f'{count} x ' * (count > 1)}{kind})" if row.name else row.root
-        figures = [view.time(row.weight_s), percent(min(row.weight_s / view.total_s, 1)), f"{int(row.total('calls') or 0):,}"]
+        figures = [
+            view.time(row.weight_s),
+            percent(min(row.weight_s / view.total_s, 1)),
+            f"{int(row.total('calls') or 0):,}",
+        ]
         whole = [duration(row.total(figure)) for figure in ("gpu_s", "backward_s")]
-        rows.append([*figures, *whole, _limit(row.members[0].rate) or DASH, "·" * row.depth + " " * bool(row.depth) + clean(name)])
-    headers = ["Adjusted" if view.has_gpu else "Time", "Share", "All calls", "All GPU", "All backward", " Limit", " Module"]
+        rows.append(
+            [
+                *figures,
+                *whole,
+                _limit(row.members[0].rate) or DASH,
+                "·" * row.depth + " " * bool(row.depth) + clean(name),
+            ]
+        )
+    headers = [
+        "Adjusted" if view.has_gpu else "Time",
+        "Share",
+        "All calls",
+        "All GPU",
+        "All backward",
+        " Limit",
+        " Module",
+    ]
     return _table("Modules" + _per_step(view), headers, rows)
 
 
 def kernels(view: View, most: int) -> Table:
     rows = [
-        [view.time(kernel.gpu_s), f"{kernel.count / (view.steps or 1):,.4g}", "".join(view.place(at.file, at.line) for at in kernel.lines[:1]), shortened(clean(kernel.name), 60)]
+        [
+            view.time(kernel.gpu_s),
+            f"{kernel.count / (view.steps or 1):,.4g}",
+            "".join(view.place(at.file, at.line) for at in kernel.lines[:1]),
+            shortened(clean(kernel.name), 60),
+        ]
         for kernel in view.profile.kernels[:most]
     ]
     return _table("Kernels" + _per_step(view), ["GPU", "Count", " Mostly from", " Kernel"], rows)
@@ -80,8 +118,14 @@ def kernels(view: View, most: int) -> Table:
 
 def compiles(view: View, most: int) -> Table:
     profile = view.profile
-    rows = [[str(c.count), duration(c.seconds), view.place(c.file, c.line), "compiled: " + clean(c.reason)] for c in profile.compiles if c.count > 1 or most > 5]
-    rows += [[str(b.count), "", view.place(b.file, b.line), "graph break: " + clean(b.reason)] for b in profile.graph_breaks]
+    rows = [
+        [str(c.count), duration(c.seconds), view.place(c.file, c.line), "compiled: " + clean(c.reason)]
+        for c in profile.compiles
+        if c.count > 1 or most > 5
+    ]
+    rows += [
+        [str(b.count), "", view.place(b.file, b.line), "graph break: " + clean(b.reason)] for b in profile.graph_breaks
+    ]
     return _table("torch.compile", ["Count", "Time", " Where", " Reason"], rows[:most])
 
 
@@ -98,7 +142,9 @@ def sync_notes(view: View, sync: Sync, with_fix: bool) -> list[str]:
 
 
 def in_the_loop(view: View, syncs: list[Sync]) -> list[Sync]:
-    return sorted((sync for sync in syncs if sync.loop_count != 0), key=lambda sync: -view.waited(sync) - (view.saving(sync) or 0))
+    return sorted(
+        (sync for sync in syncs if sync.loop_count != 0), key=lambda sync: -view.waited(sync) - (view.saving(sync) or 0)
+    )
 
 
 def syncs(view: View, chosen: list[Sync], explained: int, title: str = "Syncs") -> Table:
@@ -106,12 +152,20 @@ def syncs(view: View, chosen: list[Sync], explained: int, title: str = "Syncs") 
     rows, notes = [], {}
     advised = {item.change for item in view.profile.advice[:3]}
     for number, sync in enumerate(chosen):
-        count = f"{sync.per_step:g}" if view.steps and sync.per_step is not None else f"{sync.loop_count or sync.count:,}"
+        count = (
+            f"{sync.per_step:g}" if view.steps and sync.per_step is not None else f"{sync.loop_count or sync.count:,}"
+        )
         figures = [count, view.time(view.waited(sync)), view.time(view.saving(sync))]
         if sync.loop_count == 0:
             figures = [f"{sync.count:,} in all", f"{duration(sync.blocked_s)} in all", DASH]
         statement = view.at.get((sync.file, sync.line))
-        expression = clean(sync.site.expression) if sync.site and sync.site.expression else statement.text if statement and statement.line else ""
+        expression = (
+            clean(sync.site.expression)
+            if sync.site and sync.site.expression
+            else statement.text
+            if statement and statement.line
+            else ""
+        )
         rows.append([*figures, clean(sync.kind) + " (allowed)" * sync.allowed, site_of(view, sync), expression])
         if number < explained:
             notes[number] = sync_notes(view, sync, sync.fix not in advised)
@@ -129,9 +183,17 @@ def steps(view: View, most: int) -> Table:
     every, slow = view.profile.steps, {step.index: step for step in view.profile.slow_steps}
     spread = every[most // 2 :: max((len(every) - most // 2) // (most // 2), 1)]
     chosen = {step.index: step for step in (every if len(every) <= most else every[: most // 2] + spread)}
-    chosen = {n: Step(n, step.wall_s) for n, step in slow.items()} | {step.index: step for step in every if step.index in slow} | chosen
+    chosen = (
+        {n: Step(n, step.wall_s) for n, step in slow.items()}
+        | {step.index: step for step in every if step.index in slow}
+        | chosen
+    )
     rows = [
-        [str(n), *map(duration, (step.wall_s, step.blocked_s, step.gpu_s)), f"slow: {view.place(slow[n].file, slow[n].line)}" if n in slow else "warm-up" * step.warm_up]
+        [
+            str(n),
+            *map(duration, (step.wall_s, step.blocked_s, step.gpu_s)),
+            f"slow: {view.place(slow[n].file, slow[n].line)}" if n in slow else "warm-up" * step.warm_up,
+        ]
         for n, step in sorted(chosen.items())
     ]
     return _table("Steps", ["Step", "Host", "Waited", "GPU", " "], rows)

@@ -28,8 +28,16 @@ def wrapped(text: str, width: int, first: str = "", style: str = "") -> Iterator
 
 def _padded(table: tables.Table, kept: list[int]) -> list[str]:
     every = [[cells[n].strip() for n in kept] for cells in (table.headers, *table.rows)]
-    sizes, is_left = [min(max(map(len, column)), 44) for column in zip(*every)], [table.headers[n].startswith(" ") for n in kept]
-    return ["  ".join(cell.ljust(size) if left else cell.rjust(size) for cell, size, left in zip(cells, sizes, is_left)).rstrip() for cells in every]
+    sizes, is_left = (
+        [min(max(map(len, column)), 44) for column in zip(*every)],
+        [table.headers[n].startswith(" ") for n in kept],
+    )
+    return [
+        "  ".join(
+            cell.ljust(size) if left else cell.rjust(size) for cell, size, left in zip(cells, sizes, is_left)
+        ).rstrip()
+        for cells in every
+    ]
 
 
 def draw_table(table: tables.Table, width: int) -> Iterator[Text]:
@@ -70,13 +78,17 @@ def _tables(view: View, details: bool) -> Iterator[tables.Table]:
     in_loop, outside = (tables.in_the_loop(view, syncs) for syncs in (profile.syncs, profile.outside_syncs))
     others = [sync for sync in profile.syncs if sync.loop_count == 0]
     yield tables.syncs(view, in_loop + others if details else _worth_showing(view), most if details else 1)
-    outside = profile.outside_syncs if details else [s for s in outside if s.per_step or view.waited(s) >= 0.05 * view.span_s]
+    outside = (
+        profile.outside_syncs if details else [s for s in outside if s.per_step or view.waited(s) >= 0.05 * view.span_s]
+    )
     yield tables.syncs(view, outside[:most], most if details else 1, "Syncs outside profiled code")
     yield tables.compiles(view, most)
     yield tables.memory(view, 30 if details else 5)
     if details or view.budget.get("communication", 0) >= 0.05 * view.span_s:
         yield tables.communication(view, most)
-    yield tables.ranges("Ranges", [r for r in profile.ranges if details or max(r.wall_s, r.gpu_s or 0) >= 0.1 * view.span_s][:most])
+    yield tables.ranges(
+        "Ranges", [r for r in profile.ranges if details or max(r.wall_s, r.gpu_s or 0) >= 0.1 * view.span_s][:most]
+    )
     if details:
         yield from (tables.kernels(view, 30), tables.starving(view, 30), tables.ranges("Phases", profile.phases))
         yield from (tables.steps(view, 40), tables.environment(view))
@@ -85,7 +97,11 @@ def _tables(view: View, details: bool) -> Iterator[tables.Table]:
 def _budget(view: View, width: int) -> Iterator[Text]:
     line = Text("  ")
     for key, share in answer.budget_parts(view):
-        part = Text.assemble(f"{key} ", ("█" * round(share * 20) + " " * (share >= 0.025), "green" if key == "compute" else "yellow"), percent(share))
+        part = Text.assemble(
+            f"{key} ",
+            ("█" * round(share * 20) + " " * (share >= 0.025), "green" if key == "compute" else "yellow"),
+            percent(share),
+        )
         if len(line) + len(part) > width:
             yield line
             line = Text("  ")
@@ -101,7 +117,9 @@ def _advice(view: View, width: int, details: bool) -> Iterator[Text]:
     yield from wrapped(answer.no_advice(view) or "", width)
     for position, item in enumerate(items):
         head = f"{position + 1}. Save {answer.saving_text(view, item)}   {view.place(item.file, item.line) if item.file else ''}".rstrip()
-        source = clean(item.source) * all((item.file, item.line) != (other.file, other.line) for other in items[:position])
+        source = clean(item.source) * all(
+            (item.file, item.line) != (other.file, other.line) for other in items[:position]
+        )
         is_beside = len(head) + len(source) + 3 <= width
         yield Text.assemble((head, "bold"), f"   {source}" * (is_beside and bool(source)))
         if source and not is_beside:
@@ -130,7 +148,11 @@ def _lines(profile: Profile, width: int, details: bool, colour: bool) -> Iterato
         counts = len(answer.advice(view)) - SHOWN_ADVICE, len(profile.syncs) - len(_worth_showing(view))
         more = [counted(count, f"more {noun}") for count, noun in zip(counts, ("change", "sync")) if count > 0]
         yield Text()
-        yield from wrapped(f"--details shows {', '.join(more) + ' and ' * bool(more)}every line; -o FILE.html, a page.", width, style="dim")
+        yield from wrapped(
+            f"--details shows {', '.join(more) + ' and ' * bool(more)}every line; -o FILE.html, a page.",
+            width,
+            style="dim",
+        )
 
 
 def write(lines: Iterator[Text], console: Console) -> None:

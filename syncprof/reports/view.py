@@ -50,7 +50,11 @@ class Statement:
     @property
     def measured_s(self) -> float:
         """What kernprof would rank it by."""
-        return self.own_wall_s if self.total("loop_s") is None else max(self.amount("loop_wall_s") - self.amount("beside_s"), 0)
+        return (
+            self.own_wall_s
+            if self.total("loop_s") is None
+            else max(self.amount("loop_wall_s") - self.amount("beside_s"), 0)
+        )
 
     @property
     def hits(self) -> int:
@@ -195,14 +199,21 @@ class View:
     def mention(self, file: str, line: int, seen_from: str | None = None) -> str:
         """In a sentence: just "line 7" where the file goes without saying."""
         statement = self.at.get((file, line))
-        if line and (file == seen_from or self._own_files == {file}) and statement and statement.function.kind == "lines":
+        if (
+            line
+            and (file == seen_from or self._own_files == {file})
+            and statement
+            and statement.function.kind == "lines"
+        ):
             return f"line {statement.line}"
         return self.place(file, line)
 
     def causes(self, sync: Sync) -> list[tuple[str, int, float]]:
         """The statements that a sync waited for, with their shares of its wait."""
         seconds: dict[tuple[str, int], float] = defaultdict(float)
-        causes, whole = (sync.loop_waited_on, self.waited(sync)) if sync.loop_count else (sync.waited_on, sync.blocked_s)
+        causes, whole = (
+            (sync.loop_waited_on, self.waited(sync)) if sync.loop_count else (sync.waited_on, sync.blocked_s)
+        )
         for share in causes:
             statement = self.at.get((share.file, share.line))
             seconds[share.file, statement.line if statement else share.line] += share.seconds

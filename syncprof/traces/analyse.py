@@ -71,7 +71,11 @@ def _phases(trace: RawTrace) -> Ranges:
         phases.append(_as_phase(trace, trace.annotations.take(np.isin(trace.annotations.name, chosen)), name))
     # A step's closure is no part of it, and ends with its backward pass.
     around = tl.enclosing(phases[-1], backward.thread, backward.start)
-    np.maximum.at(phases[-1].start, around[around != NONE], np.minimum(backward.end[around != NONE], phases[-1].end[around[around != NONE]]))
+    np.maximum.at(
+        phases[-1].start,
+        around[around != NONE],
+        np.minimum(backward.end[around != NONE], phases[-1].end[around[around != NONE]]),
+    )
     modules = _as_phase(trace, _matching(trace, trace.frames, "^nn.Module: "), "forward")
     others = Ranges.concatenate(phases)
     others = others.take(others.name != trace.names.ids["optimizer"])
@@ -190,7 +194,9 @@ class Analysis:
         renamed = np.full(len(trace.names.texts), NONE, np.int64)
         for name in np.unique(trace.annotations.name).tolist():
             text = trace.names[name]
-            if not (phase_of(text) or text.startswith(("ProfilerStep#", "Optimizer.zero_grad#")) or parse_line_label(text)):
+            if not (
+                phase_of(text) or text.startswith(("ProfilerStep#", "Optimizer.zero_grad#")) or parse_line_label(text)
+            ):
                 renamed[name] = trace.names.add(range_name(text))
         ranges = trace.annotations.take(renamed[trace.annotations.name] != NONE)
         ranges.name = renamed[ranges.name]

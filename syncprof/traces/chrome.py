@@ -178,9 +178,9 @@ class _Columns:
             is_range |= is_plain & (columns["end"] - columns["start"] > 100_000)
         is_range |= extra[0] == ANNOTATION
         trace.annotations = Ranges.of(**columns).take(is_range)
-        trace.operators = Operators.of(**columns, sequence=np.maximum(extra[4], NONE), is_backward=is_backward, shapes=extra[5]).take(
-            ~is_range
-        )
+        trace.operators = Operators.of(
+            **columns, sequence=np.maximum(extra[4], NONE), is_backward=is_backward, shapes=extra[5]
+        ).take(~is_range)
 
     def _add_sync_records(self, records: Ints) -> None:
         calls = self.trace.calls

@@ -20,7 +20,9 @@ MAX_EVENT_BYTES = 32 << 20  # also for what stands before the events
 _OPENING = re.compile(rb'"traceEvents"\s*:\s*\[')
 _SEPARATOR = re.compile(rb"\}\s*,\s*(?=\{\s*\"(?:ph|name|cat|pid|tid|ts|dur|args|id)\")")
 # Older releases of torch write a name as it is, quotes and all. It ends where the event's next field begins.
-_BARE_QUOTES = re.compile(rb'("name"\s*:\s*")([^\n]*?)("\s*(?:,\s*"(?:ph|cat|pid|tid|ts|dur|args|id|bp|s)"\s*:|\}\s*[,\]}]))')
+_BARE_QUOTES = re.compile(
+    rb'("name"\s*:\s*")([^\n]*?)("\s*(?:,\s*"(?:ph|cat|pid|tid|ts|dur|args|id|bp|s)"\s*:|\}\s*[,\]}]))'
+)
 _CONTROLS = bytes.maketrans(bytes(range(32)), b" " * 32)
 _FIELDS = {
     "sequence": "Sequence number",

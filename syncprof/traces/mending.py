@@ -31,7 +31,11 @@ def mend_work(trace: RawTrace) -> None:
         is_overrun &= work.end[rows[:-1]] - work.start[rows[:-1]] > 10 * (work.end[rows[1:]] - work.start[rows[:-1]])
         work.end[rows[:-1][is_overrun]] = work.start[rows[1:][is_overrun]]
         clipped += int(is_overrun.sum())
-    parts = [f"{counted(count, 'kernel')} {what}" for count, what in ((int(is_impossible.sum()), "left out"), (clipped, "cut short")) if count]
+    parts = [
+        f"{counted(count, 'kernel')} {what}"
+        for count, what in ((int(is_impossible.sum()), "left out"), (clipped, "cut short"))
+        if count
+    ]
     if parts:
         trace.warnings["kernels-impossible"] = f"{trace.path} has impossible kernel times: {' and '.join(parts)}"
 
@@ -39,7 +43,10 @@ def mend_work(trace: RawTrace) -> None:
 def by_process(trace: RawTrace) -> list[RawTrace]:
     """Several processes that launch work are ranks, in the order of their ids."""
     calls, work = trace.calls, trace.work
-    names = sorted({trace.processes.get(t, "") for t in np.unique(calls.thread[calls.kind == tl.LAUNCH]).tolist()}, key=lambda name: (len(name), name))
+    names = sorted(
+        {trace.processes.get(t, "") for t in np.unique(calls.thread[calls.kind == tl.LAUNCH]).tolist()},
+        key=lambda name: (len(name), name),
+    )
     if len(names) < 2:
         return [trace]
 
@@ -62,6 +69,17 @@ def by_process(trace: RawTrace) -> list[RawTrace]:
             work_ranks[rows] = majorities[key]
     parts = []
     for rank in range(len(names)):
-        tables: dict[str, Any] = {name: (table := getattr(trace, name)).take(ranks_of(table.thread) == rank) for name in _BY_THREAD}
-        parts.append(replace(trace, **tables, work=work.take(work_ranks == rank), rank=rank, world_size=len(names), warnings=dict(trace.warnings)))
+        tables: dict[str, Any] = {
+            name: (table := getattr(trace, name)).take(ranks_of(table.thread) == rank) for name in _BY_THREAD
+        }
+        parts.append(
+            replace(
+                trace,
+                **tables,
+                work=work.take(work_ranks == rank),
+                rank=rank,
+                world_size=len(names),
+                warnings=dict(trace.warnings),
+            )
+        )
     return parts

@@ -13,8 +13,8 @@ import syncprof
 from made_up import profile_of
 from syncprof.analysis.merge import merge
 from syncprof.cli import main
-from syncprof.recording.environment import Rank
 from syncprof.profile import Kernel, Step, parse
+from syncprof.recording.environment import Rank
 from syncprof.reports import render
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "version1.json"

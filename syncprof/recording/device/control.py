@@ -69,6 +69,8 @@ class Control:
                 self._start(self._name_for(modes), modes[-1], is_gate)
         if self.source:
             self._attempt(self.source.resume)
+            # An event around every module would cost more than it tells.
+            self._around.tracer.record_modules(self.source.holds_cupti)
         self._provide_extras(wishes, is_gate)
 
     def _name_for(self, modes: list[str]) -> str | None:
@@ -78,7 +80,9 @@ class Control:
             return modes[-1]
         forced = os.environ.get("SYNCPROF_GPU_SOURCE", "").strip().lower()
         if forced and forced not in SOURCES:
-            self._around.warn("options-conflict", f"SYNCPROF_GPU_SOURCE must be one of {', '.join(SOURCES)}; it is ignored")
+            self._around.warn(
+                "options-conflict", f"SYNCPROF_GPU_SOURCE must be one of {', '.join(SOURCES)}; it is ignored"
+            )
         is_direct = cupti.is_built() and not torch_internals.torch().version.hip
         first = SOURCES.index(forced) if forced in SOURCES else 0 if is_direct else 1
         return next(name for name in SOURCES[first:] if name not in self._refused)

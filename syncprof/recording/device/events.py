@@ -22,7 +22,24 @@ MAX_PROGRAM_EVENTS = 10_000
 
 # A marker is a list, since there are many. analysis/brackets.py explains it.
 Marker = list[Any]
-ELAPSED, NUMBER, DEVICE, LANE, SINCE, BEFORE, AFTER, THREAD, NODE, BLAMED, TAG, CALLER, IS_MAIN, AWAITS, SYNC, ALLOCATIONS = range(16)
+(
+    ELAPSED,
+    NUMBER,
+    DEVICE,
+    LANE,
+    SINCE,
+    BEFORE,
+    AFTER,
+    THREAD,
+    NODE,
+    BLAMED,
+    TAG,
+    CALLER,
+    IS_MAIN,
+    AWAITS,
+    SYNC,
+    ALLOCATIONS,
+) = range(16)
 EVENT = ELAPSED  # until it has been read
 
 
@@ -134,7 +151,11 @@ class Events(Source):
         if devices == [current] and since < self._anchor_at and not activities.backward_caller():
             lane = self._lanes.get((current, self._raw_stream(current)))
             if lane and (not also or also == (lane,)):
-                return [self._record(lane, node, blamed, tag, max(since, self._marked_until.get(thread, self._started)), thread)]
+                return [
+                    self._record(
+                        lane, node, blamed, tag, max(since, self._marked_until.get(thread, self._started)), thread
+                    )
+                ]
         if current not in devices and (self._is_guessed or not devices):
             if current in torch_internals.devices_with_context():
                 self._devices, self._is_guessed = [current], True
@@ -155,7 +176,7 @@ class Events(Source):
 
     def on_boundary(self, previous: int, node: int, is_line: bool, start: int) -> None:
         # After a mark, little of the line may be left.
-        if monotonic_ns() - self._marked_until.get(get_ident(), 0) > 4 * self.boundary_ns:
+        if monotonic_ns() - self._marked_until.get(get_ident(), 0) > self.boundary_ns:
             self._mark_current(previous, node if is_line else previous, "", start)
 
     def mark(self, tag: str) -> None:

@@ -58,7 +58,9 @@ def _check_version() -> None:
     if setting == "0":
         raise Unavailable("SYNCPROF_GPU_TRACE=0 turns torch's GPU trace off")
     if tuple(map(int, re.findall(r"\d+", version)[:2])) > NEWEST_TORCH and setting != "1":
-        raise Unavailable(f"the GPU trace of torch {version} is newer than this syncprof knows (SYNCPROF_GPU_TRACE=1 tries it)")
+        raise Unavailable(
+            f"the GPU trace of torch {version} is newer than this syncprof knows (SYNCPROF_GPU_TRACE=1 tries it)"
+        )
 
 
 class _Switchboard:

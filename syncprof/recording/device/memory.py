@@ -110,7 +110,14 @@ class MemoryTracker:
 
     def _leaf(self, where: Where) -> Place | None:
         scopes = self._around.tracer.selection.scopes
-        return next((place for place in reversed(self._path(where)) if not scopes[place[0]].is_followed), None)
+        return next(
+            (
+                place
+                for place in reversed(self._path(where))
+                if not scopes[place[0]].is_followed and scopes[place[0]].kind != "generated"
+            ),
+            None,
+        )
 
     def tick(self, now: int) -> None:
         if now - self._reported_at > REPORT_NS:

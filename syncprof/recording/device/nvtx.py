@@ -18,7 +18,11 @@ class LineRanges:
 
         def labels(node: int) -> list[str]:
             places = ((scopes[code_id], line) for code_id, line in path_of(nodes, node))
-            return [line_label(Location(scope, line or scope.first_line)) for scope, line in places]
+            return [
+                line_label(Location(scope, line or scope.first_line))
+                for scope, line in places
+                if scope.kind != "generated"
+            ]
 
         self._labels = functools.cache(labels)
         self._nvtx = torch_internals.torch().cuda.nvtx

@@ -73,7 +73,9 @@ class OperatorSampler:
                 is_wall = bool(marked) and abs(marked[0] - time.time_ns()) < abs(marked[0] - now)
                 rows, known = _rows(threads, time.monotonic_ns() - time.time_ns() if is_wall else 0)
                 self._operators += len(rows) // 40
-                self._around.link.send("operators", self._opened_at, now, rows, known, self._counters, self._around.link.shared.counters())
+                self._around.link.send(
+                    "operators", self._opened_at, now, rows, known, self._counters, self._around.link.shared.counters()
+                )
 
     def on_pass(self, is_backward: bool) -> None:
         self._passes[is_backward] += 1

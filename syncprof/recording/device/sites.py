@@ -56,13 +56,17 @@ class Sites:
         bytecode = code.co_code
         while offset > 0 and opname[bytecode[offset]] == "CACHE":
             offset -= 2
-        position = next(itertools.islice(code.co_positions(), offset // 2, None)) if hasattr(code, "co_positions") else None
+        position = (
+            next(itertools.islice(code.co_positions(), offset // 2, None)) if hasattr(code, "co_positions") else None
+        )
         callers, caller = [], frame
         while caller and len(callers) < CALLERS:
             callers.append((absolute(caller.f_code.co_filename), caller.f_code.co_name))
             caller = caller.f_back  # type: ignore[assignment]
         _, to_check = self._around.tracer.selection.sources.read(code, frame.f_globals)
-        self._around.link.send("site", number, callers, frame.f_lineno or 0, position, opname[bytecode[offset]], through, to_check)
+        self._around.link.send(
+            "site", number, callers, frame.f_lineno or 0, position, opname[bytecode[offset]], through, to_check
+        )
         self._around.tracer.learn_the_way_to(frame, is_new=True)
 
 
@@ -77,7 +81,9 @@ class Sightings:
             if after_sync:
                 after_sync()
 
-        self._callbacks = dict.fromkeys((f"{kind}Synchronization" for kind in ("Stream", "Device", "Event")), around.guard(sight))
+        self._callbacks = dict.fromkeys(
+            (f"{kind}Synchronization" for kind in ("Stream", "Device", "Event")), around.guard(sight)
+        )
         self._is_on = False
 
     def start(self) -> None:

@@ -62,7 +62,9 @@ class Source:
 
     def _begin_stretch(self, **details: object) -> None:
         """Work that is pending now will have no record."""
-        self._send("stretch", time.monotonic_ns(), self.name, {"was_busy": not torch_internals.has_drained(), **details})
+        self._send(
+            "stretch", time.monotonic_ns(), self.name, {"was_busy": not torch_internals.has_drained(), **details}
+        )
 
     def _end_stretch(self, time_ns: int = 0) -> None:
         self._send("stretch", time_ns or time.monotonic_ns(), "", {})

@@ -8,7 +8,7 @@ from opcode import opmap
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from syncprof.model.ownership import PACKAGE
+from syncprof.model.ownership import PACKAGE, is_generated
 from syncprof.model.stacks import Scope
 from syncprof.recording import torch_internals
 from syncprof.recording.lines.kinds import BODY, FUNCTION, IGNORED, INLINE, NOT_RESUMABLE, REGION
@@ -133,6 +133,8 @@ class Selection:
         # A resume function is the rest of a compiled region, and is called by it.
         if code.co_name.startswith("torch_dynamo_resume_in") or self.left_out.get(code):
             return IGNORED, 0
+        if code.co_name.startswith(("call", "partition_")) and is_generated(code.co_filename):
+            return BODY, self._register_generated(code)
         original = torch_internals.code_before_compiling(code)
         source = original or code
         if not hasattr(source, "co_qualname"):
@@ -163,6 +165,15 @@ class Selection:
             self._send("wanted", code_id, code_id in self.picked)
         return REGION if original else FUNCTION if is_function and not blocks and not is_followed else BODY, code_id
 
+    def _register_generated(self, code: CodeType) -> int:
+        """One of Inductor's wrappers, which has a launch on each line. The collector knows their source lines."""
+        scope = Scope(code.co_filename, code.co_name, code.co_firstlineno, "generated")
+        if scope not in self._ids:
+            self._ids[scope] = len(self.scopes)
+            self.scopes.append(scope)
+            self._send("generated", self._ids[scope], scope.file)
+        return self._ids[scope]
+
     def _register(self, code: CodeType, source: CodeType, frame: FrameType, scope: Scope, owner: Owner | None) -> int:
         if (code_id := self._registered.get(code)) and self.scopes[code_id] == scope:
             return code_id
@@ -175,7 +186,10 @@ class Selection:
             code_id = self._ids[key] = len(self.scopes)
             self.scopes.append(scope)
             if owner:  # its lines count as the last of its owner's that is not below them
-                moved = {n: max((m for m in owner.lines if m <= n), default=scope.first_line) for n in _lines_of(code) - owner.lines}
+                moved = {
+                    n: max((m for m in owner.lines if m <= n), default=scope.first_line)
+                    for n in _lines_of(code) - owner.lines
+                }
                 self._send("inline", code_id, owner.code_id, moved)
             else:
                 self._send("code", code_id, tuple(scope), to_check, self.followed.get(source))

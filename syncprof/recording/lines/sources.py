@@ -40,16 +40,16 @@ class Sources:
         self.seems_to_train |= any(call in content for call in _TRAINING)
         self._send("source", file, text)
 
-    def read(self, code: CodeType, namespace: dict[str, Any] | None = None) -> tuple[object, bytes | None]:
-        """The version of its file, None if it has none; and the code itself if the text must be checked against it."""
-        file = absolute(code.co_filename)
+    def read_file(self, name: str, namespace: dict[str, Any] | None = None) -> tuple[object, bool]:
+        """Its version, None if it has no text; and whether it may have been edited since it was imported."""
+        file = absolute(name)
         if self._sent.get(file) == "given":
-            return "given", None
-        cached = getattr(sys.modules.get("linecache"), "cache", {}).get(code.co_filename, ())
+            return "given", False
+        cached = getattr(sys.modules.get("linecache"), "cache", {}).get(name, ())
         if len(cached) == 4 and cached[1] is None:  # a cell, or a command
             if self._sent.get(file) != (version := hash(text := "".join(cached[2]))):
                 self.give(file, text, version)
-            return version, None
+            return version, False
         try:
             status = os.stat(file)
             stamp = status.st_mtime_ns, status.st_size
@@ -60,6 +60,10 @@ class Sources:
             loader = (namespace or {}).get("__loader__")
             if file not in self._sent and type(loader).__name__ == "zipimporter":
                 self.give(file, loader.get_data(file))  # type: ignore[union-attr]
-            return self._sent.get(file), None
-        is_edited = max(status.st_mtime_ns, status.st_ctime_ns) >= self._started
-        return (stamp, hash(code)) if is_edited else stamp, marshal.dumps(code) if is_edited else None
+            return self._sent.get(file), False
+        return stamp, max(status.st_mtime_ns, status.st_ctime_ns) >= self._started
+
+    def read(self, code: CodeType, namespace: dict[str, Any] | None = None) -> tuple[object, bytes | None]:
+        """What tells versions of it apart; and the code itself, if the text must be checked against it."""
+        version, is_edited = self.read_file(code.co_filename, namespace)
+        return ((version, hash(code)), marshal.dumps(code)) if is_edited else (version, None)

@@ -52,6 +52,7 @@ class Tracer:
         self.recorder: Recorder = recorder_type((*callbacks, self._modules.numbers, DISABLE), views)
         self.hook = hook_for(self.recorder, warn)
         self.is_attached = False
+        self._records_modules = True
         # The twin has none: a Ctrl-C that lands in a Python callback of the collector is lost.
         self._on_gc = getattr(self.recorder, "on_gc", None)
 
@@ -88,13 +89,23 @@ class Tracer:
         self.hook.reconsider()
         self._adopt_running_frames()
 
+    def record_modules(self, is_on: bool) -> None:
+        if is_on != self._records_modules:
+            self._records_modules = is_on
+            self.reselect()
+
     def leave_out_callers(self) -> None:
         for frame in _outwards(sys._getframe()):
             self.selection.left_out.set(frame.f_code, True)
 
     def _class_of(self, code: CodeType, frame: FrameType) -> CodeClass:
         kind, code_id = self.selection.classify(code, frame)
-        if kind == IGNORED and code.co_name == "_call_impl" and code is torch_internals.module_call_code():
+        if (
+            kind == IGNORED
+            and code.co_name == "_call_impl"
+            and self._records_modules
+            and code is torch_internals.module_call_code()
+        ):
             kind, code_id = MODULE, MODULE_CODE
         probe = self._probe_number(code, frame)
         return (kind, code_id, probe, first_offset(code)) if kind or probe else UNRECORDED

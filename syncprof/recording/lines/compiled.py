@@ -1,0 +1,46 @@
+"""What torch.compile has made: the source lines behind its generated code, its recompiles and its graph breaks."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from types import CodeType, FrameType
+
+from syncprof.model.ownership import RUNTIME
+from syncprof.recording import torch_internals
+from syncprof.recording.lines.sources import Sources
+from syncprof.recording.lines.targets import absolute, owner_of_file
+
+
+class Compiles:
+    def __init__(self, send: Callable[..., None], sources: Sources, known_breaks: int) -> None:
+        self._send, self._sources = send, sources
+        self._breaks = known_breaks
+
+    def on_compiled(self, frame: FrameType, seconds: float) -> None:
+        """`frame` is Dynamo's, as it ends its work on one function."""
+        code = frame.f_locals.get("code")
+        if not isinstance(code, CodeType) or not torch_internals.is_dynamos_compile(frame.f_code):
+            return
+        reason, failure = torch_internals.last_compile_reasons()
+        every = torch_internals.graph_breaks()
+        breaks = [
+            (absolute(file), line, why)
+            for file, line, why in every[self._breaks if len(every) >= self._breaks else 0 :]
+        ]
+        self._breaks, place = len(every), (absolute(code.co_filename), code.co_firstlineno)
+        if failure and not breaks:  # a break in a loop gives up the whole function, and is listed nowhere else
+            breaks = [(*place, failure)]
+        self._send("compiled", [(*place, reason, seconds)], breaks)
+
+    def on_graph(self, frame: FrameType) -> None:
+        """`frame` is Inductor's, as it takes Dynamo's graph. Only that graph is sure to name this run's files."""
+        if traces := torch_internals.node_traces(frame):
+            for file in {file for trace in traces.values() for file in re.findall(r'File "(.+)", line', trace)}:
+                if owner_of_file(file) != RUNTIME:
+                    self._sources.read_file(file)
+            self._send("graph", traces)
+
+    def on_wrapper(self, frame: FrameType) -> None:
+        if wrapper := torch_internals.generated_wrapper(frame):
+            self._send("wrapper", *wrapper)
