@@ -5,6 +5,8 @@ import json
 from syncprof.profile import Function, Line, Profile, Share, Sync
 from syncprof.traces import import_traces
 
+KERNEL_ADVICE = {"tf32", "autocast", "attention", "channels-last", "fuse", "fused-optimizer"}
+
 
 class Trace:
     """Builds what torch.profiler would write, a line of a pretend program at a time."""
@@ -86,3 +88,17 @@ def profile_of(rows, steps=10, waits=(), file="/work/train.py", **fields):
         gpu_mode="kernels", verdict="gpu-bound", wall_s=total, blocked_s=0.0, step_count=steps, step_s=total / steps,
         functions=[Function(file, "step", 1, steps, lines, source=source)], syncs=syncs, **fields,
     )  # fmt: skip
+
+
+def check_account(profile):
+    """What holds for every profile with a loop."""
+    span, budget, slack = profile.loop.seconds, profile.budget, 1e-6 + profile.loop.seconds * 1e-3
+    assert abs(sum(budget.values()) - span) <= slack and min(budget.values()) >= 0
+    assert abs(profile.evidence.span_s - span) <= slack
+    assert all(-slack <= (line.loop_s or 0) <= span + slack for _, line in profile.all_lines())
+    idle = span - budget["compute"]
+    for sync in profile.syncs:
+        assert (sync.loop_saving_s or 0) <= idle + slack
+    for item in profile.advice:
+        assert 0 <= item.least_s <= item.most_s <= span + slack
+        assert item.code in KERNEL_ADVICE or item.most_s <= idle + slack, item

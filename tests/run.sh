@@ -11,6 +11,11 @@ fi
 [ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
 .venv/bin/pip install -qq -r tests/requirements.txt -e '.[ipython,lightning,transformers,wandb,ray]'
 .venv/bin/pip install -qq --no-deps HolisticTraceAnalysis
+# Older CUPTI headers, to check the reader's offsets against.
+for cupti in 12.1.105 12.8.90; do
+  [ -d ".venv/cupti/${cupti%.*}" ] || .venv/bin/pip install -qq --no-deps --target ".venv/cupti/${cupti%.*}" \
+    "nvidia-cuda-cupti-cu12==$cupti" "nvidia-cuda-runtime-cu12==$cupti"
+done
 
 # Each process has a simulated device of its own, but they would share a real one.
 workers=$(command -v nvidia-smi >/dev/null && echo 0 || echo 2)

@@ -10,10 +10,13 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+from crowding import on_live_clocks
+
 TESTS = Path(__file__).parent
 CASES = TESTS / "cases"
 PROGRAMS = TESTS / "programs"
 LONG_RUN = PROGRAMS / "long" / "long_run.py"
+FAULTS = TESTS / "faults"
 EXAMPLES = TESTS.parent / "examples"
 
 _spec = importlib.util.spec_from_file_location("truth", TESTS / "simgpu" / "truth.py")
@@ -44,6 +47,15 @@ class Run:
     @functools.cached_property
     def score(self):
         return truth.score(self.folder / "truth.jsonl", self.profile, by_capture=self.profile["gpu_mode"] == "kernels")
+
+    @property
+    def report(self):
+        """What was printed, however it was wrapped."""
+        return " ".join((self.done.stderr + self.done.stdout).split())
+
+    @property
+    def advice(self):
+        return {item["code"]: item for item in reversed(self.profile["advice"])}
 
     @property
     def codes(self):
@@ -90,6 +102,11 @@ def cli(folder, *arguments, **options):
     return python(folder, "-m", "syncprof", *arguments, **options)
 
 
+def installed(folder, *arguments, **options):
+    """The command as pip installs it, which has a launcher of its own."""
+    return python(folder, Path(sys.executable).with_name("syncprof"), *arguments, **options)
+
+
 def run(folder, program, *flags, **options):
     """`syncprof run` on a path or on source text."""
     path = program if isinstance(program, Path) else write(folder, program)
@@ -106,13 +123,12 @@ def run_with_truth(folder, program, *flags, **options):
 
 
 def score(folder, program, limits, *flags, **settings):
-    """A stalled machine can spoil one run of a live clock. A fault spoils them all."""
-    for _ in range(3):
+    def attempt():
         run = run_with_truth(folder, program, *flags, SIMGPU_DEVICES="2" if "two" in program.stem else "1", **settings)
-        if all(run.score[name] <= limit for name, limit in limits.items()):
-            break
-    assert all(run.score[name] <= limit for name, limit in limits.items()), run.score
-    return run
+        assert all(run.score[name] <= limit for name, limit in limits.items()), run.score
+        return run
+
+    return on_live_clocks(attempt)
 
 
 # Starts GPU programs in tests: work of a known length on any device, whatever its clock rate.

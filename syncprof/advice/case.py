@@ -72,7 +72,7 @@ class Case:
     def advice(
         self, code: str, place: Place, evidence: str, change: str, saving: tuple[float, float], **more: object
     ) -> Advice:
-        return Advice(code, *place, self.text_at(place), evidence, change, *(max(s, 0) for s in sorted(saving)), **more)  # type: ignore[arg-type, call-arg]
+        return Advice(code, *place, self.text_at(place), evidence, change, *(max(s, 0) for s in sorted(saving)), **more)  # type: ignore[arg-type]
 
 
 def short(place: Place) -> str:

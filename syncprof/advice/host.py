@@ -52,10 +52,16 @@ def transfer(case: Case) -> Iterator[Advice]:
     if not is_upload:
         change = "Copy less back: reduce on the GPU first, or keep the result there."
     elif "Pageable" in "".join(names[:1]):
-        change = "Keep the data on the device if it fits. Otherwise pin it, and upload the next part on a second stream meanwhile."
+        change = (
+            "Keep the data on the device if it fits. Otherwise pin it, "
+            "and upload the next part on a second stream meanwhile."
+        )
     else:
         change = "Keep the data on the device if it fits, or overlap the copies with compute on a second stream."
-    evidence = f"The GPU only copies for {case.time(copying)}, mostly {'from the host to the device' if is_upload else 'back to the host'}."
+    evidence = (
+        f"The GPU only copies for {case.time(copying)}, "
+        f"mostly {'from the host to the device' if is_upload else 'back to the host'}."
+    )
     copying = min(copying, times.total())  # a checkpoint's copies belong to the checkpoint
     yield case.advice("transfer", case.top(times), evidence, change, (0.5 * copying, copying))
 
@@ -75,7 +81,8 @@ def checkpoint(case: Case) -> Iterator[Advice]:
     if idle := case.budget["checkpoint"]:
         cost = idle + min(case.findings.touched["checkpoint"].total(), case.budget["transfer"])
         change = case.for_trainer(
-            "Save checkpoints half as often or less, or in the background with torch.distributed.checkpoint.async_save.",
+            "Save checkpoints half as often or less, "
+            "or in the background with torch.distributed.checkpoint.async_save.",
             "Save checkpoints less often: at least double TrainingArguments(save_steps=...).",
             "Save checkpoints less often, or in the background with Trainer(plugins=[AsyncCheckpointIO()]).",
         )
@@ -124,7 +131,8 @@ def launch_overhead(case: Case) -> Iterator[Advice]:
         change = 'Pass mode="reduce-overhead" to torch.compile, which replays CUDA graphs, or use a larger batch.'
     else:
         change = case.for_trainer(
-            'Replay them as a CUDA graph, with torch.compile(mode="reduce-overhead") or torch.cuda.graph, or use a larger batch.',
+            "Replay them as a CUDA graph, "
+            'with torch.compile(mode="reduce-overhead") or torch.cuda.graph, or use a larger batch.',
             'Pass TrainingArguments(torch_compile=True, torch_compile_mode="reduce-overhead"), or use a larger batch.',
         )
     launching = case.findings.idle_at["launch"]
@@ -152,7 +160,10 @@ def host_line(case: Case) -> Iterator[Advice]:
         is_launching = case.findings.idle_at["launch"][place] > 0.5 * idle
         if place[0] and not is_launching and (saving := idle * min(left, 1)) >= 0.05 * case.span_s:
             evidence = f"The GPU idles for {case.time(idle)} during this line's work on the host."
-            change = "Do half as much here or less, or move it to a thread or a loader's workers, where it runs beside the GPU."
+            change = (
+                "Do half as much here or less, or move it to a thread "
+                "or a loader's workers, where it runs beside the GPU."
+            )
             if place[1] and not case.is_editable(place):
                 evidence, change = (
                     evidence.replace("this line's", f"{short(place)}'s"),

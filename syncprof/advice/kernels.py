@@ -56,7 +56,10 @@ def attention(case: Case) -> Iterator[Advice]:
         change = (
             'Load the model with attn_implementation="sdpa".'
             if "transformers" in place[0]
-            else "Use a model that calls scaled_dot_product_attention; for nn.MultiheadAttention, pass need_weights=False."
+            else (
+                "Use a model that calls scaled_dot_product_attention; "
+                "for nn.MultiheadAttention, pass need_weights=False."
+            )
         )
     yield from _offer(case, "attention", "the scores between attention's two products", change, alters_results=True)
 
@@ -93,7 +96,7 @@ def fuse(case: Case) -> Iterator[Advice]:
 def fused_optimizer(case: Case) -> Iterator[Advice]:
     for name, _, *place in [optimizer for optimizer in case.findings.optimizers if optimizer[1] is False][:1]:
         step = case.top(case.findings.touched["fused-optimizer"])
-        step = step if step[0] else (str(place[0]), int(place[1]))
+        step = step if step[0] else (str(place[0]), int(str(place[1])))
         # Fewer launches are less host time too, which the replay keeps as it was.
         idle = min(case.findings.idle_at["launch"][step], case.budget["launch"])
         usual, best = case.findings.savings.get("fused-optimizer", (0, 0))

@@ -11,7 +11,10 @@ from syncprof.profile import Advice
 def overlap(case: Case) -> Iterator[Advice]:
     if exposed := case.budget["communication"]:
         evidence = f"The GPU only communicates for {case.time(exposed)}, which includes any wait for a late rank."
-        change = "Overlap it with compute (async_op=True, or DDP's no_sync() while accumulating), and merge the ranks' profiles to see if one is late."
+        change = (
+            "Overlap it with compute (async_op=True, or DDP's no_sync() while accumulating), "
+            "and merge the ranks' profiles to see if one is late."
+        )
         hidden = min(exposed, case.budget["compute"])
         yield case.advice(
             "overlap", case.top(case.findings.touched["communication"]), evidence, change, (0.3 * hidden, exposed)

@@ -12,28 +12,91 @@ _LIGHTNING = r"(lightning/pytorch|pytorch_lightning)/"
 # The sync's kind, a function on the way to it as "file:function", its expression, and the switch. The first match wins.
 LIBRARY_RULES = [
     ("", r"^\S*transformers/trainer\.py:", r"isnan|isinf", "Pass TrainingArguments(logging_nan_inf_filter=False)."),
-    ("", r"transformers/trainer\.py:_maybe_log_save_evaluate", "", "Log less often: raise TrainingArguments(logging_steps=...)."),
+    (
+        "",
+        r"transformers/trainer\.py:_maybe_log_save_evaluate",
+        "",
+        "Log less often: raise TrainingArguments(logging_steps=...).",
+    ),
     ("upload|pageable", r"transformers/trainer\.py:_prepare_input", "", _PIN_FOR_TRAINER),
-    ("", r"transformers/trainer\.py:\w*(input_tokens|num_tokens)", "", "Pass TrainingArguments(include_num_input_tokens_seen=False)."),
-    ("upload|pageable", r"accelerate/utils/operations\.py:send_to_device", "",
-     "Pass Accelerator(dataloader_config=DataLoaderConfiguration(non_blocking=True)), and pin_memory=True to the DataLoader."),
-    ("", r"transformers/(masking_utils|modeling_attn_mask_utils)\.py:\w*(packed|position)", "",
-     "Pass use_cache=True or an attention_mask, so that the model does not look for packed sequences."),
-    ("", r"transformers/(masking_utils|modeling_attn_mask_utils)\.py:", "",
-     'Load the model with attn_implementation="eager" or "flex_attention", whose masks are built without a check.'),
-    ("", r"transformers/generation/", "",
-     "generate() asks the GPU after each token whether it has finished, and has no switch for that: generate larger batches."),
-    ("read|download", _LIGHTNING + r"callbacks/progress/", "", "Log with prog_bar=False, or pass TQDMProgressBar(refresh_rate=50)."),
-    ("upload", _LIGHTNING + r"core/module\.py:(log|__to_tensor)", "", "Give self.log() a tensor that is on the GPU, not a Python number."),
-    ("", _LIGHTNING + r"trainer/connectors/logger_connector/result\.py:", "", "Log less: call self.log() only every N batches, with on_epoch=False."),
-    ("read|download", _LIGHTNING + r"trainer/connectors/logger_connector/", "", "Raise Trainer(log_every_n_steps=...)."),
-    ("upload|pageable", r"lightning\w*/(fabric/)?utilities/apply_func\.py:", "", "Pass pin_memory=True to the DataLoader."),
+    (
+        "",
+        r"transformers/trainer\.py:\w*(input_tokens|num_tokens)",
+        "",
+        "Pass TrainingArguments(include_num_input_tokens_seen=False).",
+    ),
+    (
+        "upload|pageable",
+        r"accelerate/utils/operations\.py:send_to_device",
+        "",
+        "Pass Accelerator(dataloader_config=DataLoaderConfiguration(non_blocking=True)), "
+        "and pin_memory=True to the DataLoader.",
+    ),
+    (
+        "",
+        r"transformers/(masking_utils|modeling_attn_mask_utils)\.py:\w*(packed|position)",
+        "",
+        "Pass use_cache=True or an attention_mask, so that the model does not look for packed sequences.",
+    ),
+    (
+        "",
+        r"transformers/(masking_utils|modeling_attn_mask_utils)\.py:",
+        "",
+        'Load the model with attn_implementation="eager" or "flex_attention", whose masks are built without a check.',
+    ),
+    (
+        "",
+        r"transformers/generation/",
+        "",
+        "generate() asks the GPU after each token whether it has finished, "
+        "and has no switch for that: generate larger batches.",
+    ),
+    (
+        "read|download",
+        _LIGHTNING + r"callbacks/progress/",
+        "",
+        "Log with prog_bar=False, or pass TQDMProgressBar(refresh_rate=50).",
+    ),
+    (
+        "upload",
+        _LIGHTNING + r"core/module\.py:(log|__to_tensor)",
+        "",
+        "Give self.log() a tensor that is on the GPU, not a Python number.",
+    ),
+    (
+        "",
+        _LIGHTNING + r"trainer/connectors/logger_connector/result\.py:",
+        "",
+        "Log less: call self.log() only every N batches, with on_epoch=False.",
+    ),
+    (
+        "read|download",
+        _LIGHTNING + r"trainer/connectors/logger_connector/",
+        "",
+        "Raise Trainer(log_every_n_steps=...).",
+    ),
+    (
+        "upload|pageable",
+        r"lightning\w*/(fabric/)?utilities/apply_func\.py:",
+        "",
+        "Pass pin_memory=True to the DataLoader.",
+    ),
     ("", r"torch/amp/grad_scaler\.py:", "", "Use a fused optimizer (fused=True), or bfloat16 with no GradScaler."),
     ("", r"torch/nn/utils/clip_grad\.py:", "", "Pass error_if_nonfinite=False to clip_grad_norm_."),
-    ("read|branch", r"torch/optim/\w+\.py:", "", "Pass fused=True or capturable=True to the optimizer, so that it reads no value back."),
-    ("", r"torch/nn/parallel/distributed\.py:", "", "Pass find_unused_parameters=False or static_graph=True to DistributedDataParallel."),
+    (
+        "read|branch",
+        r"torch/optim/\w+\.py:",
+        "",
+        "Pass fused=True or capturable=True to the optimizer, so that it reads no value back.",
+    ),
+    (
+        "",
+        r"torch/nn/parallel/distributed\.py:",
+        "",
+        "Pass find_unused_parameters=False or static_graph=True to DistributedDataParallel.",
+    ),
     ("", r"torch/serialization\.py:_?(save|load)", "", "Save or load less often, or in the background."),
-]  # fmt: skip
+]
 _NUMBER = r"-?\d[\d._e-]*|True|False"
 
 

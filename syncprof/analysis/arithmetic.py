@@ -1,4 +1,4 @@
-"""An operator's arithmetic and memory traffic, from the shapes of its inputs. The counts are torch.utils.flop_counter's."""
+"""An operator's arithmetic and memory traffic, from its inputs' shapes, counted as torch.utils.flop_counter does."""
 
 from __future__ import annotations
 

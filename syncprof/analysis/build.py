@@ -29,6 +29,7 @@ class Builder:
         self.ledger, self._counters, self.context = ledger, counters, context
         self.rollup = Rollup(ledger.stacks, context.hidden)
         self.figures = ledger.whole.scaled(ledger.stacks)
+        self._as_sampled = self.figures.sample
         self.figures = replace(
             self.figures, sample=with_compiled_backward(self.figures.sample, self.figures.gpu, ledger.stacks)
         )
@@ -64,7 +65,7 @@ class Builder:
             self.lines,
             self.modules,
         )
-        add_limits(profile, figures.sample, self.ledger.device, self.rollup, {**self.lines, **self.modules})  # type: ignore[dict-item]
+        add_limits(profile, self._as_sampled, self.ledger.device, self.rollup, {**self.lines, **self.modules})
         self._add_findings(profile)
         profile.functions = self._functions()
         profile.modules = self._module_tree()
@@ -229,7 +230,8 @@ class Builder:
         profile.collectives_s = [nanoseconds / 1e9 for nanoseconds in self.ledger.collectives]
         if lost := round(figures.lost_launches):
             message = (
-                f"{lost:,} of {round(sum(self.ledger.whole.launches.values())) + lost:,} launches have no kernel record, "
+                f"{lost:,} of {round(sum(self.ledger.whole.launches.values())) + lost:,} "
+                "launches have no kernel record, "
                 "so GPU times are too low and some waits stay where they happened"
             )
             profile.warnings.append(Notice("kernels-lost", message))

@@ -29,7 +29,7 @@ USUAL_FUSION, SHORTEST_CHAIN, ATTENTION_KERNELS = 0.55, 3, 8
 def _runs(is_member: Mask) -> tuple[tl.Ints, tl.Ints]:
     """The run of neighbouring members that each row is in, and that run's length."""
     run = np.cumsum(~is_member)
-    return run, np.bincount(run[is_member], minlength=run.max(initial=0) + 1)[run] * is_member
+    return run.astype(np.int64), np.bincount(run[is_member], minlength=run.max(initial=0) + 1)[run] * is_member
 
 
 class Changes:
@@ -74,7 +74,7 @@ class Changes:
             if (work.end - work.start)[is_touched].sum() > 0.005 * (work.end - work.start).sum():
                 found[code, False], found[code, True] = (
                     np.where(is_touched, usual, 1.0),
-                    np.where(is_touched, best, 1.0),
+                    np.where(is_touched, np.asarray(best), 1.0),
                 )
         return found
 

@@ -116,7 +116,7 @@ def _add_waits(figures: Figures, timeline: Timeline, slow_steps: Coverage | None
     cause = np.where(shares.work != NONE, np.append(work.stack, 0)[shares.work], waits.stack[shares.wait])
     is_collective = (np.append(work.kind, NONE)[shares.work] == tl.COLLECTIVE).astype(np.int64)
     for index, stack, collective, total, _ in sums(shares.duration, group[shares.wait], cause, is_collective):
-        figures.waited_on[Blame(*keys[index], stack, bool(collective))] += total
+        figures.waited_on[Blame._make((*keys[index], stack, bool(collective)))] += total
 
 
 def _add_idle(figures: Figures, timeline: Timeline, work: Work, busy: Coverage) -> None:

@@ -107,7 +107,7 @@ def _frames(working: ByStack, caused: ByStack, beside: ByStack, rollup: Rollup, 
             own[path := tuple(reversed(rollup.path(rollup.stacks.sharers(stack)[-1])))] += value  # type: ignore[assignment]
             whole.update({path[:depth]: value for depth in range(1, len(path) + 1)})
     kept = sorted((path for path, value in whole.most_common(MOST_FRAMES) if value >= span / 2000), key=len)
-    frames, positions = [], dict[tuple[Location, ...], int]()
+    frames, positions = list[Frame](), dict[tuple[Location, ...], int]()
     for path in (path for path in kept if len(path) == 1 or path[:-1] in positions):
         positions[path] = len(frames)
         frames.append(Frame(positions.get(path[:-1], -1), path[-1].scope.name, path[-1].scope.file, path[-1].line, 0.0))

@@ -28,9 +28,16 @@ _NOT_AVERAGED = {"line", "index", "version", "rank", "world_size", "first_line",
 _ABSENT_IS_ZERO = {"beside_s", "communication_s", "self_communication_s", "exposed_s", "collective_wait_s"}
 _CAUSES = "waited_on", "loop_waited_on"
 _JOINED_BY = {
-    "steps": ["index"], "slow_steps": ["index"], "ranges": ["name"], "phases": ["name"], "kernels": ["name"],
-    "modules": ["root", "name"], "advice": ["code", "file", "line"], "compiles": ["file", "line"], "graph_breaks": ["file", "line"],
-}  # fmt: skip
+    "steps": ["index"],
+    "slow_steps": ["index"],
+    "ranges": ["name"],
+    "phases": ["name"],
+    "kernels": ["name"],
+    "modules": ["root", "name"],
+    "advice": ["code", "file", "line"],
+    "compiles": ["file", "line"],
+    "graph_breaks": ["file", "line"],
+}
 
 
 class Mean:
@@ -131,8 +138,9 @@ class Merger:
                 sync.file = files.get(sync.file, sync.file)
                 key = table, sync.file, sync.line, sync.kind, sync.site and sync.site.line
                 self._mean(table, key, sync)
-                for name, share in ((name, share) for name in _CAUSES for share in getattr(sync, name)):
-                    self._waited_on[key, name][files.get(share.file, share.file), share.line] += share.seconds
+                for name in _CAUSES:
+                    for share in getattr(sync, name):
+                        self._waited_on[key, name][files.get(share.file, share.file), share.line] += share.seconds
         for table, names in _JOINED_BY.items():
             for item in getattr(profile, table):
                 if hasattr(item, "file"):
@@ -147,7 +155,7 @@ class Merger:
             if item is not None:
                 self._mean(table, None, item)
         if profile.evidence:
-            self._budget.update(profile.budget or budget_of(profile.evidence))  # type: ignore[arg-type]
+            self._budget.update(profile.budget or budget_of(profile.evidence))
         self._measured_modes.update([profile.gpu_mode] * (profile.blocked_s is not None))
         for notice in profile.warnings:
             self._notice(notice.code, notice.message, rank)

@@ -69,7 +69,7 @@ class _Stdout(io.TextIOBase):
     def __init__(self) -> None:
         self.real = sys.stdout
 
-    encoding = property(lambda self: getattr(self.real, "encoding", None) or "utf-8")  # type: ignore[assignment]
+    encoding = property(lambda self: getattr(self.real, "encoding", None) or "utf-8")
 
     def isatty(self) -> bool:
         return bool(self.real and self.real.isatty())

@@ -7,13 +7,22 @@ import os
 import subprocess
 import sys
 from importlib import metadata
+from typing import Any
 
 from syncprof.cli.arguments import Parser, Start
 from syncprof.errors import describe_error
+from syncprof.files import check_writable, write_atomically
 from syncprof.model.text import DASH, clean
 from syncprof.recording import environment
 
-LIMITS = {"kernels": 0.05, "events": 0.08, "sync": 0.08, "off": None}  # of time on the wrong line
+# The mode that uses each, and the most time on the wrong line.
+SOURCES = {
+    "cupti": ("kernels", 0.05),
+    "kineto": ("kernels", 0.05),
+    "events": ("events", 0.08),
+    "sync": ("sync", 0.08),
+    "off": ("off", None),
+}
 TIMEOUT_S = 180
 
 
@@ -30,33 +39,51 @@ def _why_no_gpu() -> str | None:
     return None
 
 
-def _test(mode: str) -> tuple[str, list[str], bool]:
+def _test(source: str) -> dict[str, Any]:
     """In a process of its own, since CUPTI can leave a process slower and a crash should cost one row."""
+    mode = SOURCES[source][0]
+    forced = {"SYNCPROF": "1", "SYNCPROF_GPU_SOURCE": source if mode == "kernels" else ""}
     command = [sys.executable, "-m", "syncprof.cli.selftest", mode]
     try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, timeout=TIMEOUT_S, env={**os.environ, "SYNCPROF": "1"}
-        )
-        result = json.loads(done.stdout.splitlines()[-1])
+        done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S, env=os.environ | forced)
+        return json.loads(done.stdout.splitlines()[-1])
     except subprocess.TimeoutExpired:
-        return f"{mode:<8} FAILED", [f"{mode}: no answer in {TIMEOUT_S} s"], False
+        return {"failure": f"no answer in {TIMEOUT_S} s"}
     except (IndexError, ValueError):
-        return (
-            f"{mode:<8} FAILED",
-            [f"{mode}: {''.join(done.stderr.strip().splitlines()[-1:]) or done.returncode}"],
-            False,
-        )
-    limit, gpu_error = LIMITS[mode], DASH if result["gpu_error"] is None else f"{result['gpu_error']:.1%}"
-    is_good = limit is None or result["adjusted_error"] <= limit
-    outcome = "kernprof's view" if limit is None else "ok" if is_good else f"OVER {limit:.0%}"
-    if result["used"] != mode:
+        return {"failure": "".join(done.stderr.strip().splitlines()[-1:]) or f"status {done.returncode}"}
+
+
+def _is_good(source: str, result: dict[str, Any]) -> bool:
+    limit = SOURCES[source][1]
+    return "failure" not in result and (limit is None or result["adjusted_error"] <= limit)
+
+
+def _row(source: str, result: dict[str, Any]) -> str:
+    if "failure" in result:
+        return f"{source:<8} FAILED: {clean(result['failure'])}"
+    limit, gpu_error = SOURCES[source][1], DASH if result["gpu_error"] is None else f"{result['gpu_error']:.1%}"
+    outcome = "kernprof's view" if limit is None else "ok" if _is_good(source, result) else f"OVER {limit:.0%}"
+    if result["used"] != source:
         outcome += f", but ran as {result['used']}"
     slow, quick = result["slowdowns"]
-    row = f"{mode:<8} {result['adjusted_error']:>10.1%} {gpu_error:>9} {slow:>9.2f}x {quick:>13.2f}x  {outcome}"
-    return row, [f"{mode}: {warning}" for warning in result["warnings"]], is_good
+    return f"{source:<8} {result['adjusted_error']:>10.1%} {gpu_error:>9} {slow:>9.2f}x {quick:>13.2f}x  {outcome}"
 
 
-def doctor() -> int:
+def _self_test() -> dict[str, dict[str, Any]]:
+    print("\nSelf-test: two kernels of known length, then .item(). Overhead is on the mean step.\n")
+    print("         Time on the  Error in  Overhead:    Overhead:")
+    print("Source    wrong line  GPU time  GPU-bound  dispatch-bound", flush=True)
+    results = {}
+    for source in SOURCES:
+        results[source] = _test(source)
+        print(_row(source, results[source]), flush=True)
+    for source, result in results.items():
+        for warning in result.get("warnings", ()):
+            print(clean(f"{source}: {warning}"))
+    return results
+
+
+def doctor(output: str | None = None) -> int:
     reason, facts = _why_no_gpu(), environment.describe()
     facts["recorder"] = "C" if facts["recorder"] == "c" else "Python (slower; the C one needs a compiler at install)"
     for package in ("line-profiler", "numpy", "rich"):
@@ -66,22 +93,18 @@ def doctor() -> int:
         print(f"{name:<15} {clean(value)}")
     if reason:
         print(f"\nNo self-test: {reason}. syncprof works as a plain line profiler here.")
-        return 0
-    print("\nSelf-test: two kernels of known length, then .item(). Overhead is on the median")
-    print("step, so it leaves out the pauses in which records are read.\n")
-    print("         Time on the  Error in  Overhead:    Overhead:")
-    print("Mode      wrong line  GPU time  GPU-bound  dispatch-bound", flush=True)
-    notes: list[str] = []
-    status = 0
-    for mode in LIMITS:
-        row, warnings, is_good = _test(mode)
-        print(row, flush=True)
-        notes, status = notes + warnings, status or int(not is_good)
-    for note in notes:
-        print(clean(note))
-    return status
+    results = {} if reason else _self_test()
+    if output:
+        everything = {"environment": facts, "no_self_test": reason, "sources": results}
+        write_atomically(output, json.dumps(everything, indent=1).encode())
+        print(f"\nSaved {clean(output)}, to attach to a bug report.")
+    return int(not all(_is_good(source, result) for source, result in results.items()))
 
 
 def prepare(arguments: list[str]) -> Start:
-    Parser("doctor", "Print the environment, and test each GPU mode on work of known length.").parse_args(arguments)
-    return doctor
+    parser = Parser("doctor", "Print the environment, and test each source of GPU records on work of known length.")
+    parser.add_argument("-o", "--output", metavar="FILE", help="also save everything as one JSON file")
+    output = parser.parse_args(arguments).output
+    if output:
+        check_writable(output)
+    return lambda: doctor(output)

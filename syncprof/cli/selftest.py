@@ -42,12 +42,10 @@ def small_launches(x: Any) -> None:
 
 
 def _timed(function: Any, rounds: int, *arguments: Any) -> float:
-    times = []
+    start = time.perf_counter()
     for _ in range(rounds):
-        start = time.perf_counter()
         function(*arguments)
-        times.append(time.perf_counter() - start)
-    return median(times)
+    return time.perf_counter() - start
 
 
 def measure(mode: str) -> dict[str, Any]:
@@ -55,7 +53,7 @@ def measure(mode: str) -> dict[str, Any]:
     per_cycle = median(_kernel_seconds(10_000_000) for _ in range(5)) / 10_000_000
     cycles = [int(seconds / per_cycle) for seconds in (LONG_S, SHORT_S)]
     true = [ROUNDS * median(_kernel_seconds(count) for _ in range(3)) for count in cycles] + [0.0]
-    workloads: list[Any] = [(known_work, ROUNDS, x, *cycles), (small_launches, 100, x)]
+    workloads: list[Any] = [(known_work, ROUNDS, x, *cycles), (small_launches, 300, x)]
     bare = [min(_timed(*workload) for _ in range(2)) for workload in workloads]
 
     session = Session(Options(gpu=mode, quiet=True))
@@ -67,7 +65,8 @@ def measure(mode: str) -> dict[str, Any]:
     lines = next(function.lines for function in session.profile.functions if function.name == "known_work")
     gpu_error = sum(abs((line.gpu_s or 0) - right) for line, right in zip(lines, true)) / sum(true)
     return {
-        "used": session.profile.gpu_mode,
+        "used": session.profile.environment.get("gpu source") if mode == "kernels" else session.profile.gpu_mode,
+        "kernel_names": [kernel.name for kernel in session.profile.kernels],
         "adjusted_error": sum(abs(line.adjusted_s - right) for line, right in zip(lines, true)) / 2 / sum(true),
         "gpu_error": None if mode == "off" else gpu_error,
         "slowdowns": [after / before for before, after in zip(bare, profiled)],

@@ -67,6 +67,7 @@ class Collector:
         reach = {
             "lines": self._host.add_lines(chunk.lines, chunk.positions),
             "marks": self._host.add_marks(chunk.marks),
+            "device": cupti.complete_until,  # a later claim to be complete does not know of the loss
         }
         self._steps.add(chunk.steps)
         cupti.names += [name.decode(errors="replace") for name in chunk.names.split(b"\0")[:-1]]
@@ -74,7 +75,7 @@ class Collector:
         for name, *fields in chunk.messages:
             self._receivers[name](*fields)
         for ring in chunk.overflowed - {"steps"}:  # steps wait for room
-            self.on_dropped(reach.get(ring, cupti.complete_until) or before, chunk.now, ring == "lines")
+            self.on_dropped(reach.get(ring, reach["device"]) or before, chunk.now, ring == "lines")
             if ring == "marks":
                 self._host.forget_open()
         self.catalog.add_nodes(chunk.nodes)

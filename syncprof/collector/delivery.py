@@ -107,13 +107,16 @@ def _report_text(profile: Profile, recording: Recording, saved: list[str]) -> st
     text = text_for(msgspec.structs.replace(profile, warnings=unsaid), terms["details"], *terms["terminal"])
     text += "".join(f"syncprof: saved {name}\n" for name in names)
     if saved and profile.rank is not None and not recording.remote_profiles:
-        text += f"syncprof: that was rank {profile.rank} of {profile.world_size}; `syncprof report` merges the ranks' files\n"
+        text += (
+            f"syncprof: that was rank {profile.rank} of {profile.world_size}; "
+            "`syncprof report` merges the ranks' files\n"
+        )
     return text
 
 
 def publish(result: Result, recording: Recording) -> dict[str, Any]:
     """Saves the files, and returns the answer to the program."""
-    terms, answer, saved, problems = recording.terms, {"stdout": "", "stderr": ""}, [], []
+    terms, answer, saved, problems = recording.terms, {"stdout": "", "stderr": ""}, list[str](), list[str]()
     is_published, is_printer = (
         _is_published(result.profile, recording),
         (result.profile.rank or 0) == min(terms["ranks"] or [0]),

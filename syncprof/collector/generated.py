@@ -12,7 +12,7 @@ from collections import defaultdict
 Frame = tuple[str, int, str]  # file, line, function
 Chain = tuple[Frame, ...]  # outermost first
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)\n\s*(.*)')
-_PLACE = re.compile(r"\s*# File: (.+):(\d+) in (\S+), code: (.*)")
+_PLACE = re.compile(r"\s*# (?:Backward of forward node: )?File: (.+):(\d+) in (\S+), code: (.*)")
 _NODE = re.compile(r"\s*(\w+)(?:: \S.*?)? = ")
 _SOURCE_NODES = re.compile(r"\s*# (?:Topologically Sorted |Unsorted )?Source Nodes: \[(.*?)\]")
 _LAUNCH = re.compile(r"\s*(?:\w+ = )?(?:(\w+)\.run\(|extern_kernels\.|torch\.ops\.|aten\.)")
@@ -75,7 +75,7 @@ class Generated:
                 # Layers share kernels, and a kernel's own comment speaks of its first use, so that comes second.
                 chains = list(filter(None, by_name)) or list(filter(None, map(nodes.get, members.get(launch[1], ()))))
                 found[number], named = list({chain[-1]: chain for chain in chains}.values()), []
-        if not any(found.values()) or (not nodes and "# File:" in graph):
+        if not any(found.values()) or (not nodes and " File: " in graph):
             self.has_unplaced |= bool(found)
         self.lines[file] = found
         if is_backward:

@@ -153,7 +153,7 @@ class Recording:
         used = np.flatnonzero(self._counted[1:, layout.HITS :].any(axis=1)) + 1
         context = Context(
             catalog.texts.lines,
-            calls := Counter(),
+            calls := Counter[Any](),
             catalog.hidden(self.terms["is_gate"]),
             catalog.wanted,
             catalog.reached_from,

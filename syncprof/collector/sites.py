@@ -21,6 +21,7 @@ def _conditions(text: str) -> list[tuple[int, int, ast.expr]]:
         nodes = list(ast.walk(ast.parse(text)))
     except (SyntaxError, ValueError, RecursionError):
         return []
+    tests: list[tuple[ast.stmt | ast.expr, ast.expr]]
     tests = [(node, node.test) for node in nodes if isinstance(node, ast.If | ast.While | ast.Assert | ast.IfExp)]
     tests += [(test, test) for node in nodes if isinstance(node, ast.comprehension) for test in node.ifs]
     tests += [(node, node) for node in nodes if isinstance(node, ast.BoolOp)]

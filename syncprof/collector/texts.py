@@ -103,7 +103,7 @@ class Texts:
         return found and (found[2], found[0])
 
     def name_for(self, file: str, to_check: bytes | None) -> str:
-        """What to call the file of some code. The first text that is used keeps the name, and later ones are numbered."""
+        """What to call the file of some code. The first text used keeps the name; later ones are numbered."""
         versions = self._versions.get(file)
         if not versions:
             return file

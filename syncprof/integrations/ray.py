@@ -8,15 +8,20 @@ import sys
 import threading
 import time
 import zlib
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import CodeType, FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from syncprof import api
+from syncprof.importing import import_ours
 from syncprof.options import Options, is_enabled
 from syncprof.recording import conductor, probes
 from syncprof.recording.session import Session
 from syncprof.recording.torch_internals import find
+
+if TYPE_CHECKING:
+    from syncprof.profile import Profile
 
 NAMESPACE = b"syncprof"
 FREE_NS = 500_000_000  # of sending, before it is rationed
@@ -110,21 +115,49 @@ class _Sender:
         self._send(session.answer)
 
 
-def _collect(session: Session) -> None:
-    """In the driver, take what the workers have sent."""
-    if _worker() is None or not session.keeper:
+def tag(function: FunctionType, options: Options) -> None:
+    vars(function)["__syncprof__"] = Tag(function.__code__, function.__qualname__, options)
+
+
+def serve_driver(session: Session) -> None:
+    """In a worker, make the session send its profile instead of printing or saving it."""
+    if is_worker():
+        sender = _Sender(session)
+        session.on_call = sender.on_call
+        session.terms |= {"publishes": "never", "names_host": True}
+        session.after_finish.append(sender.on_finish)
+
+
+def _take_sent(warn: Callable[[str, str], None]) -> Iterator[bytes]:
+    if _worker() is None or is_worker():
         return
     store, deadline = _store(), time.monotonic() + COLLECT_S
     while any(key.endswith(b"/owed") for key in store._internal_kv_list(_prefix(), namespace=NAMESPACE)):
         if time.monotonic() > deadline:
-            session.warn("ranks-missing", "a Ray worker ended or was still busy, so its last calls are missing")
+            warn("ranks-missing", "a Ray worker ended or was still busy, so its last calls are missing")
             break
         time.sleep(QUIET_S / 3)
     for key in sorted(store._internal_kv_list(_prefix(), namespace=NAMESPACE)):
         content = store._internal_kv_get(key, namespace=NAMESPACE)
         store._internal_kv_del(key, namespace=NAMESPACE)
         if content and not key.endswith(b"/owed"):
-            session.keeper.send("remote", session.number, zlib.decompress(content))
+            yield zlib.decompress(content)
+
+
+def _pass_on_sent(session: Session) -> None:
+    if session.keeper:
+        for profile in _take_sent(session.warn):
+            session.keeper.send("remote", session.number, profile)
+
+
+def collect(warn: Callable[[str, str], None]) -> list[Profile]:
+    """In the driver, take what the workers have sent."""
+    return [import_ours("syncprof.profile").parse(sent, "a Ray worker's profile") for sent in _take_sent(warn)]
+
+
+def combine(driver: Profile, workers: list[Profile]) -> tuple[list[Profile], Profile]:
+    """Every process's profile under a rank of its own, and their merge."""
+    return import_ours("syncprof.analysis.merge").combine(driver, workers)
 
 
 class PlugIn(api.PlugIn):
@@ -132,19 +165,12 @@ class PlugIn(api.PlugIn):
         probes.watch("farewell", "ray._private.worker:shutdown")
 
     def on_decorated(self, function: FunctionType, options: Options) -> None:
-        vars(function)["__syncprof__"] = Tag(function.__code__, function.__qualname__, options)
+        tag(function, options)
 
     def on_session(self, session: Session) -> None:
-        """A worker sends its profile instead of printing or saving it."""
-        if session.is_gate:
-            return
-        if is_worker():
-            sender = _Sender(session)
-            session.on_call = sender.on_call
-            session.terms |= {"publishes": "never", "names_host": True}
-            session.after_finish.append(sender.on_finish)
-        else:
-            session.before_finish.append(_collect)
+        if not session.is_gate:
+            serve_driver(session)
+            session.before_finish.append(_pass_on_sent)
 
     def reports_here(self) -> bool:
         return is_worker()

@@ -215,7 +215,7 @@ class Conductor:
     def update(self) -> None:
         """Bring everything into line with the sessions' windows."""
         with self._lock, self.pause():
-            wanted, ended, provisional = [], [], []
+            wanted, ended, provisional = list[Any](), list[Any](), list[Any]()
             for session in self.sessions:
                 change = session.window.advance(not self.selection.has_picked, self.selection.sources.seems_to_train)
                 if change.discards:

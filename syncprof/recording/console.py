@@ -46,7 +46,7 @@ def write(stream: Any, text: str) -> None:
     if stream is None or not text:
         return
     try:
-        if (stream is sys.__stderr__ or stream is sys.__stdout__) and os.name == "posix":
+        if id(stream) in (id(sys.__stderr__), id(sys.__stdout__)) and os.name == "posix":
             stream.flush()
             _write_unbuffered(stream.fileno(), text.encode(stream.encoding, "backslashreplace"))
         else:

@@ -20,9 +20,8 @@ def _is_handler(frame: FrameType, interrupted: FrameType) -> bool:
         return True
     for number in signal.valid_signals():
         handler = getattr(handler := signal.getsignal(number), "func", handler)
-        if frame.f_code is getattr(
-            handler, "__code__", getattr(getattr(type(handler), "__call__", None), "__code__", None)
-        ):
+        function = handler if hasattr(handler, "__code__") or not callable(handler) else type(handler).__call__
+        if frame.f_code is getattr(function, "__code__", None):
             return True
     return False
 

@@ -91,7 +91,7 @@ class Link:
                 self.problem = f"no collector process started ({getattr(error, 'strerror', None) or error})"
         private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
         self.is_remote = memory is not None
-        self.shared = layout.Shared(memory or memoryview(mmap.mmap(-1, layout.SIZE, **private)))  # type: ignore[arg-type]
+        self.shared = layout.Shared(memory or memoryview(mmap.mmap(-1, layout.SIZE, **private)))
         self._outbox, self._inbox = Outbox(self.shared.messages), Inbox(self.shared.replies)
         self.send = self._outbox.send
         self._questions = 0
@@ -128,7 +128,7 @@ class Link:
 
     def _serve_here(self) -> None:
         self._host = self._host or import_ours("syncprof.collector.host").Host(self.shared)
-        self._host.serve()  # type: ignore[attr-defined]
+        self._host.serve()
 
     def tend(self) -> None:
         """Now and then. Raises CollectorLost."""

@@ -55,7 +55,7 @@ def is_dynamos_compile(code: CodeType) -> bool:
 
 def last_compile_reasons() -> tuple[str, str]:
     """Why Dynamo compiled its latest function again, and why it gave that up, if it did either."""
-    metrics = (find("torch._dynamo.utils", "get_compilation_metrics") or list)()
+    metrics: Any = (find("torch._dynamo.utils", "get_compilation_metrics") or list)()
     texts = (getattr(metrics[-1], name, None) if metrics else None for name in ("recompile_reason", "fail_reason"))
     recompile, failure = (
         re.sub(r"^\d+/\d+: ", "", str(text or "").strip().partition("\n")[0].partition("  #")[0])[:200]

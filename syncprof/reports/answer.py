@@ -1,4 +1,4 @@
-"""The answer in words, for every format. Each sentence is about the loop, and follows from the profile's own figures."""
+"""The answer in words, for every format. Each sentence is about the loop, and follows from the profile's figures."""
 
 from __future__ import annotations
 
@@ -158,7 +158,10 @@ def saving_text(view: View, item: Advice) -> str:
         [show(seconds) for seconds in (item.least_s, item.most_s)]
         for show in (view.time, lambda s: f"{min(s / view.span_s, 1):.0%}")
     )
-    return f"{spanned(times[0], times[1], times[0].lstrip('0123456789.'))}{view.unit} ({spanned(shares[0], shares[1], '%')})"
+    return (
+        f"{spanned(times[0], times[1], times[0].lstrip('0123456789.'))}{view.unit} "
+        f"({spanned(shares[0], shares[1], '%')})"
+    )
 
 
 def caveats(items: list[Advice], position: int) -> str:
@@ -179,7 +182,10 @@ def no_advice(view: View) -> str | None:
         if top and view.profile.verdict == "gpu-bound"
         else ""
     )
-    return f"No change that syncprof knows is worth 2%: {'a step' if view.steps else 'the loop'} is limited by {limit}{where}."
+    return (
+        "No change that syncprof knows is worth 2%: "
+        f"{'a step' if view.steps else 'the loop'} is limited by {limit}{where}."
+    )
 
 
 def sync_outlook(view: View, sync: Sync) -> str | None:
@@ -201,7 +207,10 @@ def slow_step_notes(view: View, most: int = 2) -> list[str]:
         which = f"Steps {', '.join(numbers)} and {last} took about" if numbers else f"Step {last} took"
         statement = view.at.get(place)
         notes.append(
-            f"{which} {duration(median(wall for _, wall in steps))}: {view.place(*place)}  {statement.text if statement else ''}".rstrip()
+            (
+                f"{which} {duration(median(wall for _, wall in steps))}: "
+                f"{view.place(*place)}  {statement.text if statement else ''}"
+            ).rstrip()
         )
     return notes
 
@@ -213,7 +222,7 @@ def running_ahead(view: View) -> str | None:
         return None
     gpu = median(step.gpu_s or 0 for step in measured)
     early = next((n for n, step in enumerate(measured) if step.wall_s > 0.6 * gpu), len(measured))
-    if not early or any(abs((step.gpu_s or 0) - gpu) >= 0.25 * gpu for step in measured[:early]):
+    if early < 2 or any(abs((step.gpu_s or 0) - gpu) >= 0.25 * gpu for step in measured[:early]):
         return None
     if early == len(measured):
         return f"Steps look quick on the host because it runs ahead: each costs the GPU {duration(gpu)}."
@@ -231,7 +240,9 @@ def _period(view: View, name: str, period: Period) -> str:
     top, where = period.top, ""
     if top and top.seconds > 0.5 * period.seconds:
         statement = view.at.get((top.file, top.line))
-        where = f", most of it {f'import {statement.text.split()[1]}'.rstrip(',') if statement and statement.is_import else view.place(top.file, top.line)}"
+        is_import = statement and statement.is_import
+        words = statement.text.split() if statement else []
+        where = f", most of it {'import ' + words[1].rstrip(',') if is_import else view.place(top.file, top.line)}"
     return f" {name} took {duration(period.seconds)}{where}."
 
 
@@ -267,7 +278,10 @@ def utilisation_note(view: View) -> str | None:
             + ", above this GPU's peak, so the count is in doubt" * rate.is_impossible
             + "."
         )
-    return f"The loop reaches {rate.flops_per_s / 1e12:.3g} TFLOP/s, {percent(rate.of_arithmetic)} of this GPU's peak at the precision used."
+    return (
+        f"The loop reaches {rate.flops_per_s / 1e12:.3g} TFLOP/s, "
+        f"{percent(rate.of_arithmetic)} of this GPU's peak at the precision used."
+    )
 
 
 def method_note(view: View) -> str:
@@ -275,7 +289,8 @@ def method_note(view: View) -> str:
     parts = [f"{duration(profile.wall_s)} recorded"]
     if view.left_out_s >= 0.01:
         parts.append(
-            f"{duration(view.left_out_s)} of it imports{' and set-up' * (view.left_out_s > view.imports_s)}, left out of the shares"
+            f"{duration(view.left_out_s)} of it imports{' and set-up' * (view.left_out_s > view.imports_s)}, "
+            "left out of the shares"
         )
     if profile.ranks:
         parts.append(f"mean of {counted(len(profile.ranks), 'rank')}")
@@ -300,7 +315,8 @@ def notes(view: View) -> list[str]:
     )
     if max(outside.gpu_s or 0, outside.blocked_s or 0) >= 0.05 * view.profile.wall_s > 0:
         found.append(
-            f"Outside profiled code, in the whole run: {duration(outside.gpu_s)} of GPU work, {duration(outside.blocked_s)} of waits."
+            "Outside profiled code, in the whole run: "
+            f"{duration(outside.gpu_s)} of GPU work, {duration(outside.blocked_s)} of waits."
         )
     if not view.profile.functions:
         found.append("No profiled line ran.")

@@ -38,7 +38,7 @@ def by_module(profile: Profile) -> list[Frame]:
 
 def speedscope(profile: Profile) -> str:
     shared: list[dict[str, object]] = []
-    profiles = []
+    profiles: list[dict[str, object]] = []
     for name, frames in (("By call stack", by_stack(profile)), ("By module", by_module(profile))):
         paths: list[list[int]] = []
         for frame in frames:

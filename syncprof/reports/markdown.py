@@ -41,7 +41,10 @@ def summary(profile: Profile) -> str:
     lines += ["", escape(note)] if (note := answer.no_advice(view)) else [""] * bool(items)
     for position, item in enumerate(items):
         where = f" at {view.place(item.file, item.line)}" if item.file else ""
-        text = f"Save {answer.saving_text(view, item)}{where}: {item.evidence} {item.change}{answer.caveats(items, position)}"
+        text = (
+            f"Save {answer.saving_text(view, item)}{where}: "
+            f"{item.evidence} {item.change}{answer.caveats(items, position)}"
+        )
         lines.append(f"{position + 1}. {escape(text)}")
     for table in (
         tables.stragglers(view, 3),

@@ -99,7 +99,7 @@ def _budget(view: View, width: int) -> Iterator[Text]:
     for key, share in answer.budget_parts(view):
         part = Text.assemble(
             f"{key} ",
-            ("█" * round(share * 20) + " " * (share >= 0.025), "green" if key == "compute" else "yellow"),
+            ("█" * round(min(share, 1) * 20) + " " * (share >= 0.025), "green" if key == "compute" else "yellow"),
             percent(share),
         )
         if len(line) + len(part) > width:
@@ -116,7 +116,10 @@ def _advice(view: View, width: int, details: bool) -> Iterator[Text]:
         yield Text()
     yield from wrapped(answer.no_advice(view) or "", width)
     for position, item in enumerate(items):
-        head = f"{position + 1}. Save {answer.saving_text(view, item)}   {view.place(item.file, item.line) if item.file else ''}".rstrip()
+        head = (
+            f"{position + 1}. Save {answer.saving_text(view, item)}  "
+            f" {view.place(item.file, item.line) if item.file else ''}"
+        ).rstrip()
         source = clean(item.source) * all(
             (item.file, item.line) != (other.file, other.line) for other in items[:position]
         )

@@ -133,7 +133,7 @@ class View:
         self.budget = profile.budget or (budget_of(profile.evidence) if profile.evidence else {})
         self.steps = profile.loop.steps if profile.loop else 0
         self.unit = " a step" if self.steps else ""
-        spans = profile.evidence and profile.evidence.span_s, profile.loop and profile.loop.seconds, profile.wall_s
+        spans = getattr(profile.evidence, "span_s", 0.0), getattr(profile.loop, "seconds", 0.0), profile.wall_s
         self.span_s: float = next(filter(None, spans), 1e-9)
         # Without a GPU or steps there is no loop to speak of, and shares are of the profiled time, as in kernprof.
         in_lines = max(sum(s.weight_s for s in self.ranked), sum(s.measured_s for s in self.ranked)) or 1e-9

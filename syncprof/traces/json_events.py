@@ -64,7 +64,7 @@ _decode = msgspec.json.Decoder(list[Event | None]).decode
 
 
 def _repaired(text: bytes, quotes: bool) -> bytes:
-    """What exporters really write: raw backslashes, another encoding, bare quotes, control characters, NaN, a last comma."""
+    """What exporters write: raw backslashes, another encoding, bare quotes, control characters, NaN, a last comma."""
     if re.search(rb'\\[^"\\/bfnrtu]|\\u(?![0-9a-fA-F]{4})', text.replace(b"\\\\", b"")):
         text = re.sub(rb'\\\\|\\"(?!\s*[,}])|(\\)', lambda match: b"\\\\" if match[1] else match[0], text)
     if quotes:

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -13,9 +14,10 @@ sys.path.insert(0, str(HERE.parent))
 from support import launcher  # noqa: E402
 
 
-def measure(script, *arguments, gpu=False, **environment):
+def measure(script, *arguments, gpu=False, under_run=False, **environment):
     """Run a script in a process of its own. It prints one JSON value last."""
-    command = [*(launcher() if gpu else []), sys.executable, str(HERE / script), *map(str, arguments)]
+    run = ["-m", "syncprof", "run", "-q"] * under_run
+    command = [*(launcher() if gpu else []), sys.executable, *run, str(HERE / script), *map(str, arguments)]
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run(command, cwd=folder, env={**os.environ, **environment}, capture_output=True, text=True)
     if done.returncode:
@@ -23,10 +25,31 @@ def measure(script, *arguments, gpu=False, **environment):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def peak_megabytes():
+def peak_megabytes(process="self"):
     # Not getrusage: its figure starts from that of the parent process.
-    status = Path("/proc/self/status").read_text()
+    status = Path(f"/proc/{process}/status").read_text()
     return int(status.split("VmHWM:")[1].split()[0]) / 1024
+
+
+def both_processes():
+    """From inside a profiled program: the peak memory of it and its collector, and the collector's CPU seconds."""
+    from syncprof.recording import conductor
+    from syncprof.stream import layout
+
+    if not (running := conductor.current()):
+        return {}
+    shared = running.link.shared
+    while not shared.header[layout.COLLECTOR_PID] or shared.lines.backlog + shared.device.backlog > 1 << 18:
+        time.sleep(0.05)
+    time.sleep(0.5)
+    collector = shared.header[layout.COLLECTOR_PID]
+    ticks = Path(f"/proc/{collector}/stat").read_text().rpartition(")")[2].split()[11:13]
+    seconds = sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+    return {
+        "peak": peak_megabytes() + peak_megabytes(collector),
+        "collector": peak_megabytes(collector),
+        "cpu": seconds,
+    }
 
 
 def verdict(name, ratio, target, detail, at_least=False):

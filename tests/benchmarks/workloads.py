@@ -1,10 +1,11 @@
 """One timed run: workloads.py WORK TOOL COUNT. Whole runs are timed, pauses included."""
 
 import json
+import os
 import sys
 import time
 
-from common import peak_megabytes
+from common import both_processes
 
 
 def tight_loop(count):
@@ -50,21 +51,57 @@ def training(width, batch):
     return step
 
 
+def transformer():
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(n_layer=4, n_embd=64, n_head=2, vocab_size=256, n_positions=32)).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    tokens = torch.zeros(2, 32, dtype=torch.long, device="cuda")
+
+    def step():
+        loss = model(tokens, labels=tokens).loss
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    for _ in range(5):
+        step()
+    return step
+
+
+def launches():
+    import torch
+
+    def step():
+        for _ in range(1000):
+            torch.cuda._sleep(1)
+
+    torch.zeros(1, device="cuda").item()
+    return step
+
+
+GPU_WORK = {
+    "dispatch": lambda: training(64, 32),
+    "gpu": lambda: training(2048, 1024),
+    "transformer": transformer,
+    "launches": launches,
+}
+
+
 def main(work, tool, count):
-    if work in ("dispatch", "gpu"):
-        function, calls, arguments = training(*((64, 32) if work == "dispatch" else (2048, 1024))), count, ()
-    else:
-        function, calls, arguments = globals()[work], 1, (count,)
+    function, calls, arguments = (GPU_WORK[work](), count, ()) if work in GPU_WORK else (globals()[work], 1, (count,))
     if tool == "line_profiler":
         from line_profiler import LineProfiler
 
         function = LineProfiler()(function)
-    elif tool == "torch.profiler":
+    elif tool.startswith("torch.profiler"):
         import torch
 
-        profiler = torch.profiler.profile()
+        profiler = torch.profiler.profile(with_stack=tool.endswith("stacks"))
         profiler.start()
-    elif tool != "bare":
+    elif tool not in ("bare", "run"):
         import syncprof
 
         windows = {"before_window": {"skip": 10**9}, "after_window": {"steps": 5}}
@@ -73,14 +110,19 @@ def main(work, tool, count):
     for _ in range(calls):
         function(*arguments)
     end = time.perf_counter()
+    figures = {"run": end - start}
     if tool == "torch.profiler":
         profiler.stop()
         profiler.key_averages()
-    elif tool not in ("bare", "line_profiler"):
-        from syncprof import process
+    elif "syncprof" in sys.modules:
+        from syncprof.recording import conductor
 
-        process.finish_sessions()
-    print(json.dumps({"run": end - start, "report": time.perf_counter() - end, "peak": peak_megabytes()}))
+        figures |= both_processes()
+        end = time.perf_counter()
+        conductor.finish_sessions()
+    print(json.dumps(figures | {"report": time.perf_counter() - end}), flush=True)
+    os._exit(0)  # torch.profiler with stacks would take minutes to stop
 
 
-main(sys.argv[1], sys.argv[2], int(sys.argv[3]))
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))

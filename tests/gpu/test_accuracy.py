@@ -16,7 +16,10 @@ def test_default_mode(tmp_path, program):
     assert run.profile["gpu_mode"] == "kernels"
     assert not run.codes
     verdicts = {"item_hotspot": "gpu-bound", "starved_gpu": "input-bound", "removable_sync": "sync-bound"}
-    assert run.profile["verdict"] == verdicts.get(program.stem, run.profile["verdict"])
+    if program.stem in verdicts:
+        assert run.profile["verdict"] == verdicts[program.stem]
+    assert sum(run.profile["budget"].values()) == pytest.approx(run.profile["loop"]["seconds"], rel=1e-3)
+    assert run.profile["gpu_coverage"] == 1
 
 
 @pytest.mark.parametrize("program", BRACKETED, ids=lambda path: path.stem)
@@ -37,6 +40,30 @@ def test_events_mode(tmp_path, program):
 )
 def test_skewed_clocks_and_older_records(tmp_path, program, setting):
     score(tmp_path, program, {"adjusted": 0.02, "gpu": 0.01}, **setting)
+
+
+DEVICES = [
+    {"SIMGPU_LAUNCH_US": "3", "SIMGPU_WAKE_US": "5", "SIMGPU_QUEUE_DEPTH": "1800"},
+    {"SIMGPU_LAUNCH_US": "17", "SIMGPU_WAKE_US": "500", "SIMGPU_QUEUE_DEPTH": "256", "SIMGPU_TRACE_QUERIES": "1"},
+    {"SIMGPU_WAKE_US": "2000"},
+]
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=["quick", "shallow", "sleepy"])
+@pytest.mark.parametrize("program", ["full_queue", "item_hotspot"])
+def test_other_devices(tmp_path, program, device):
+    score(tmp_path, CASES / f"{program}.py", {"adjusted": 0.01}, **device)
+
+
+@pytest.mark.parametrize("program", ["full_queue", "side_stream"])
+def test_torch_profiler_as_the_source(tmp_path, program):
+    run = score(tmp_path, CASES / f"{program}.py", {"adjusted": 0.02}, SYNCPROF_GPU_SOURCE="kineto")
+    assert run.profile["environment"]["gpu source"] == "kineto"
+
+
+@pytest.mark.parametrize("fault", [{"SIMGPU_DEAD_AFTER_EMPTY": "1"}, {"SIMGPU_GRAPH_ID_SHIFT": "3"}], ids=str)
+def test_faults_of_later_cupti_sessions_are_never_met(tmp_path, fault):
+    assert not score(tmp_path, PROGRAMS / "graphs_and_events.py", {"adjusted": 0.02, "gpu": 0.01}, **fault).codes
 
 
 KNOWN = gpu_program("""

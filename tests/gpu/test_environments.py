@@ -277,11 +277,15 @@ def test_termination_during_a_wait_still_saves(tmp_path):
 
 
 def test_doctor(tmp_path):
-    output = cli(tmp_path, "doctor", prefix=launcher(), status=None).done.stdout
+    output = cli(tmp_path, "doctor", "-o", "bug.json", prefix=launcher(), status=None).done.stdout
     rows = {line.split()[0]: line.split() for line in output.splitlines() if line.strip()}
     assert rows["recorder"][1] == "C"
-    assert all(float(rows[mode][1].rstrip("%")) < 20 for mode in ("kernels", "events", "sync"))
+    assert all(float(rows[mode][1].rstrip("%")) < 20 for mode in ("cupti", "kineto", "events", "sync"))
     assert float(rows["off"][1].rstrip("%")) > 80
+    saved = json.loads((tmp_path / "bug.json").read_text())
+    assert (
+        all(result["used"] == source for source, result in saved["sources"].items()) and saved["environment"]["torch"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import pytest
 
 import savings
+from crowding import on_live_clocks
 from support import gpu_program, launcher, python, run_on_gpu, write
 
 ROWS = {
@@ -76,11 +77,12 @@ def test_a_sync_inside_a_library_names_its_site(table):
 
 @pytest.mark.parametrize("name", savings.NAMES)
 def test_saving_is_what_removal_really_saves(tmp_path, name):
-    for _ in range(3):  # two live runs are compared, and either may meet a stalled machine
+    def attempt():
         predicted, before, after = savings.remove_the_sync(tmp_path, name)
-        if abs(predicted["saving_s"] - (before - after)) <= 0.05 * before:
-            break
-    assert predicted["saving_s"] == pytest.approx(before - after, abs=0.05 * before)
+        assert predicted["saving_s"] == pytest.approx(before - after, abs=0.05 * before)
+        return predicted
+
+    predicted = on_live_clocks(attempt)
     if name == "futile_removal":
         assert predicted["moves_to"]["line"] == predicted["line"] + 1
 

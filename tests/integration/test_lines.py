@@ -256,7 +256,7 @@ def test_a_block_records_its_own_lines_and_decorated_functions(tmp_path, recorde
         ),
     )
     assert result.done.stdout.strip() == "('chosen', [6]) ('main', [14, 15, 16])"
-    assert result.done.stderr.count("CPU only") == 2
+    assert result.done.stderr.count("CPU only: no GPU work") == 2
 
 
 def test_a_window_of_calls_detaches_and_saves(tmp_path, recorder):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from made_up import check_account
 from syncprof.reports.terminal import plain
 from syncprof.traces import import_traces
 
@@ -25,6 +26,10 @@ def imported(pattern):
 @pytest.mark.parametrize("row", EXPECTED, ids=lambda row: row["file"])
 def test_expected_figures(row):
     profile, busy = imported(row["file"]), float(row["gpu_busy_ms"])
+    if profile.budget:
+        check_account(profile)
+    rates = [line.rate for _, line in profile.all_lines() if line.rate and not line.rate.is_impossible]
+    assert all(max(rate.of_arithmetic or 0, rate.of_memory or 0) <= 1.02 for rate in rates)
     assert profile.gpu_busy_s * 1e3 == pytest.approx(busy, abs=0.002 * busy + 0.01)
     assert (
         float(row["blocked_ms_least"]) * 0.9 - 0.5

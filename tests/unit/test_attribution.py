@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from made_up import Trace, by_line, hotspot
+from syncprof.analysis.assumptions import WAKE_NS
 from syncprof.analysis.attribution import share_waits
 from syncprof.analysis.kernel_names import readable
 from syncprof.analysis.statements import ends_in_upload
@@ -171,7 +172,7 @@ def test_bookkeeping_after_a_wait_is_host_time(tmp_path):
     trace = Trace()
     trace.launch(2, 10, 20, 10_020)
     trace.sync(3, 100, 10_080)
-    assert by_line(trace.profile(tmp_path), "blocked_s")[3] == 9930
+    assert by_line(trace.profile(tmp_path), "blocked_s")[3] == 10_020 + WAKE_NS // 1000 - 100
 
 
 @pytest.mark.parametrize(

@@ -121,13 +121,14 @@ def nsight(path, without=()):
 
 def test_nsight_export_by_line(tmp_path):
     profile = load(tmp_path, gzip.compress(nsight(tmp_path / "n.sqlite")), "n.sqlite.gz")
-    assert (by_line(profile, "caused_s"), profile.gpu_busy_s, profile.outside.gpu_s) == ({2: 9920, 3: 9}, 0.011, 0.001)
+    assert by_line(profile, "caused_s").items() >= {2: 9920, 3: 9}.items()
+    assert [rank.gpu_busy_s for rank in profile.ranks] == [0.01, 0.001]  # each process is a rank
 
 
 @pytest.mark.parametrize("table", ["StringIds", "NVTX", "CUPTI_ACTIVITY_KIND_RUNTIME", "CUPTI_ACTIVITY_KIND_KERNEL"])
 def test_nsight_tables_may_be_missing(tmp_path, table):
     profile = load(tmp_path, nsight(tmp_path / "n.sqlite", table), "other.sqlite")
-    assert profile.gpu_busy_s == (0.001 if "KERNEL" in table else 0.011)
+    assert sum(part.gpu_busy_s for part in profile.ranks or [profile]) == (0.001 if "KERNEL" in table else 0.011)
 
 
 def long_trace():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 
 from syncprof.errors import describe_error
 from syncprof.options import Options
@@ -183,12 +184,16 @@ class Control:
                 self._refused.add("memory")
                 around.warn("memory-unavailable", f"{error}, so --memory is off")
         elif self._memory and not wants_memory:
-            self._memory = self._memory.stop()
+            self._memory.stop()
+            self._memory = None
         wants_nvtx = any(options.nvtx for options in wishes)
         if wants_nvtx and not torch_internals.torch().backends.cuda.is_built():
             around.warn("nvtx-unavailable", "this build of torch has no NVTX, so no ranges are emitted")
-        elif wants_nvtx != bool(self._nvtx):
-            self._nvtx = self._nvtx.stop() if self._nvtx else LineRanges(around)
+        elif wants_nvtx and not self._nvtx:
+            self._nvtx = LineRanges(around)
+        elif self._nvtx and not wants_nvtx:
+            self._nvtx.stop()
+            self._nvtx = None
         self._listen()
 
     def _sample(self, job: Callable[[OperatorSampler], None]) -> None:
@@ -202,7 +207,7 @@ class Control:
             self._refused.add("operators")
 
     def _listen(self) -> None:
-        extras = [extra.on_boundary for extra in (self._memory, self._nvtx) if extra]
+        extras: list[Callable[..., None]] = [extra.on_boundary for extra in (self._memory, self._nvtx) if extra]
         boundary_ns = self.source.boundary_ns if self.source else -1
         self.boundary_listeners = [self.source.on_boundary, *extras] if self.source and boundary_ns >= 0 else extras
         self._around.tracer.recorder.boundary_ns = 0 if extras else boundary_ns
@@ -216,12 +221,13 @@ class Control:
         self._sample(lambda sampler: sampler.tick(now))
         if self._memory:
             self._memory.tick(now)
-        if (source := self.source) and not self._attempt(lambda: source.tick(now)):
+        if self.source and not self._attempt(partial(self.source.tick, now)):
             self._update()
 
     def catch_up(self, patience_s: float = PATIENCE_S) -> None:
         if (source := self.source) and not self._around.activities.forbids_cuda_calls():
-            self._attempt(lambda: (source.catch_up(patience_s), source.resume())[0])
+            if self._attempt(partial(source.catch_up, patience_s)):
+                self._attempt(source.resume)
         if self._memory:
             self._memory.report()
 

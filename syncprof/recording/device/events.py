@@ -130,7 +130,24 @@ class Events(Source):
             before = monotonic_ns()
             muted(event.record, stream)
             after = monotonic_ns()
-            marker = [event, next(self._numbers), device, number, since, before, after, thread, node, blamed, tag, -1, True, None, None, 0]  # fmt: skip
+            marker = [
+                event,
+                next(self._numbers),
+                device,
+                number,
+                since,
+                before,
+                after,
+                thread,
+                node,
+                blamed,
+                tag,
+                -1,
+                True,
+                None,
+                None,
+                0,
+            ]
             self._pending.append(marker)
         if awaits:
             marker[AWAITS] = awaits[:]

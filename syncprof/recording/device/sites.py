@@ -59,7 +59,7 @@ class Sites:
         position = (
             next(itertools.islice(code.co_positions(), offset // 2, None)) if hasattr(code, "co_positions") else None
         )
-        callers, caller = [], frame
+        callers, caller = list[tuple[str, str]](), frame
         while caller and len(callers) < CALLERS:
             callers.append((absolute(caller.f_code.co_filename), caller.f_code.co_name))
             caller = caller.f_back  # type: ignore[assignment]

@@ -48,7 +48,7 @@ class Libraries:
 
     def on_the_way_to(self, frame: FrameType | None) -> list[CodeType]:
         """`frame` is a module's call, a backward pass, an optimizer's step, a loader or a sync."""
-        found, between = [], []
+        found, between = list[FrameType](), list[FrameType]()
         while frame and not self._selection.left_out.get(frame.f_code):
             code, owner = frame.f_code, owner_of_file(frame.f_code.co_filename)
             if owner == LIBRARY and code.co_flags & IS_FUNCTION and code.co_name not in ANONYMOUS:

@@ -46,7 +46,11 @@ class Tracer:
         self.selection, self._modules = Selection(send), Modules(send)
         self._libraries, self._probe_number = Libraries(self.selection), to.probe_number
         self.may_learn: Callable[[], bool] = lambda: True
-        callbacks = guard(self._classify, UNRECORDED), *map(guard, to[1:]), guard(self._on_module, 0)
+        callbacks = (
+            guard(self._classify, UNRECORDED),
+            *(guard(callback) for callback in to[1:]),
+            guard(self._on_module, 0),
+        )
         views = shared.header, shared.threads, shared.nodes, shared.lines.view, shared.marks.view, shared.steps.view
         recorder_type = getattr(native.extension("lines._recorder"), "Recorder", Recorder)
         self.recorder: Recorder = recorder_type((*callbacks, self._modules.numbers, DISABLE), views)

@@ -1,0 +1,163 @@
+"""The collector, on a made-up program's records and a clock that the test holds."""
+
+import random
+
+import numpy as np
+import pytest
+
+from syncprof.collector import collector as collector_module
+from syncprof.collector.collector import Chunk, Collector
+from syncprof.model import steps
+from syncprof.options import Options
+from syncprof.recording.session import Session
+from syncprof.stream import layout
+
+US, MS, THREAD = 1000, 1_000_000, 77
+NAMES = ["unnamed", "cudaLaunchKernel", "cudaStreamSynchronize", "gemm"]
+SOURCE = "def step():\n    y = a @ b\n    work()\n    y.item()\n"
+
+
+class Program:
+    """Writes what the recorder and the CUPTI reader would for SOURCE. Node N is its line N + 1."""
+
+    def __init__(self, **options):
+        self.collector, self.now, self.free_at, self.correlation = Collector(), 10**12, 0, 0
+        self.nodes = np.zeros((5, layout.NODE_WORDS), np.int64)
+        self.nodes[1:, layout.CODE], self.nodes[1:, layout.LINE] = 1, [2, 3, 4, layout.CALLS]
+        self.rows = {"lines": [], "steps": [], "device": []}
+        self.names = "".join(f"{name}\0" for name in NAMES[1:]).encode()
+        self.messages = [
+            ("session", 1, Session(Options.checked(**options)).describe()),
+            ("everything", True),
+            ("source", "/job/train.py", SOURCE),
+            ("code", 1, ("/job/train.py", "step", 1), None, None),
+            ("python_threads", [THREAD]),
+            ("record", 1, self.now, self.nodes.tobytes(), 0),
+            ("cuda", self.now),
+            ("stretch", self.now, "cupti", {}),
+        ]
+
+    def _line(self, node, length):
+        self.rows["lines"].append((self.now, THREAD << 32 | node))
+        self.nodes[node, [layout.HITS, layout.WALL]] += 1, length
+        self.now += length
+
+    def _call(self, name, end):
+        self.correlation += 1
+        self.rows["device"].append(
+            (layout.CALL_ROW, self.now + US, end, self.correlation % 2**32, THREAD, NAMES.index(name), 0, 0)
+        )
+
+    def step(self, kernel=10 * MS, host=2 * MS, has_record=True):
+        began = self.now
+        self._call("cudaLaunchKernel", began + 6 * US)
+        self.free_at = began + 10 * US + kernel
+        if has_record:
+            self.rows["device"].append(
+                (layout.WORK_ROW, began + 10 * US, self.free_at, self.correlation % 2**32, 0, 7, 3, 0)
+            )
+        self._line(1, 10 * US)
+        self._line(2, host)
+        end = max(self.free_at, self.now + US) + 9 * US
+        self._call("cudaStreamSynchronize", end)
+        self._line(3, end + US - self.now)
+        self.nodes[4, layout.HITS] += 1
+        self.rows["steps"].append((steps.OPTIMIZER << 32 | 1, began, self.now, self.now - began))
+
+    def send(self, dropped=0, overflowed=()):
+        self.rows["device"].append((layout.COMPLETE_ROW, self.now, 0, 0, dropped, 0, 0, 0))
+        positions = np.array([[THREAD, 0, self.now, self.now, 0, 0, 0, 0]], np.int64)
+        rings = {name: np.array(rows, np.int64).tobytes() for name, rows in self.rows.items()}
+        chunk = Chunk(
+            self.now,
+            self.messages,
+            self.nodes.copy(),
+            positions,
+            names=self.names,
+            overflowed=frozenset(overflowed),
+            **rings,
+        )
+        self.collector.take(chunk)
+        self.messages, self.names, self.rows = [], b"", {name: [] for name in self.rows}
+
+    def profile(self, cut_short="", **how):
+        self.send(**how)
+        return self.collector.result(1, cut_short=cut_short).profile
+
+
+def lines(profile, figure):
+    return [getattr(line, figure) for _, line in profile.all_lines()]
+
+
+def codes(profile):
+    return {notice.code for notice in profile.warnings}
+
+
+def test_a_wait_goes_back_to_the_launch():
+    program = Program()
+    for _ in range(20):
+        program.step()
+    profile = program.profile()
+    assert lines(profile, "gpu_s") == pytest.approx([0.2, 0, 0])
+    assert lines(profile, "adjusted_s") == pytest.approx([0.16, 0.04, 0], abs=0.001)
+    assert (profile.step_count, profile.verdict, profile.gpu_coverage, codes(profile)) == (20, "gpu-bound", 1, set())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_chunks_and_snapshots_change_nothing_and_records_are_let_go(seed, monkeypatch):
+    def run(share_sent):
+        lengths, cuts, program = random.Random(seed), random.Random(seed), Program()
+        program.correlation = 2**32 - 500
+        for _ in range(600):
+            program.step(lengths.randrange(MS, 9 * MS), lengths.randrange(MS, 9 * MS))
+            if cuts.random() < share_sent:
+                program.profile() if cuts.random() < 0.1 else program.send()
+        return program.profile(), len(program.collector.stretches)
+
+    whole, rows = run(0)
+    monkeypatch.setattr(collector_module, "SETTLED_ROWS", 600)
+    pieced, kept = run(0.2)
+    assert kept < rows / 2 and pieced.step_count == 600 and not codes(pieced)
+    for figure in ("hits", "wall_s", "gpu_s", "blocked_s", "caused_s", "adjusted_s"):
+        assert lines(pieced, figure) == pytest.approx(lines(whole, figure), abs=1e-4), figure
+
+
+def test_a_recording_that_is_cut_short_says_so():
+    program = Program()
+    program.step()
+    assert codes(program.profile(cut_short="the program was killed")) == {"incomplete"}
+
+
+def test_launches_without_records_are_reported():
+    program = Program()
+    for number in range(40):
+        program.step(has_record=number % 4)
+    assert codes(program.profile(dropped=10)) == {"kernels-lost", "records-dropped"}
+
+
+def test_a_full_ring_leaves_exact_host_times_and_scaled_gpu_times():
+    program = Program()
+    for number in range(60):
+        program.step()
+        if number == 29:
+            program.send()
+        if number == 39:
+            program.rows["device"].clear()
+            program.send(overflowed=["device"])
+    profile = program.profile()
+    assert "records-dropped" in codes(profile) and profile.gpu_coverage == pytest.approx(5 / 6, abs=0.02)
+    assert lines(profile, "hits") == [60] * 3 and lines(profile, "gpu_s")[0] == pytest.approx(0.6, rel=0.02)
+
+
+def test_paths_past_the_limit_are_reported():
+    program = Program()
+    program.step()
+    program.nodes[2, layout.DETACHED] = MS
+    assert codes(program.profile()) == {"too-many-paths"}
+
+
+def test_threads_that_race_on_a_stream_are_reported():
+    program = Program()
+    program.step()
+    program.collector.stretches.was_raced = True
+    assert codes(program.profile()) == {"stream-shared"}

@@ -1,0 +1,63 @@
+"""The shared memory: C and Python agree on it, and its queues lose nothing unnoticed."""
+
+import random
+import re
+
+import pytest
+
+from support import TESTS
+from syncprof.model import steps
+from syncprof.recording.lines import kinds
+from syncprof.stream import layout, ring
+
+
+def test_c_and_python_agree_on_every_shared_number():
+    source = "".join(path.read_text() for path in (TESTS.parent / "syncprof").rglob("*.[ch]"))
+    in_c = re.findall(r"\b([A-Z_]+) = (-?\d+)\b", "".join(re.findall(r"enum \{.*?\}", source)))
+    in_python = vars(layout) | vars(kinds) | {f"RING_{name}": value for name, value in vars(ring).items()}
+    in_python["FIRST_CALL_KEY"] = steps.FIRST_CALL_KEY
+    shared = [(name, int(value)) for name, value in in_c if name in in_python]
+    assert len(shared) > 30 and shared == [(name, in_python[name]) for name, _ in shared]
+    assert f"#define RING_CONTROL_BYTES {ring.CONTROL_BYTES}\n" in source
+
+
+def small_ring(size, release=None):
+    return ring.Ring(memoryview(bytearray(ring.CONTROL_BYTES + size)), release)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_records_arrive_whole_and_in_order_or_are_counted(seed):
+    chance, queue = random.Random(seed), small_ring(1000)
+    sent, received, refused = b"", b"", 0
+    for _ in range(500):
+        record = chance.randbytes(chance.randrange(1, 300))
+        if queue.put(record):
+            sent += record
+        else:
+            refused += 1
+        if chance.random() < 0.2:
+            received += queue.take()
+    assert received + queue.take() == sent and queue.dropped == refused > 0
+
+
+def test_memory_that_is_given_back_is_never_unread():
+    def wipe(start, length):
+        queue.view[start : start + length] = bytes(length)
+
+    chance, queue = random.Random(0), small_ring(4 * ring.CONTROL_BYTES, wipe)
+    for _ in range(200):
+        record = chance.randbytes(chance.randrange(1, 2 * ring.CONTROL_BYTES))
+        assert queue.put(record) and queue.take() == record
+
+
+def test_messages_wait_for_room_and_may_be_larger_than_the_ring():
+    queue = small_ring(2 * ring.PIECE_BYTES)
+    outbox, inbox = ring.Outbox(queue), ring.Inbox(queue)
+    messages = [("source", number, "x" * number * 50_000) for number in range(8)]
+    for message in messages:
+        outbox.send(*message)
+    received = inbox.receive()
+    while outbox.is_backed_up:
+        outbox.flush()
+        received += inbox.receive()
+    assert received == messages and not queue.dropped
