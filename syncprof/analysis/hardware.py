@@ -1,7 +1,7 @@
 """A GPU's peak rates, from its properties and a small table.
 
 The table follows NVIDIA's architecture white papers and data sheets, for dense products that
-accumulate in float32. None of it has been measured on hardware; `syncprof doctor` does that.
+accumulate in float32. None of it has been measured on hardware.
 """
 
 from __future__ import annotations

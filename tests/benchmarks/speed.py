@@ -81,7 +81,8 @@ def main(chosen):
     rows = [lines]
     if importlib.util.find_spec("torch"):
         rows += [dispatch, long_dispatch, events, gpu, transformer, collector, pause]
-    return not all([is_met for row in rows if not chosen or row.__name__ in chosen for is_met in row()])
+    results = [is_met for row in rows if not chosen or row.__name__ in chosen for is_met in row()]
+    return not all(results)
 
 
 sys.exit(main(sys.argv[1:]))

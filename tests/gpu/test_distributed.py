@@ -28,7 +28,7 @@ def merged(folder):
 def test_a_planted_delay_is_the_first_straggler(tmp_path, wrapper, delay):
     example = EXAMPLES / "straggler.py"
     run = torchrun(tmp_path, "-m", "syncprof", "run", example, wrapper, delay, CUDA_VISIBLE_DEVICES="")
-    assert run.done.stderr.count("recorded;") == 1
+    assert run.done.stderr.count("Top lines") == 1
     ranks = [syncprof.load(tmp_path / f"straggler.syncprof.rank{rank}.json") for rank in (0, 1)]
     assert [(profile.rank, profile.world_size, profile.host) for profile in ranks] == [
         (n, 2, socket.gethostname()) for n in (0, 1)

@@ -59,9 +59,10 @@ def test_the_programs_own_profiler_keeps_its_data(tmp_path, when):
     assert run.line("# work")["caused_s"] == pytest.approx(0.08, rel=0.15)
 
 
-def test_a_long_run_is_scaled_from_windows(tmp_path):
-    run = score(tmp_path, LONG_RUN, {"adjusted": 0.05, "gpu": 0.05})
-    assert 0.05 < run.profile["gpu_coverage"] < 0.8
+@pytest.mark.parametrize(("source", "limit", "coverage"), [("cupti", 0.005, (1, 1)), ("kineto", 0.05, (0.05, 0.8))])
+def test_a_long_run(tmp_path, source, limit, coverage):
+    run = score(tmp_path, LONG_RUN, {"adjusted": limit, "gpu": limit}, SYNCPROF_GPU_SOURCE=source)
+    assert coverage[0] <= run.profile["gpu_coverage"] <= coverage[1]
     assert (run.line("add_")["hits"], run.sync("item")["count"], run.sync("item")["per_step"]) == (180_000, 3000, 1)
     caused = sum(row["caused_s"] for row in run.profile["functions"][0]["lines"]) + run.profile["outside"]["caused_s"]
     assert caused == pytest.approx(run.profile["blocked_s"], rel=1e-6)
@@ -304,21 +305,21 @@ def test_example(tmp_path, example, says):
     assert says in " ".join(run_on_gpu(tmp_path, EXAMPLES / f"{example}.py").done.stderr.split())
 
 
-def test_a_phase_that_begins_in_a_gap_gets_a_window(tmp_path):
+def test_a_late_phase_and_a_rare_sync_are_on_record(tmp_path):
     program = gpu_program("""
     @profile
     def main():
-        began = time.monotonic()
-        while time.monotonic() - began < 16:
+        for step in range(800):
             for _ in range(200):
                 x.add_(1)
-            x.sum().item()
-        for _ in range(300):
+            if step == 700:
+                x.sum().item()  # rare
+        for _ in range(50):
             torch.cuda._sleep(10 * MS)  # validation
             x.sum().item()
 
     main()
     """)
     run = run_on_gpu(tmp_path, program)
-    assert run.profile["gpu_coverage"] < 0.8
-    assert run.line("# validation")["gpu_s"] == pytest.approx(3, rel=0.1)
+    assert (run.profile["gpu_coverage"], run.sync("# rare")["count"], run.line("add_")["launches"]) == (1, 1, 160_000)
+    assert run.line("# validation")["gpu_s"] == pytest.approx(0.5, rel=0.1)

@@ -1,0 +1,21 @@
+"""What each piece of advice predicts, beside what following it saves: python tests/benchmarks/advice.py [CODE...]"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import common  # noqa: F401  (puts the tests' helpers on the path)
+
+from remedies import REMEDIES, try_remedy
+
+print("| Advice | Step | Predicted saving | Measured saving | |\n|---|--:|--:|--:|---|")
+results = []
+for code in sys.argv[1:] or REMEDIES:
+    with tempfile.TemporaryDirectory() as folder:
+        (_, after), (run, before) = (try_remedy(Path(folder), code, followed) for followed in (True, False))
+        advice, saved = run.advice.get(code, {"least_s": 0, "most_s": 0}), 1 - after / before
+        least, most = (advice[end] / run.profile["loop"]["seconds"] for end in ("least_s", "most_s"))
+    results.append(round(least, 2) <= round(saved, 2) <= round(most, 2))
+    outcome = "inside" if results[-1] else "OUTSIDE"
+    print(f"| `{code}` | {before * 1e3:.1f} ms | {least:.0%} to {most:.0%} | {saved:.0%} | {outcome} |", flush=True)
+sys.exit(not all(results))

@@ -1,0 +1,41 @@
+"""Each piece of advice is given where it applies, and no longer once it has been followed."""
+
+import pytest
+
+from remedies import REMEDIES, try_remedy
+from support import FAULTS, cli, run_on_gpu
+
+ADVICE = FAULTS / "advice"
+
+
+@pytest.mark.parametrize("code", REMEDIES)
+def test_advice_ends_once_it_is_followed(tmp_path, code):
+    before = try_remedy(tmp_path, code, False)[0]
+    assert before.advice[code]["source"] and before.advice[code]["change"]
+    (tmp_path / "p.json").rename(tmp_path / "before.json")
+    assert code not in try_remedy(tmp_path, code, True)[0].advice
+    assert f"Resolved: {code}" in cli(tmp_path, "diff", "before.json", "p.json").report
+
+
+def test_a_checkpoint_gets_no_compile_advice(tmp_path):
+    run = run_on_gpu(tmp_path, ADVICE / "checkpoint_gets_compile_advice.py")
+    assert "torch.save" in run.advice["checkpoint"]["source"] and "torch.compile" not in run.report
+
+
+def test_a_list_index_gets_a_slice(tmp_path):
+    fix = run_on_gpu(tmp_path, ADVICE / "list_index_advice.py").sync("last =")["fix"]
+    assert "x[:, -1:]" in fix and "pin" not in fix
+
+
+def test_a_loader_is_offered_once(tmp_path):
+    run = run_on_gpu(tmp_path, ADVICE / "loader_gets_compile_advice.py")
+    assert [item["code"] for item in run.profile["advice"] if "DataLoader" in item["source"]] == ["loader"]
+    assert "lines are not seen" in run.report
+
+
+def test_a_librarys_sync_gets_its_switch(tmp_path):
+    run = run_on_gpu(tmp_path, ADVICE / "trainer_sync_has_a_switch.py")
+    worst = max(run.profile["syncs"], key=lambda sync: sync["loop_blocked_s"] or 0)
+    assert "isnan" in worst["site"]["expression"] and "logging_nan_inf_filter=False" in worst["fix"]
+    followed = {function["name"] for function in run.profile["functions"] if function["is_followed"]}
+    assert {"Trainer.training_step", "GPT2MLP.forward"} <= followed

@@ -1,0 +1,107 @@
+"""Inside a model: library lines, modules, backward, arithmetic and compiled code."""
+
+import json
+
+
+import pytest
+
+from support import EXAMPLES, FAULTS, gpu_program, launcher, python, run_on_gpu, run_with_truth, truth, write
+
+MODELS = {
+    "llama": """
+        from transformers import LlamaConfig, LlamaForCausalLM
+        config = LlamaConfig(num_hidden_layers=2, hidden_size=512, intermediate_size=2048, num_attention_heads=8, vocab_size=4096)
+        model, batch = LlamaForCausalLM(config).cuda(), torch.zeros(8, 256, dtype=torch.long, device="cuda")
+    """,
+    "gpt2": """
+        from transformers import GPT2Config, GPT2LMHeadModel
+        config = GPT2Config(n_layer=2, n_embd=512, n_head=8, vocab_size=4096, bos_token_id=0, eos_token_id=0)
+        model, batch = GPT2LMHeadModel(config).cuda(), torch.zeros(8, 256, dtype=torch.long, device="cuda")
+    """,
+    "resnet": """
+        import torchvision
+        model, batch = torchvision.models.resnet18().cuda(), torch.zeros(4, 3, 224, 224, device="cuda")
+    """,
+}
+TRAINING = """
+from torch.utils.flop_counter import FlopCounterMode
+import syncprof
+
+def loss():
+    output = model(batch)
+    return getattr(output, "logits", output).sum()
+
+for _ in range(10):
+    value = loss()
+    value.backward()
+    value.item()
+    syncprof.step()
+with FlopCounterMode(display=False) as counter:
+    loss().backward()
+print(counter.get_total_flops())
+"""
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def trained(request, tmp_path_factory):
+    source = gpu_program(MODELS[request.param]) + TRAINING
+    return run_with_truth(tmp_path_factory.mktemp("model"), source)
+
+
+def rows(run):
+    return [(function, row) for function in run.profile["functions"] for row in function["lines"]]
+
+
+def test_a_library_model_with_no_flag(trained):
+    followed = [(f, row) for f, row in rows(trained) if f["is_followed"] and f["name"].endswith(".forward")]
+    assert followed and all(f["reached_from"]["file"].endswith("program.py") for f, _ in followed)
+    assert not any("/torch/nn/" in f["file"] for f, _ in rows(trained))
+    true = truth.true_lines(trained.folder / "truth.jsonl")
+    pairs = [(row["gpu_s"], true[truth.absolute(f["file"]), row["line"]].gpu_s) for f, row in followed]
+    assert sum(abs(ours - right) for ours, right in pairs) <= 0.02 * sum(right for _, right in pairs) > 0
+
+    (root,) = [module for module in trained.profile["modules"] if not module["name"]]
+    assert root["calls"] == 11 and root["gpu_s"] == pytest.approx(
+        true[truth.absolute(trained.line("= model(")["file"]), trained.line("= model(")["line"]].gpu_s, rel=0.02
+    )
+    assert root["backward_s"] >= 0.9 * trained.line("value.backward()")["gpu_s"] > 0
+    assert root["flops"] + root["backward_flops"] == pytest.approx(int(trained.done.stdout), rel=0.01)
+
+
+def test_libraries_can_be_left_alone(tmp_path):
+    program = gpu_program(MODELS["resnet"]) + "model(batch), model(batch)"
+    assert not any(f["is_followed"] for f, _ in rows(run_on_gpu(tmp_path, program, "--no-libraries")))
+
+
+def test_compiled_lines_cold_warm_and_moved(tmp_path):
+    source = (EXAMPLES / "compiled_model.py").read_text()
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    moved = "# two\n# more lines\n" + source
+    for text in (source, moved, moved.replace("Block().cuda()", "Block().cuda(), mode='reduce-overhead'")):
+        run = run_on_gpu(tmp_path, write(tmp_path, text), **cache)
+        up, down = run.line("self.up(x)"), run.line("self.down(hidden)")
+        # The products' arithmetic is as two to one, and backward makes two of each.
+        assert up["gpu_s"] == pytest.approx(2 * down["gpu_s"], rel=0.2) and down["gpu_s"]
+        assert up["backward_s"] == pytest.approx(2 * up["gpu_s"], rel=0.25)
+        assert run.line("torch.relu")["is_fused"] and "compiled-lines-unknown" not in run.codes
+        assert not any("cache" in function["file"] for function in run.profile["functions"])
+        assert run.profile["loop"]["set_up"]["seconds"] > run.profile["loop"]["seconds"]
+
+
+def test_code_compiled_before_recording_stays_one_row(tmp_path):
+    program = (FAULTS / "depth/inductor_cache_counted_as_mine.py").read_text()
+    cache = {"TORCHINDUCTOR_CACHE_DIR": "./cache", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    run = run_on_gpu(tmp_path, program, "--skip", "2", "--steps", "10", **cache)
+    assert [function["file"] for function in run.profile["functions"] if "cache" in function["file"]] == []
+    assert run.sync("item()")["waited_on"][0]["line"] == run.line("torch.compile(")["line"]
+
+    late = program.replace("import syncprof", "compiled(torch.zeros(2048, 2048, device='cuda'))\nimport syncprof")
+    write(tmp_path, late + "with syncprof(output='p.json'):\n    compiled(x).sum().item()\n")
+    run = python(tmp_path, "program.py", prefix=launcher(), **cache)
+    assert "compiled-lines-unknown" in run.codes and run.line("compiled(x).sum()")["gpu_s"]
+
+
+def test_speedscope_holds_the_loop(tmp_path):
+    run = run_on_gpu(tmp_path, EXAMPLES / "misleading_item.py", "-o", "p.speedscope.json")
+    exported = json.loads((tmp_path / "p.speedscope.json").read_text())
+    assert sum(exported["profiles"][0]["weights"]) == pytest.approx(run.profile["loop"]["seconds"], rel=0.05)
