@@ -21,7 +21,7 @@ class Block(torch.nn.Module):
 
 model = torch.compile(Block().cuda())
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-x = torch.ones(1024, 2048, device="cuda", requires_grad=True)
+x = torch.ones(1024, 2048, device="cuda")
 
 for _ in range(20):
     loss = model(x).sum()

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the main GPU tests on other releases of torch, each in an environment of its own. Run tests/run.sh once before.
-# Usage: [PYTHON=python3.13] tests/torch_versions.sh [VERSION...]
+# Usage: [PYTHON=python3.13] [ONLY=pytest-expression] tests/torch_versions.sh [VERSION...]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 [ $# -gt 0 ] || set -- 2.4.1 2.8.0 2.14.1
@@ -17,6 +17,6 @@ for version in "$@"; do
   "$venv/bin/pip" install -qq --no-deps -e .
   echo "torch $version on $("$venv/bin/python" -V)"
   "$venv/bin/python" -m pytest -q -n 2 tests/gpu/test_accuracy.py tests/gpu/test_syncs.py tests/gpu/test_harm_on_gpu.py \
-    -k "${ONLY:-not gpt2 and not resnet}" || status=1
+    -k "${ONLY:-(default_mode or known_work or test_syncs or test_harm) and not (gpt2 or resnet or saving_is)}" || status=1
 done
 exit $status

@@ -30,7 +30,10 @@ class Case:
         return self._functions.get(place)
 
     def text_at(self, place: Place) -> str:
-        function = self.function_at(place)
+        around = (f for f in self.profile.functions if f.file == place[0] and f.kind == "compiled")
+        function = self.function_at(place) or next(
+            (f for f in around if 0 <= place[1] - f.first_line < f.source.count("\n")), None
+        )
         if not function or not function.source:
             return ""
         return " ".join(

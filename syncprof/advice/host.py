@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from syncprof.advice.case import Case, short
+from syncprof.analysis.assumptions import LAUNCH_GAP_NS
 from syncprof.model.text import counted, duration
 from syncprof.profile import Advice
 
@@ -157,7 +158,9 @@ def host_line(case: Case) -> Iterator[Advice]:
     # Idle time that removing the syncs would fill is offered with the syncs.
     left = case.budget["host"] / (case.findings.idle_at["host"].total() or 1)
     for place, idle in case.findings.idle_at["host"].most_common(HOST_LINES):
-        is_launching = case.findings.idle_at["launch"][place] > 0.5 * idle
+        function = case.function_at(place)
+        launches = sum(line.launches or 0 for line in function.lines if line.line == place[1]) if function else 0
+        is_launching = case.findings.idle_at["launch"][place] > 0.5 * idle or launches * LAUNCH_GAP_NS > idle * 1e9
         if place[0] and not is_launching and (saving := idle * min(left, 1)) >= 0.05 * case.span_s:
             evidence = f"The GPU idles for {case.time(idle)} during this line's work on the host."
             change = (

@@ -79,6 +79,12 @@ def _add_compiles(profile: Profile, facts: Facts) -> None:
     ]
 
 
+def _outermost(catalog: Catalog, stack: int) -> int:
+    while catalog.stacks.parents[stack]:
+        stack = catalog.stacks.parents[stack]
+    return stack
+
+
 def _notices(
     recording: Recording, profile: Profile, catalog: Catalog, facts: Facts, stretches: Stretches
 ) -> dict[str, str]:
@@ -139,7 +145,7 @@ def build_result(
     builder.findings.loaders, builder.findings.optimizers = facts.loaders, facts.optimizers
     advise(profile, builder.findings)
     notices = _notices(recording, profile, catalog, facts, stretches) | recording.warnings
-    if profile.blocked_s is not None and counters.detached:
+    if any(time and _outermost(catalog, stack) in counters.detached for stack, time in builder.figures.gpu.items()):
         notices["too-many-paths"] = (
             "some functions are reached in too many ways, so not all their callers include their GPU figures"
         )

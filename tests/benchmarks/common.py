@@ -1,5 +1,6 @@
 """What the benchmarks share. Every figure is a ratio to a peer that is measured in the same run."""
 
+import compileall
 import json
 import os
 import subprocess
@@ -12,6 +13,9 @@ HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent))
 
 from support import launcher  # noqa: E402
+
+if "syncprof" not in sys.modules:  # pip compiles an installed copy, but not an editable one
+    compileall.compile_dir(HERE.parents[1] / "syncprof", quiet=2)
 
 
 def measure(script, *arguments, gpu=False, under_run=False, **environment):
@@ -41,6 +45,7 @@ def both_processes():
     shared = running.link.shared
     while not shared.header[layout.COLLECTOR_PID] or shared.lines.backlog + shared.device.backlog > 1 << 18:
         time.sleep(0.05)
+    running.peek(running.sessions[0])  # every run makes a profile once, however short it is
     time.sleep(0.5)
     collector = shared.header[layout.COLLECTOR_PID]
     ticks = Path(f"/proc/{collector}/stat").read_text().rpartition(")")[2].split()[11:13]

@@ -9,13 +9,14 @@ import torch
 
 
 def loop(seconds):
-    times, end = array("d"), time.perf_counter() + seconds
+    times, worked, end = array("d"), array("d"), time.perf_counter() + seconds
     while (now := time.perf_counter()) < end:
         times.append(now)
+        worked.append(time.thread_time())
         torch.cuda._sleep(1)
         while time.perf_counter() < now + 30e-6:
             sum(range(200))
-    return times
+    return times, worked
 
 
 torch.zeros(1, device="cuda").item()
@@ -24,6 +25,14 @@ if sys.argv[1] != "bare":
 
     syncprof(loop, gpu=sys.argv[1], quiet=True)
 loop(1)
-times = loop(12)
-gaps = sorted(b - a for a, b in zip(times, times[1:]))
-print(json.dumps({"longest": gaps[-1], "rare": gaps[int(len(gaps) * 0.999)]}))
+gaps, working = (sorted(b - a for a, b in zip(times, times[1:])) for times in loop(12))
+print(
+    json.dumps(
+        {
+            "longest": gaps[-1],
+            "rare": gaps[int(len(gaps) * 0.999)],
+            "working": working[-1],
+            "over": sum(gap > 0.002 for gap in gaps),
+        }
+    )
+)

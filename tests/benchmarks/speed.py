@@ -73,6 +73,7 @@ def collector():
 def pause():
     bare, ours = (measure("pauses.py", tool, gpu=True) for tool in ("bare", "auto"))
     detail = f"99.9th percentile {ours['rare'] * 1e3:.2f} ms; bare, the longest is {bare['longest'] * 1e3:.2f} ms"
+    detail += f"; {ours['over']} against {bare['over']} over 2 ms; at most {ours['working'] * 1e3:.2f} ms on a core"
     yield verdict("Longest pause / 2 ms", ours["longest"] / 0.002, 1, detail)
 
 

@@ -12,7 +12,7 @@ ACCOUNT = FAULTS / "account"
 def profiled(folder, name, *flags):
     run = run_on_gpu(folder, ACCOUNT / f"{name}.py", *flags)
     assert sum(run.profile["budget"].values()) == pytest.approx(run.profile["loop"]["seconds"], rel=1e-3)
-    assert len(run.done.stderr.splitlines()) < 75
+    assert "-p" in flags or len(run.done.stderr.splitlines()) < 75  # what was chosen is listed whole
     return run
 
 

@@ -2,7 +2,6 @@
 
 import json
 
-
 import pytest
 
 from support import EXAMPLES, FAULTS, gpu_program, launcher, python, run_on_gpu, run_with_truth, truth, write
@@ -80,9 +79,9 @@ def test_compiled_lines_cold_warm_and_moved(tmp_path):
     for text in (source, moved, moved.replace("Block().cuda()", "Block().cuda(), mode='reduce-overhead'")):
         run = run_on_gpu(tmp_path, write(tmp_path, text), **cache)
         up, down = run.line("self.up(x)"), run.line("self.down(hidden)")
-        # The products' arithmetic is as two to one, and backward makes two of each.
+        # The products' arithmetic is as two to one, and the first needs no gradient of its input.
         assert up["gpu_s"] == pytest.approx(2 * down["gpu_s"], rel=0.2) and down["gpu_s"]
-        assert up["backward_s"] == pytest.approx(2 * up["gpu_s"], rel=0.25)
+        assert [up["backward_s"], down["backward_s"]] == pytest.approx([up["gpu_s"], 2 * down["gpu_s"]], rel=0.25)
         assert run.line("torch.relu")["is_fused"] and "compiled-lines-unknown" not in run.codes
         assert not any("cache" in function["file"] for function in run.profile["functions"])
         assert run.profile["loop"]["set_up"]["seconds"] > run.profile["loop"]["seconds"]

@@ -40,7 +40,7 @@ def test_sigterm_behind_stuck_gpu_work_saves_what_there_is(tmp_path):
             "memory-unavailable",
             ["--memory"],
             "",
-            {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync", "SYNCPROF_GPU_TRACE": "0"},
+            {"SYNCPROF_GPU_TRACE": "0"},
         ),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",

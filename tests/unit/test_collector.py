@@ -152,7 +152,7 @@ def test_a_full_ring_leaves_exact_host_times_and_scaled_gpu_times():
 def test_paths_past_the_limit_are_reported():
     program = Program()
     program.step()
-    program.nodes[2, layout.DETACHED] = MS
+    program.nodes[1, layout.PARENT] = layout.NO_PATH
     assert codes(program.profile()) == {"too-many-paths"}
 
 

@@ -7,12 +7,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import CodeType, FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from syncprof.errors import Warn
 from syncprof.recording.lines.kinds import IGNORED, REGION, CodeClass
-from syncprof.recording.lines.python_recorder import Recorder
 from syncprof.recording.lines.weak import ByIdentity
+
+if TYPE_CHECKING:
+    from syncprof.recording.lines.python_recorder import Recorder
 
 monitoring: Any = getattr(sys, "monitoring", None)
 DISABLE = monitoring.DISABLE if monitoring else None
@@ -120,7 +122,7 @@ class TraceHook:
     def watch_running(self, frame: FrameType, found: CodeClass) -> None:
         if found[0] != IGNORED:
             frame.f_trace_lines = found[0] < REGION or frame.f_trace_lines
-            if isinstance(self._recorder, Recorder) and frame.f_trace is None:
+            if type(self._recorder).__module__.endswith("python_recorder") and frame.f_trace is None:
                 frame.f_trace = self._recorder
 
     def reconsider(self) -> None:

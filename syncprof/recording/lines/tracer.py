@@ -7,18 +7,21 @@ import sys
 from collections.abc import Callable, Iterator
 from opcode import opname
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from syncprof.errors import Warn
+from syncprof.importing import import_ours
 from syncprof.recording import native, torch_internals
 from syncprof.recording.guard import Guard
 from syncprof.recording.lines.hook import DISABLE, hook_for
 from syncprof.recording.lines.kinds import IGNORED, MODULE, UNRECORDED, CodeClass
 from syncprof.recording.lines.libraries import Libraries
 from syncprof.recording.lines.modules import Modules
-from syncprof.recording.lines.python_recorder import Recorder
 from syncprof.recording.lines.selection import Selection, first_offset
 from syncprof.stream.layout import MODULE_CODE, Shared
+
+if TYPE_CHECKING:
+    from syncprof.recording.lines.python_recorder import Recorder
 
 
 class Listeners(NamedTuple):
@@ -52,8 +55,8 @@ class Tracer:
             guard(self._on_module, 0),
         )
         views = shared.header, shared.threads, shared.nodes, shared.lines.view, shared.marks.view, shared.steps.view
-        recorder_type = getattr(native.extension("lines._recorder"), "Recorder", Recorder)
-        self.recorder: Recorder = recorder_type((*callbacks, self._modules.numbers, DISABLE), views)
+        twin = native.extension("lines._recorder") or import_ours("syncprof.recording.lines.python_recorder")
+        self.recorder: Recorder = twin.Recorder((*callbacks, self._modules.numbers, DISABLE), views)
         self.hook = hook_for(self.recorder, warn)
         self.is_attached = False
         self._records_modules = True
