@@ -84,3 +84,6 @@ class _Syncprof(ModuleType):
 
 sys.modules[__name__].__class__ = _Syncprof
 syncprof: _Syncprof = sys.modules[__name__]  # type: ignore[assignment]
+
+if os.environ.get("SYNCPROF_STANDBY", "").strip().lower() not in ("", "0", "false", "off", "no") and is_enabled():
+    _ours("joining.standby").stand_by_for_variable()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterable
 from time import monotonic_ns
@@ -17,7 +18,9 @@ from syncprof.recording.conductor import Conductor
 from syncprof.recording.environment import Rank
 from syncprof.recording.guard import programs_part
 from syncprof.recording.imports import after_import
+from syncprof.recording.lines.selection import Selection
 from syncprof.recording.lines.targets import absolute, functions_of
+from syncprof.recording.link import CollectorLost
 from syncprof.recording.session import Session
 
 T = TypeVar("T")
@@ -36,12 +39,12 @@ class PlugIn:
         return False
 
 
-_PLUG_IN_MODULES = {"ray": "syncprof.integrations.ray"}
+_PLUG_IN_MODULES = {"ray": "syncprof.integrations.ray", "IPython": "syncprof.integrations.cells"}
 _plug_ins: dict[str, PlugIn] = {}
 
 # The session of decorated functions, which lasts until exit: started by `syncprof run` or the first decorator.
 _main: Session | None = None
-_is_run = False
+_is_run = _stands_by = False
 _decorated: dict[tuple[str, int, str], CodeType] = {}
 _open_blocks: dict[Session, tuple[Conductor, int]] = {}
 _brief_blocks = 0
@@ -64,12 +67,14 @@ def _with_plug_ins(running: Conductor, action: Callable[[PlugIn], None]) -> None
 
 def _is_left_out(options: Options) -> bool:
     rank = Rank()
-    return options.ranks is not None and rank.world_size > 1 and rank.number not in options.ranks
+    return options.ranks is not None and rank.world_size > 1 and rank.number not in options.ranks and not options.stop
 
 
-def _conductor(is_brief: bool = False) -> Conductor | None:
+def _conductor(is_brief: bool = False, job: family.Job | None = None, may_lead: bool = False) -> Conductor | None:
     try:
-        return conductor.get(is_brief)
+        return conductor.get(is_brief, job, may_lead)
+    except CollectorLost:
+        return None  # the job's report has been made
     except Exception as error:
         if programs_part(error)[0]:
             raise
@@ -88,15 +93,94 @@ def _take_everything(running: Conductor, options: Options) -> None:
     running.tracer.leave_out_callers()
 
 
-def start_run(session: Session, patterns: Iterable[str]) -> None:
+def _announce(running: Conductor, options: Options, patterns: Iterable[str] = ()) -> None:
+    door = running.link.door * options.children
+    job = family.Job(door, options.for_children(), tuple(patterns), _is_run, folder=sys.path[0] if sys.path else "")
+    if door:
+        family.announce(job._replace(rank=running.rank.apparent), with_hook=_is_run)
+
+
+def _why_unseen(running: Conductor, options: Options) -> str:
+    if not options.children:
+        return "--no-children was given"
+    if not running.link.door:
+        return "children are followed only on Linux, by a collector process"
+    return "a child is not followed under another Python, with -I, -E or -S, or with an environment of its own"
+
+
+def start_run(session: Session, patterns: list[str]) -> None:
     global _main, _is_run
     _is_run = True
     family.claim(None)
+    family.withdraw()
+    if running := conductor.current():  # as a child of another run, this process may have joined that one
+        running.on_leaving()
     if is_enabled() and not _is_left_out(session.options) and (running := _conductor()):
         _take_everything(running, session.options)
         running.selection.choose_patterns(patterns)
         _main = session
+        session.terms |= {"may_yield": True, "expects_children": _why_unseen(running, session.options)}
+        _announce(running, session.options, running.selection.patterns)
         _join(running, session)
+
+
+def stand_by() -> None:
+    """Decorators choose what an attach will record, and start nothing."""
+    global _stands_by
+    _stands_by = True
+
+
+def join_job(job: family.Job, may_lead: bool, parents: Selection | None = None) -> None:
+    """Record for the report of the job's first process, or of `syncprof attach`. `parents` is for a forked child."""
+    global _main, _is_run
+    options = Options(**job.options)
+    if conductor.current() or not job.door or not is_enabled() or _is_left_out(options):
+        return
+    if not (running := _conductor(False, job, may_lead)):
+        return
+    selection, before = running.selection, _main
+    selection.is_guests = True
+    if parents:
+        selection.inherit(parents)
+    elif job.is_run or job.is_attach:
+        selection.take_everything(True)
+        selection.follows_libraries = options.libraries
+        selection.choose_patterns(job.patterns)
+        _choose_own_command(selection)
+    for (_, _, name), code in _decorated.items():
+        selection.choose(code, name)
+    if parents and parents.follows_libraries:  # under a trainer's callback, which cannot name the dataset's code
+        selection.take_everything(True)
+        selection.follows_libraries = True
+    _main = Session(options)
+    _main.is_guest, _main.terms["publishes"] = True, "if-asked" if job.is_attach else "if-rank"
+    if job.is_attach:  # which leaves the process as it was
+        running.at_end(lambda: globals().update(_main=before))
+    elif announced := family.announced():
+        _is_run = announced.is_run
+        family.claim(None) if _is_run else None
+        family.announce(announced._replace(rank=running.rank.apparent))
+    _join(running, _main)
+
+
+def _choose_own_command(selection: Selection) -> None:
+    outermost = sys._getframe()
+    while outermost.f_back:
+        outermost = outermost.f_back
+    if outermost.f_code.co_filename == "<string>" and family.command() and not family.is_of_multiprocessing():
+        selection.choose_command(outermost.f_code, family.command())
+
+
+def _follow_fork(parents: Conductor, sessions: list[Session]) -> None:
+    selection, caller = parents.selection, sys._getframe(1).f_back
+    followed = next((session for session in sessions if session.options.children and not session.is_gate), None)
+    is_for_exec = caller is not None and caller.f_code.co_name == "_execute_child"
+    if followed and not is_for_exec and (selection.everything or selection.has_picked or selection.patterns):
+        job = family.Job(parents.link.door, followed.options.for_children(), rank=parents.rank.apparent)
+        join_job(job._replace(is_attach=_stands_by or not family.announced()), False, selection)
+
+
+conductor.in_forked_child.append(_follow_fork)
 
 
 def choose(functions: Iterable[tuple[CodeType, str]], options: Options) -> None:
@@ -105,13 +189,15 @@ def choose(functions: Iterable[tuple[CodeType, str]], options: Options) -> None:
     functions = list(functions)
     new = [(code, name) for code, name in functions if _decorated.get(_key(code, name)) is not code]
     _decorated.update({_key(code, name): code for code, name in functions})
-    is_recorded_here = _main is not None and _main.keeper is not None
-    if not functions or (
-        family.is_child(functions[0][0].co_filename)
-        and not is_recorded_here
-        and not any(p.reports_here() for p in _loaded_plug_ins())
-    ):
+    if not functions or (_stands_by and not _is_recorded_here()):
         return
+    if not _is_recorded_here() and family.is_child(functions[0][0].co_filename):
+        if not any(plug_in.reports_here() for plug_in in _loaded_plug_ins()):
+            if _main is None and (job := family.announced()):
+                join_job(job, not family.is_of_multiprocessing())
+            if not _is_recorded_here():
+                return
+    is_recorded_here = _is_recorded_here()
     for code, _ in functions:
         family.claim(code.co_filename)
     is_first = _main is None and not _is_run and not _is_left_out(options)
@@ -122,6 +208,8 @@ def choose(functions: Iterable[tuple[CodeType, str]], options: Options) -> None:
         if is_first:
             _main = Session(options)
             _main.terms["publishes"], _main.is_suspended = "if-any", bool(_open_blocks) and not options.output
+            _main.terms["may_yield"] = True
+            _announce(running, options)
             _join(running, _main)
         elif _main and is_recorded_here:
             _reconfigure(running, _main, options, narrows, bool(new))
@@ -129,6 +217,10 @@ def choose(functions: Iterable[tuple[CodeType, str]], options: Options) -> None:
         _main.warn(
             "window-missed", f"{new[0][1]} was decorated after the window of steps had ended, so it is not recorded"
         )
+
+
+def _is_recorded_here() -> bool:
+    return _main is not None and _main.keeper is not None
 
 
 def _key(code: CodeType, name: str) -> tuple[str, int, str]:
@@ -144,6 +236,8 @@ def _select(running: Conductor, functions: list[tuple[CodeType, str]]) -> None:
 
 def _reconfigure(running: Conductor, session: Session, options: Options, narrows: bool, has_new: bool) -> None:
     merged, conflicts = session.options.merged(options)
+    if running.guest and running.guest.is_loader_worker:
+        merged, conflicts = session.options, []
     if conflicts:
         session.warn("options-conflict", f"one process has one {', '.join(conflicts)}; the first one given is used")
     if "kernprof" in session.terms:
@@ -153,6 +247,8 @@ def _reconfigure(running: Conductor, session: Session, options: Options, narrows
         discards = narrows or (merged.has_window and not session.options.has_window)
         session.options = merged
         running.configure(session, discards)
+        if (job := family.announced()) and job.pid == os.getpid():
+            family.announce(job._replace(door=job.door * merged.children, options=merged.for_children()))
 
 
 def decorate(target: T, options: Options) -> T:
@@ -187,10 +283,8 @@ def open_session(
     if not is_enabled() or _is_left_out(session.options):
         return
     functions = [(f.__code__, f.__qualname__) for target in targets for f in functions_of(target)]
-    is_brief = not session.options.output and (
-        session.is_gate or (_brief_blocks >= BRIEF_BLOCKS and Rank().world_size == 1)
-    )
-    if not (running := _conductor(is_brief and frame is not None)):
+    is_likely_brief = frame is not None and _brief_blocks >= BRIEF_BLOCKS and Rank().world_size == 1
+    if not (running := _conductor(not session.options.output and (session.is_gate or is_likely_brief))):
         return
     selection = running.selection
     if frame:
@@ -206,8 +300,8 @@ def open_session(
         session.terms["publishes"] = "if-rank"
     session.terms["keeps_timelines"] = not session.is_gate
     # What a block reports need not be reported again at exit.
-    if _main and not _is_run and not _main.options.output and not session.is_gate:
-        _main.is_suspended = True
+    if _main and not _is_run and not _main.is_guest and not _main.options.output and not session.is_gate:
+        _main.is_suspended = _main.terms["was_suspended"] = True
     _open_blocks[session] = running, monotonic_ns()
     running.aside(running.tracer.reselect)
     _join(running, session)
@@ -269,6 +363,11 @@ class NoSyncs(Profiler):
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         session = self._entered[-1][0]
         super().__exit__(kind, error, traceback)
-        objection = session.answer.get("objection", "no_syncs() got no records, so it cannot vouch for this block")
-        if kind is None and is_enabled() and objection:
-            raise SyncError(objection)
+        if kind is None:
+            raise_objection(session)
+
+
+def raise_objection(gate: Session) -> None:
+    objection = gate.answer.get("objection", "no_syncs() got no records, so it cannot vouch for this block")
+    if is_enabled() and objection:
+        raise SyncError(objection)

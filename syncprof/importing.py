@@ -7,6 +7,7 @@ import sys
 from types import ModuleType
 
 _DEPENDENCIES = {"numpy", "msgspec", "rich", "jinja2", "markupsafe", "pygments", "line_profiler"}
+_ALWAYS_LOADED = set("os abc codecs encodings io site stat posixpath genericpath zipimport importlib runpy".split())
 
 
 def shadowed_by(folder: str) -> set[str]:
@@ -23,6 +24,11 @@ def shadowed_by(folder: str) -> set[str]:
 
 def forget(names: set[str]) -> dict[str, ModuleType]:
     return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in names}
+
+
+def make_way_for(folder: str) -> None:
+    """Before a program starts: its own module must win over one of the same name that only we had imported."""
+    forget(shadowed_by(folder) - _ALWAYS_LOADED)
 
 
 def import_ours(name: str) -> ModuleType:

@@ -81,6 +81,8 @@ class Options:
     details: bool = False
     lprof_times: str = "adjusted"
     libraries: bool = True
+    children: bool = True
+    stop: bool = False
 
     @classmethod
     def checked(cls, **given: Any) -> Options:
@@ -101,7 +103,13 @@ class Options:
             raise SyncprofError("schedule must come from torch.profiler.schedule(...)")
         if options.schedule and (options.skip or options.steps):
             raise SyncprofError("give either a schedule, or skip and steps")
+        if options.stop and not options.steps:
+            raise SyncprofError("stop ends the program after a window of steps, so it needs steps")
         return options
+
+    def for_children(self) -> dict[str, Any]:
+        """As plain data. A schedule is a function, so it stays behind."""
+        return {**vars(self), "schedule": None, "quiet": True}
 
     def merged(self, later: Options) -> tuple[Options, list[str]]:
         """With `later` filling in what was left at its default, and the names on which the two differ."""

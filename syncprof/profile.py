@@ -20,6 +20,8 @@ from syncprof.importing import import_ours
 
 VERSION = 1
 MAX_FILE_BYTES = 1 << 30
+SNAPSHOT = "this is a snapshot: the run was still going on"
+LOADER_WORKER, PARENT, GPU_CHILD, OTHER_CHILD = "loader-worker", "parent", "gpu-child", "child"  # roles
 Seconds = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
@@ -315,6 +317,17 @@ class Advice(Struct):
     group: str | None = None
 
 
+class Child(Struct):
+    """The job's other processes of one role, added up. Loader workers also have their samples and the time on them."""
+
+    role: str
+    count: Count
+    functions: list[Function] = []
+    samples: Count | None = None
+    loading_s: Seconds | None = None
+    gpu_busy_s: Seconds | None = None
+
+
 class Profile(Struct, kw_only=True):
     format: str = "syncprof"
     version: int = VERSION
@@ -359,6 +372,14 @@ class Profile(Struct, kw_only=True):
     graph_breaks: list[GraphBreak] = []
     peaks: dict[str, Amount] = {}
     stacks: list[Frame] = []
+    children: list[Child] = []
+    is_of_child: bool = False
+    cells: dict[str, str] = {}
+
+    @property
+    def is_snapshot(self) -> bool:
+        """The run was still going on when it was saved."""
+        return any(notice.code == "incomplete" and SNAPSHOT in notice.message for notice in self.warnings)
 
     def all_lines(self) -> Iterator[tuple[Function, Line]]:
         return ((function, line) for function in self.functions for line in function.lines)
@@ -379,6 +400,9 @@ class Profile(Struct, kw_only=True):
     def to_dataframe(self, table: str = "lines") -> Any:
         """A pandas DataFrame of "lines", "modules", "kernels" or "syncs"."""
         return import_ours("syncprof.reports.rows").dataframe(self, table)
+
+    def _repr_html_(self) -> str:
+        return import_ours("syncprof.reports.html").framed(self)
 
     def __repr__(self) -> str:
         return (

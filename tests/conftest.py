@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-CROWDED = {"test_distributed", "test_integrations", "test_html"}
+CROWDED = {"test_distributed", "test_integrations", "test_html", "test_jobs"}
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from syncprof.advice import host, kernels, ranks, syncs
+from syncprof.advice import host, kernels, ranks, syncs, workers
 from syncprof.advice.case import Case
 from syncprof.analysis.findings import Findings
 from syncprof.profile import Advice, Profile
@@ -37,3 +37,8 @@ def advise_merged(profile: Profile) -> None:
     profile.advice = _best_first(
         [item for item in profile.advice if not (late and item.code == "overlap")] + late, case.span_s
     )
+
+
+def advise_with_workers(profile: Profile) -> None:
+    """Only the whole job's profile shows what a sample costs."""
+    profile.advice = [workers.with_sample(item, profile) if item.code == "loader" else item for item in profile.advice]

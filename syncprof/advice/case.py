@@ -77,6 +77,7 @@ class Case:
     ) -> Advice:
         return Advice(code, *place, self.text_at(place), evidence, change, *(max(s, 0) for s in sorted(saving)), **more)  # type: ignore[arg-type]
 
-
-def short(place: Place) -> str:
-    return f"{os.path.basename(place[0])}:{place[1]}"
+    def short(self, place: Place) -> str:
+        file, line = place
+        cell = self.profile.cells.get(file)
+        return f"{cell}, line {line}" if cell else f"{os.path.basename(file)}:{line}"

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from syncprof.advice.case import Case, short
+from syncprof.advice.case import Case
+from syncprof.advice.workers import UNSEEN
 from syncprof.analysis.assumptions import LAUNCH_GAP_NS
 from syncprof.model.text import counted, duration
 from syncprof.profile import Advice
@@ -28,13 +29,13 @@ def loader(case: Case) -> Iterator[Advice]:
         loading = workers * case.span_s if workers else max(case.findings.data_s, idle)
         enough = max(math.ceil(1.1 * loading / max(case.span_s - idle, 0.02 * case.span_s)), workers + 1)
         cpus = case.profile.environment.get("cpus", "")
-        where = f" at {short(made_at)}" if made_at[1] and not case.under_transformers else ""
+        where = f" at {case.short(made_at)}" if made_at[1] and not case.under_transformers else ""
         change = case.for_trainer(
             f"Set num_workers={enough}{where}", f"Pass TrainingArguments(dataloader_num_workers={enough})"
         )
         is_short = cpus.isdecimal() and enough > int(cpus)
         change += f"; with {counted(int(cpus), 'core')}, that helps only if loading waits for I/O." if is_short else "."
-        evidence += f" with num_workers={workers}" + ", whose own lines are not seen" * bool(workers)
+        evidence += f" with num_workers={workers}" + UNSEEN.removesuffix(".") * bool(workers)
     if (
         function
         and function.name.endswith(("__getitem__", "__getitems__", "__iter__", "collate", "collate_fn"))
@@ -169,7 +170,7 @@ def host_line(case: Case) -> Iterator[Advice]:
             )
             if place[1] and not case.is_editable(place):
                 evidence, change = (
-                    evidence.replace("this line's", f"{short(place)}'s"),
+                    evidence.replace("this line's", f"{case.short(place)}'s"),
                     "Make the call that leads there less often, or give each step more GPU work.",
                 )
             yield case.advice("host-line", case.users_place(place), evidence, change, (0.4 * saving, idle))

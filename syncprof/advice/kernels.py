@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from syncprof.advice.case import Case, short
+from syncprof.advice.case import Case
 from syncprof.profile import Advice
 
 
@@ -76,7 +76,7 @@ def fuse(case: Case) -> Iterator[Advice]:
         return
     is_named = function and case.is_editable(place) and function.name != "<module>"
     change = (
-        f"Put @torch.compile on {function.name} at {short((function.file, function.first_line))}."
+        f"Put @torch.compile on {function.name} at {case.short((function.file, function.first_line))}."
         if function and is_named
         else "Run this under torch.compile."
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from syncprof.advice.case import Case, short
+from syncprof.advice.case import Case
 from syncprof.advice.rewrites import fix_of
 from syncprof.model.text import counted
 from syncprof.profile import Advice, Sync
@@ -54,14 +54,14 @@ def sync(case: Case) -> Iterator[Advice]:
     for one in found:
         count = counted(float(f"{(one.loop_count or 0) / (case.steps or 1):.3g}"), "time")
         count = ("once" if count == "1 time" else count) + " a step" * bool(case.steps)
-        inside = "" if case.is_editable(_site(one)) or not _site(one)[1] else f" in {short(_site(one))}"
+        inside = "" if case.is_editable(_site(one)) or not _site(one)[1] else f" in {case.short(_site(one))}"
         evidence = f"This {one.kind} sync{inside} empties the GPU's queue {count}, so the GPU then idles."
         advice = _advice(case, one, evidence, one.fix or "", one.loop_saving_s or 0)
         advice.group = advice.group if hide_one_another else None
         yield advice
     if hide_one_another:
         longest = sorted(found, key=lambda sync: -(sync.loop_blocked_s or 0))
-        places = list(dict.fromkeys(short(_site(one)) if _site(one)[1] else one.file.strip("<>") for one in longest))
+        places = list(dict.fromkeys(case.short(_site(one)) if _site(one)[1] else one.file.strip("<>") for one in longest))
         listed = ", ".join(places[:3]) + f" and {len(places) - 3} more" * (len(places) > 3)
         evidence = f"The syncs at {listed} hide one another: without one, the next takes its wait."
         yield _advice(

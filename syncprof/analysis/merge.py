@@ -16,11 +16,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from syncprof.analysis.children import added_up
 from syncprof.analysis.gated import gated_rate
 from syncprof.analysis.stragglers import find_stragglers
 from syncprof.analysis.verdict import budget_of, verdict_of
 from syncprof.errors import SyncprofError
-from syncprof.profile import Function, Line, Notice, Profile, RankSummary, Share, Spread, Sync
+from syncprof.profile import Child, Function, Line, Notice, Profile, RankSummary, Share, Spread, Sync
 
 _WAITS_FOR_PEERS = re.compile(r"\.wait\(\)|\b(dist|distributed)\.(barrier|all_|broadcast|reduce|gather|scatter|i?recv)")
 _NOT_AVERAGED = {"line", "index", "version", "rank", "world_size", "first_line", "peak_bytes"}
@@ -108,6 +109,7 @@ class Merger:
         self._collectives_match = True
         self._notices: dict[str, tuple[str, list[int]]] = {}
         self._world_size = 0
+        self._children: list[Child] = []
         self._budget: Counter[str] = Counter()
         self._measured_modes: Counter[str] = Counter()
 
@@ -132,6 +134,7 @@ class Merger:
             return
         self._seen.add(rank)
         self._world_size = max(self._world_size, profile.world_size or 0)
+        self._children = added_up([*self._children, *profile.children])
         files = self._add_functions(profile, rank)
         for table in ("syncs", "outside_syncs"):
             for sync in getattr(profile, table):
@@ -291,6 +294,7 @@ class Merger:
         merged.stragglers = sorted(candidates, key=lambda straggler: -straggler.seconds)[:20]
         merged.ranks = sorted(self._summaries, key=lambda summary: summary.rank)
         merged.rank, merged.host, merged.collectives_s = None, None, []
+        merged.children = self._children
         merged.world_size = max(self._world_size, int(ranks.max()) + 1)
         if missing := [rank for rank in range(merged.world_size) if rank not in self._seen]:
             self._notices["ranks-missing"] = "no profile, so the merge goes without", missing

@@ -11,12 +11,13 @@ from syncprof.errors import SyncprofError, describe_error
 from syncprof.importing import import_ours
 from syncprof.model.text import clean
 
-COMMANDS = {"run": "run", "report": "report", "import": "import_", "diff": "diff", "check": "check", "doctor": "doctor"}
+COMMANDS = {name: name for name in ("run", "attach", "report", "diff", "check", "doctor")} | {"import": "import_"}
 USAGE = """\
 usage: syncprof COMMAND ...     (syncprof COMMAND --help lists its options)
 
   run [options] script.py|-m module [args]   profile a program
-  report PROFILE...                          show, convert or merge saved profiles
+  attach PID [--steps N | --seconds S]       profile a job that is already running
+  report PROFILE... [--watch]                show, convert or merge saved profiles
   import TRACE...                            analyse a torch.profiler or Nsight Systems trace
   diff BEFORE AFTER [--fail-over 10%]        compare two profiles per step
   check PROFILE [--max-syncs N]              fail if a step has too many syncs

@@ -29,6 +29,12 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("-q", "--quiet", action="store_true", help="print no report")
         self.add_lprof_option()
 
+    def add_pattern_option(self) -> None:
+        self.add_argument(
+            "-p", "--prof-mod", action="append", default=[], metavar="WHAT",
+            help="profile only this file, folder, package, module, class or function; repeatable",
+        )  # fmt: skip
+
     def add_lprof_option(self) -> None:
         self.add_argument(
             "--lprof-times", choices=("adjusted", "measured"), default="adjusted", help="the times in a .lprof file"
@@ -44,6 +50,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "--no-libraries", dest="libraries", action="store_false", help="do not follow the work into libraries"
         )
+        self.add_argument("--no-children", dest="children", action="store_false", help="do not follow child processes")
         self.add_argument("--ranks", metavar="LIST", help="the ranks to profile, such as 0,2-5 (default: all)")
 
     def split_at_program(self, arguments: list[str]) -> tuple[list[str], list[str]]:
@@ -70,8 +77,15 @@ class Parser(argparse.ArgumentParser):
 def recording_options(parsed: argparse.Namespace) -> dict[str, Any]:
     return {
         name: getattr(parsed, name)
-        for name in ("gpu", "skip", "steps", "ops", "memory", "nvtx", "ranks", "lprof_times", "libraries")
+        for name in ("gpu", "skip", "steps", "ops", "memory", "nvtx", "ranks", "lprof_times", "libraries", "children")
     }
+
+
+def split_patterns(values: list[str]) -> list[str]:
+    patterns: list[str] = []
+    for value in values:  # as in kernprof, an empty one clears those before it
+        patterns = patterns + [part.strip() for part in value.split(",") if part.strip()] if value else []
+    return patterns
 
 
 def expand_folders(paths: Iterable[str], is_wanted: Callable[[str], bool], what: str) -> list[str]:

@@ -8,9 +8,9 @@ import os
 import runpy
 import sys
 
-from syncprof.cli.arguments import Parser, Start, protect_inputs, recording_options
+from syncprof.cli.arguments import Parser, Start, protect_inputs, recording_options, split_patterns
 from syncprof.cli.program import Program
-from syncprof.cli.run import run, split_patterns
+from syncprof.cli.run import run
 from syncprof.errors import SyncprofError
 from syncprof.files import check_writable
 from syncprof.options import Options

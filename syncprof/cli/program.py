@@ -1,4 +1,4 @@
-"""Runs a script, a module or a string as `python` itself would, with kernprof's builtin `profile`."""
+"""Runs a script, a module or a string as `python` itself would, and any other command as a child."""
 
 from __future__ import annotations
 
@@ -15,26 +15,43 @@ from dataclasses import dataclass
 from types import ModuleType, TracebackType
 from typing import Any
 
-from syncprof import api
 from syncprof.errors import SyncprofError
-from syncprof.importing import forget, shadowed_by
-from syncprof.model.ownership import PACKAGE
-from syncprof.options import Options
+from syncprof.importing import import_ours, make_way_for
+from syncprof.model.ownership import COMMAND_FILE, PACKAGE
 from syncprof.recording import native
-from syncprof.recording.imports import after_import
-
-COMMAND_FILE = "<syncprof-command>"
-_ALWAYS_LOADED = set("os abc codecs encodings io site stat posixpath genericpath zipimport importlib runpy".split())
 
 
 def _on_path(name: str) -> str | None:
-    paths = (os.path.join(folder, name) for folder in os.get_exec_path())
+    """Our own environment's commands come first, since it need not be activated."""
+    paths = (os.path.join(folder, name) for folder in (os.path.dirname(sys.executable), *os.get_exec_path()))
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
+
+
+def _is_other_program(path: str) -> bool:
+    """A binary, or a script for another interpreter."""
+    if path.endswith((".py", ".pyc")) or not os.path.isfile(path) or not os.access(path, os.X_OK):
+        return False
+    with open(path, "rb") as file:
+        start = file.read(512)
+    if start.startswith(b"#!"):  # pip's launcher for a long path is a shell script and a Python one at once
+        return b"python" not in start.partition(b"\n")[0] and b"\n'''exec'" not in start
+    return start.startswith((b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe"))
+
+
+def _run_as_child(command: list[str]) -> int:
+    """It ends as the child does."""
+    subprocess, signal = import_ours("subprocess"), import_ours("signal")
+    child = subprocess.Popen(command, close_fds=False)
+    signal.signal(signal.SIGINT, lambda *_: None)  # the terminal sends it to the child too
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda number, _: child.send_signal(number))
+    status = child.wait()
+    return status if status >= 0 else 128 - status
 
 
 @dataclass
 class Program:
-    kind: str  # "script", "-m" or "-c"
+    kind: str  # "script", "-m", "-c" or "command"
     target: str
     arguments: list[str]
 
@@ -50,11 +67,12 @@ class Program:
         script = words[0] if os.path.exists(words[0]) else _on_path(words[0])
         if script is None or not os.access(script, os.R_OK):
             raise SyncprofError(f"cannot read {words[0]}: {'no such file' if script is None else 'permission denied'}")
-        return cls("script", script, words[1:])
+        return cls("command" if _is_other_program(script) else "script", script, words[1:])
 
     @property
     def name(self) -> str:
-        return "command" if self.kind == "-c" else os.path.basename(self.target.rstrip("/\\"))
+        scripts = [word for word in self.arguments if word.endswith((".py", ".sh")) and self.kind == "command"]
+        return "command" if self.kind == "-c" else os.path.basename([*scripts, self.target][0].rstrip("/\\"))
 
     @property
     def _is_archive(self) -> bool:
@@ -67,7 +85,7 @@ class Program:
 
     def check(self) -> None:
         """Put its folder on the path, and see that it is there."""
-        folder = {"-m": os.getcwd(), "-c": ""}.get(self.kind)
+        folder = {"-m": os.getcwd(), "-c": "", "command": sys.path[0]}.get(self.kind)
         if folder is None:
             folder = (
                 os.path.abspath(self.target) if self._is_archive else os.path.dirname(os.path.realpath(self.target))
@@ -86,8 +104,7 @@ class Program:
         # It stays in place afterwards: threads and exit handlers may still pickle its classes.
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, **{"__annotations__": {}} if sys.version_info < (3, 14) else {})
-        # The program's own module must win over one of the same name that only we had imported.
-        forget(shadowed_by(sys.path[0]) - _ALWAYS_LOADED)
+        make_way_for(sys.path[0])
         sys.argv = [self.target if self.kind == "script" else self.kind, *self.arguments]
         if self.kind == "-m":
             runpy._run_module_as_main(self.target)  # type: ignore[attr-defined]
@@ -111,6 +128,8 @@ class Program:
             exec(code or "", vars(main))
 
     def run(self) -> int:
+        if self.kind == "command":
+            return _run_as_child([os.path.abspath(self.target), *self.arguments])
         frame, depth = sys._getframe(), 1 + (sys.version_info < (3, 12))  # execute(), and its call of exec()
         while frame:
             frame, depth = frame.f_back, depth + 1  # type: ignore[assignment]
@@ -143,46 +162,3 @@ def _without_our_frames(
     if last and isinstance(error, KeyboardInterrupt):
         last.tb_next = None
     hook(kind, error.with_traceback(first), first)
-
-
-class BuiltinProfile:
-    """kernprof's `profile`: a decorator, a context manager, and enable() and disable()."""
-
-    def __init__(self, is_active: bool) -> None:
-        self._is_active = is_active
-
-    def __call__(self, target: Any) -> Any:
-        return api.decorate(target, Options()) if self._is_active else target
-
-    add_function = add_callable = add_class = add_module = __call__
-
-    def _section(self, is_open: bool) -> None:
-        if self._is_active:
-            api.mark_section(sys._getframe(2), is_open)
-
-    def enable(self) -> None:
-        self._section(True)
-
-    def disable(self, *_: object) -> None:
-        self._section(False)
-
-    __enter__ = enable_by_count = enable
-    __exit__ = disable_by_count = disable
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return provide_profile, (False,)
-
-
-def provide_profile(is_active: bool) -> BuiltinProfile:
-    profile = vars(builtins).setdefault("profile", BuiltinProfile(is_active))
-    if is_active:
-        after_import("line_profiler", lambda: sys.modules["line_profiler"].profile._kernprof_overwrite(profile))
-        after_import("multiprocessing.spawn", lambda: _hand_to_spawned_children(profile))
-    return profile
-
-
-def _hand_to_spawned_children(profile: BuiltinProfile) -> None:
-    """They import the script afresh, and would fail on `@profile`. Unpickling this provides it first."""
-    spawn: Any = sys.modules["multiprocessing.spawn"]
-    prepare = spawn.get_preparation_data
-    spawn.get_preparation_data = lambda name: {**prepare(name), "syncprof": profile}

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import io
+import os
 import re
+import shutil
 import sys
+import time
 from collections.abc import Callable
 
 from syncprof.cli.arguments import Parser, Start, expand_folders, protect_inputs
+from syncprof.errors import SyncprofError
 from syncprof.files import write_atomically
 from syncprof.options import TRACE_ENDING, check_outputs, ending_of
 from syncprof.profile import Profile, load
 from syncprof.recording import console
 from syncprof.reports import render
 from syncprof.reports.terminal import show
+
+WATCH_S = 0.25
 
 
 def deliver(profile: Profile, parsed: argparse.Namespace, trace: Callable[[], bytes] | None = None) -> int:
@@ -63,10 +70,40 @@ def load_all(paths: list[str]) -> Profile:
     return merged
 
 
+def _versions(paths: list[str]) -> list[tuple[str, int]] | None:
+    """None until the run has saved something."""
+    try:
+        return [(file, os.stat(file).st_mtime_ns) for file in expand_folders(paths, is_rank_profile, "profiles")]
+    except (FileNotFoundError, SyncprofError):
+        return None
+
+
+def _watch(parsed: argparse.Namespace) -> int:
+    if _versions(parsed.profiles) is None:
+        console.say(f"waiting for {', '.join(parsed.profiles)}; a run saves its first snapshot after 3 s")
+    shown = None
+    while True:
+        if (versions := _versions(parsed.profiles)) not in (None, shown):
+            shown, profile = versions, load_all(parsed.profiles)
+            if sys.stdout.isatty():
+                sys.stdout.write("\x1b[H\x1b[2J")
+            if not profile.is_snapshot:
+                return deliver(profile, parsed)
+            text = io.StringIO()
+            show(profile, text, parsed.details, sys.stdout.isatty())
+            # The answer is at the top, so that is what stays on the screen.
+            room = shutil.get_terminal_size().lines - 3 if sys.stdout.isatty() else None
+            lines = text.getvalue().splitlines()[:room]
+            saved_at = time.strftime("%X", time.localtime(max(stamp for _, stamp in shown or ()) / 1e9))
+            print(*lines, f"\nSaved at {saved_at}. Ctrl-C stops watching.", sep="\n")
+        time.sleep(WATCH_S)
+
+
 def prepare(arguments: list[str]) -> Start:
     parser = Parser("report", "Show or convert a saved profile, or merge those of several ranks.")
     parser.add_argument("profiles", nargs="+", metavar="PROFILE", help="files, or a folder of them")
+    parser.add_argument("--watch", action="store_true", help="keep the report of a run in progress fresh")
     parser.add_output_options()
     parsed = parser.parse_intermixed_args(arguments)
     protect_inputs(parsed.profiles, check_outputs(parsed.output))
-    return lambda: deliver(load_all(parsed.profiles), parsed)
+    return lambda: _watch(parsed) if parsed.watch else deliver(load_all(parsed.profiles), parsed)

@@ -95,13 +95,16 @@ class Collector:
         self.recordings[number].terms = terms
 
     def on_record(self, number: int, time: int, counters: bytes, first_step: int | None) -> None:
-        self.recordings[number].begin(max(time, self._settled), _table(counters), first_step)
+        if number in self.recordings:  # a guest's may have been finished from outside
+            self.recordings[number].begin(max(time, self._settled), _table(counters), first_step)
 
     def on_rest(self, number: int, time: int, counters: bytes) -> None:
-        self.recordings[number].rest(time, _table(counters))
+        if number in self.recordings:
+            self.recordings[number].rest(time, _table(counters))
 
     def on_discard(self, number: int) -> None:
-        self.recordings[number].discard()
+        if number in self.recordings:
+            self.recordings[number].discard()
 
     def on_warning(self, number: int, code: str, message: str) -> None:
         if number in self.recordings:

@@ -2,10 +2,15 @@
 
 A session's terms are its options, and these:
 
-publishes        "always" (the default), "never", "if-any" if anything was recorded, or "if-rank" under several ranks
+publishes        "always" (the default), "never", "if-any" if anything was recorded, "if-rank" under several ranks,
+                 or "if-asked" where `attach` does the saving
 keeps_timelines  the answer holds them, for a trace to be exported later
 names_host       the profile says which machine it is from, even without ranks
-unmatched        the patterns of -p that no code has matched
+patterns         those of -p: what was typed, by what it was resolved to
+was_suspended    a block has reported part of the run, and the children with it
+only_holds       it records nothing, and keeps the collector for sessions to come
+may_yield        a child that does the work leads the report
+expects_children why a child may be missing, if the report is to say that one is
 snapshot_s       how often to save, if the user said
 lists_outside_syncs  syncs outside profiled code are listed with the others
 kernprof         the file and the flags of kernprof's command line, in place of the outputs and the report
@@ -55,11 +60,13 @@ def _write(result: Result, paths: list[str], terms: dict[str, Any]) -> tuple[lis
 
 def _is_published(profile: Profile, recording: Recording) -> bool:
     terms = recording.terms
-    if terms["ranks"] is not None and (profile.rank or 0) not in terms["ranks"] and not recording.remote_profiles:
+    is_merge = recording.remote_profiles or profile.ranks
+    if terms["ranks"] is not None and (profile.rank or 0) not in terms["ranks"] and not is_merge:
         return False
     was_missed = any(notice.code == "window-missed" for notice in profile.warnings)
-    has_any = bool(profile.functions or recording.remote_profiles or terms["outputs"] or was_missed)
-    return {"never": False, "if-any": has_any, "if-rank": profile.rank is not None}.get(
+    has_children = profile.children and not terms.get("was_suspended")
+    has_any = bool(profile.functions or has_children or recording.remote_profiles or terms["outputs"] or was_missed)
+    return {"never": False, "if-asked": False, "if-any": has_any, "if-rank": profile.rank is not None}.get(
         terms.get("publishes", ""), True
     )
 
@@ -71,8 +78,15 @@ def outputs_of(terms: dict[str, Any], rank: int | None) -> list[str]:
     return [] if terms.get("publishes") == "never" else [path_for_rank(path, rank) for path in outputs]
 
 
-def save_snapshot(result: Result, recording: Recording) -> None:
+def _is_merged_into(own: Result | None, result: Result) -> bool:
+    """Whether the first process is one of the ranks, and so has files of its own."""
+    return bool(own and own.profile.functions and any(rank.rank == own.profile.rank for rank in result.profile.ranks))
+
+
+def save_snapshot(result: Result, recording: Recording, own: Result | None = None) -> None:
     """A failure is not reported: the last save will meet it too, or not matter. A pipe takes only that one."""
+    if own and _is_merged_into(own, result):
+        save_snapshot(own, recording)
     if _is_published(result.profile, recording):
         paths = outputs_of(recording.terms, result.profile.rank)
         _write(result, [path for path in paths if os.path.isfile(path) or not os.path.exists(path)], recording.terms)
@@ -114,14 +128,17 @@ def _report_text(profile: Profile, recording: Recording, saved: list[str]) -> st
     return text
 
 
-def publish(result: Result, recording: Recording) -> dict[str, Any]:
-    """Saves the files, and returns the answer to the program."""
+def publish(result: Result, recording: Recording, own: Result | None = None) -> dict[str, Any]:
+    """Saves the files, and returns the answer to the program. `own` is its own part of a whole job's result."""
     terms, answer, saved, problems = recording.terms, {"stdout": "", "stderr": ""}, list[str](), list[str]()
     is_published, is_printer = (
         _is_published(result.profile, recording),
         (result.profile.rank or 0) == min(terms["ranks"] or [0]),
     )
     paths = outputs_of(terms, result.profile.rank)
+    is_printer |= bool(result.profile.ranks)
+    if own and _is_merged_into(own, result):
+        problems = _write(own, outputs_of(terms, own.profile.rank), terms)[1]
     if recording.remote_profiles:
         workers, merged = combine(
             result.profile, [parse(content, "a worker's profile") for content in recording.remote_profiles]
@@ -133,8 +150,8 @@ def publish(result: Result, recording: Recording) -> dict[str, Any]:
         result, paths, is_printer = result._replace(profile=merged), list(terms["outputs"]), True
     profile = result.profile
     if is_published:
-        written, problems = _write(result, paths, terms)
-        saved += written
+        written, failed = _write(result, paths, terms)
+        saved, problems = saved + written, problems + failed
     is_reported = is_published and is_printer and not terms["quiet"] and "kernprof" not in terms
     if is_reported:
         answer["stderr"] = _report_text(profile, recording, saved)

@@ -6,7 +6,7 @@ from typing import Any
 
 from syncprof.analysis.hardware import Device
 
-MOST_COMPILES = 10_000
+MOST_COMPILES = MOST_STARTED = 10_000
 Place = tuple[int, int]  # a code id and a line
 
 
@@ -19,11 +19,24 @@ class Facts:
         self.memory: tuple[dict[Place, int], dict[Place, int], Any] | None = None
         self.dropped_ns = 0
         self.device = Device()
+        self.cells: dict[str, str] = {}  # file: what tracebacks call it
+        self.matched: set[str] = set()  # patterns of -p
+        self.started: dict[int, str] = {}  # Pythons that ought to be heard from
         self.compiles: list[tuple[str, int, str, float]] = []
         self.graph_breaks: list[tuple[str, int, str]] = []
 
     def on_facts(self, environment: dict[str, str], rank: int, world_size: int) -> None:
         self.environment, self.rank, self.world_size = environment, rank, world_size
+
+    def on_cell(self, file: str, name: str) -> None:
+        self.cells[file] = name
+
+    def on_matched(self, pattern: str) -> None:
+        self.matched.add(pattern)
+
+    def on_started(self, pid: int, name: str) -> None:
+        if len(self.started) < MOST_STARTED:
+            self.started[pid] = name
 
     def on_device(self, *properties: Any) -> None:
         self.device = Device(*properties)

@@ -25,6 +25,8 @@ class Result(NamedTuple):
     profile: Profile
     timelines: list[Timeline]
     stacks: Stacks
+    matched: set[str] = set()
+    started: dict[int, str] = {}
 
 
 @functools.lru_cache(8)
@@ -115,8 +117,6 @@ def _notices(
         notices["source-changed"] = (
             f"{', '.join(changed[:3])} changed during the run; each line has the text that ran, or none"
         )
-    if unmatched := terms.get("unmatched"):
-        notices["nothing-matched"] = f"no code ran from -p {', '.join(unmatched)}"
     return notices
 
 
@@ -132,7 +132,7 @@ def build_result(
     if facts.memory and recording.terms["tracks_memory"]:
         _add_memory(profile, builder.lines, catalog, facts)
     profile.loaders = [Loader(*loader) for loader in sorted(facts.loaders)]
-    profile.environment = dict(facts.environment)
+    profile.environment, profile.cells = dict(facts.environment), dict(facts.cells)
     if recording.terms.get("publishes") != "never" and recording.terms["outputs"]:
         profile.environment |= _origin(recording.terms["script"])
     if stretches.sources:
@@ -152,4 +152,4 @@ def build_result(
     if cut_short:
         notices["incomplete"] = cut_short
     profile.warnings += [Notice(code, message) for code, message in notices.items()]
-    return Result(profile, recording.timelines, catalog.stacks)
+    return Result(profile, recording.timelines, catalog.stacks, set(facts.matched), dict(facts.started))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import ast
-import html
 import re
 import shlex
-import sys
+from dataclasses import replace
+from types import CodeType
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -15,10 +15,11 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_loca
 from syncprof import api
 from syncprof.cli.arguments import Parser, recording_options
 from syncprof.errors import SyncprofError
+from syncprof.integrations import cells
 from syncprof.options import Options
-from syncprof.profile import Profile
 from syncprof.recording.session import Session
 
+_VALUE = "_syncprof_value"
 _WORD = re.compile(r"""\s*("[^"]*"|'[^']*'|\S+)""")
 
 
@@ -41,23 +42,15 @@ def _split(parser: Parser, line: str) -> tuple[list[str], str]:
     return [word[1] if word[1][0] not in "\"'" else shlex.split(word[1])[0] for word in words[:count]], statement
 
 
-class _Report:
-    """A notebook shows the page, in a frame so that neither's styles reach the other. A terminal shows the text."""
-
-    def __init__(self, profile: Profile, details: bool) -> None:
-        self._profile, self._details = profile, details
-
-    def __repr__(self) -> str:
-        from syncprof.reports.terminal import plain
-
-        return plain(self._profile, self._details)
-
-    def _repr_html_(self) -> str:
-        from syncprof.reports.html import page
-
-        content = html.escape(page(self._profile))
-        style = "width:100%;height:720px;border:0;resize:vertical"
-        return f'<iframe title="syncprof" sandbox="allow-scripts" style="{style}" srcdoc="{content}"></iframe>'
+def _compiled(shell: Any, source: str, is_body: bool, keeps_value: bool) -> CodeType:
+    """With the number of the running cell, and for its body, the lines' numbers in it."""
+    source = "# %%syncprof\n" * is_body + shell.transform_cell(source)
+    file = shell.compile.cache(source, cells.running_cell() or shell.execution_count, raw_code=source)
+    tree = shell.transform_ast(ast.parse(source, file))
+    if keeps_value and tree.body and isinstance(last := tree.body[-1], ast.Expr):
+        target = ast.copy_location(ast.Name(_VALUE, ast.Store()), last)
+        tree.body[-1] = ast.copy_location(ast.Assign([target], last.value), last)
+    return compile(tree, file, "exec")
 
 
 @magics_class
@@ -65,17 +58,15 @@ class SyncprofMagics(Magics):
     @no_var_expand
     @needs_local_scope
     @line_cell_magic
-    def syncprof(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Profile | None:
+    def syncprof(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:
         """Profile by line, with each GPU wait given back to its cause.
 
         %syncprof [-f function]... [options] statement
         %%syncprof [-f function]... [options]
 
-        Without -f, all of your own code that runs is profiled. -r returns the profile. The other
-        options are those of `syncprof run`.
+        Without -f, all of your own code that runs is profiled. -r returns the profile, in place
+        of a cell's own value. The other options are those of `syncprof run`.
         """
-        from IPython.display import display
-
         shell, parser = self.shell, _parser()
         namespaces = shell.user_global_ns, shell.user_ns if local_ns is None else local_ns
         try:
@@ -84,11 +75,11 @@ class SyncprofMagics(Magics):
             source = "\n".join(filter(None, (statement, cell)))
             if not source.strip():
                 raise SyncprofError("give a statement to run, as in: %syncprof -f train_step train_step(batch)")
-            session = Session(Options.checked(**recording_options(parsed), output=parsed.output, quiet=True))
+            options = Options.checked(**recording_options(parsed), output=parsed.output, details=parsed.details)
+            session = Session(replace(options, quiet=True))
             targets = [self._evaluate(name, namespaces) for name in parsed.functions]
-            source = shell.transform_cell(source)
-            file = shell.compile.cache(source, shell.execution_count, raw_code=source)
-            code = compile(shell.transform_ast(ast.parse(source, file)), file, "exec")
+            keeps_value = cell is not None and not source.rstrip().endswith(";")
+            code = _compiled(shell, source, not statement, keeps_value)
             api.open_session(session, targets, everything=not targets)
         except SyncprofError as error:
             raise UsageError(str(error)) from None
@@ -96,10 +87,10 @@ class SyncprofMagics(Magics):
             exec(code, *namespaces)
         finally:
             api.close_session(session)
-            if session.profile and not parsed.quiet:
-                sys.stdout.flush()
-                display(_Report(session.profile, parsed.details))
-        return session.profile if parsed.returns else None
+            if not parsed.quiet:
+                cells.display(session)
+        value = namespaces[1].pop(_VALUE, None)
+        return session.profile if parsed.returns else value
 
     @staticmethod
     def _evaluate(name: str, namespaces: tuple[dict[str, Any], dict[str, Any]]) -> object:

@@ -9,6 +9,7 @@ import sys
 
 USER, LIBRARY, RUNTIME = range(3)  # RUNTIME is Python, torch, their generated code and syncprof itself
 
+COMMAND_FILE = "<syncprof-command>"  # the name of code that was given with -c
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 # torch.profiler strips the folders of sys.path from file names, so there a library is known only by its name.
 KNOWN_LIBRARIES = frozenset(
@@ -53,4 +54,5 @@ def owner_of(file: str) -> int:
     if installed or top in KNOWN_LIBRARIES:
         return LIBRARY
     is_standard = file.startswith(os.path.dirname(os.__file__) + os.sep)
-    return RUNTIME if is_standard or _RUNTIME_PATH.search(path) else USER
+    is_installed_command = os.path.dirname(file) == os.path.join(sys.prefix, "bin") and not file.endswith(".py")
+    return RUNTIME if is_standard or is_installed_command or _RUNTIME_PATH.search(path) else USER

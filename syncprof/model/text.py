@@ -36,7 +36,8 @@ def size(count: int | None) -> str:
 
 
 def counted(count: float, noun: str) -> str:
-    return f"{count:,.10g} {noun}{'' if count == 1 else 's'}"
+    ending = "ren" if noun.endswith("child") else "es" if noun.endswith(("s", "ch")) else "s"
+    return f"{count:,.10g} {noun}{'' if count == 1 else ending}"
 
 
 def shortened(name: str, width: int) -> str:

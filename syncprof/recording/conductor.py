@@ -6,20 +6,23 @@ import atexit
 import contextlib
 import functools
 import os
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from threading import RLock
+from dataclasses import replace
 from time import monotonic_ns
 from typing import Any
 
 from syncprof.errors import describe_error
 from syncprof.model import steps
 from syncprof.model.ownership import KNOWN_LIBRARIES
-from syncprof.recording import console, environment, native, torch_internals
+from syncprof.recording import console, environment, family, native, torch_internals
 from syncprof.recording.activities import Activities
 from syncprof.recording.device.control import Control
 from syncprof.recording.device.source import Surroundings
 from syncprof.recording.guard import Guard, programs_part
+from syncprof.recording.guest import Guest
 from syncprof.recording.imports import after_import
 from syncprof.recording.lines.tracer import Listeners, Tracer
 from syncprof.recording.link import CollectorLost, Link
@@ -32,16 +35,17 @@ TEND_NS = 500_000_000
 MOST_INTERRUPTIONS = 3  # of a wait for the collector, which saves all the same
 _signals = native.extension("_signals")
 _current: Conductor | None = None
+in_forked_child: list[Callable[[Conductor, list[Session]], None]] = []  # given what the parent was recording
 
 
 def current() -> Conductor | None:
     return _current
 
 
-def get(is_brief: bool = False) -> Conductor:
+def get(is_brief: bool = False, job: family.Job | None = None, may_lead: bool = False) -> Conductor:
     global _current
     if _current is None:
-        _current = Conductor(is_brief)
+        _current = Conductor(is_brief, job, may_lead)
         _current.begin()
     return _current
 
@@ -54,8 +58,18 @@ def finish_sessions() -> None:
 
 
 def _after_fork() -> None:
-    if _current:
-        _current.end(is_forked=True)
+    if parents := _current:
+        sessions = [] if parents.guard.has_failed else parents.sessions
+        parents.end(is_forked=True)
+        for callback in in_forked_child:
+            callback(parents, sessions)
+
+
+def _stop_program() -> None:
+    """For --stop. An exception would end no more than its own thread."""
+    if threading.current_thread() is threading.main_thread():
+        raise SystemExit(0)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 @functools.cache
@@ -66,11 +80,13 @@ def _watch_forks() -> None:
 
 
 class Conductor:
-    def __init__(self, is_brief: bool) -> None:
+    def __init__(self, is_brief: bool, job: family.Job | None, may_lead: bool) -> None:
+        """With a job, this process is a guest of that job's collector."""
         self.sessions: list[Session] = []
-        self.link, self.guard = Link(is_brief), Guard(self._fail)
+        self.link, self.guard = Link(is_brief, job.door if job else "", may_lead), Guard(self._fail)
         self.send = self.link.send
-        self._activities, self._rank = Activities(), environment.Rank()
+        self.guest = Guest(self.link.shared.header) if job else None
+        self._activities, self.rank = Activities(), environment.Rank((job or family.Job()).rank)
         self._probes = Probes(self._activities, self.send, self)
         listeners = Listeners(
             self._probes.number_of, self._probes.on_probe, self._on_tick, self._on_boundary, self._on_call
@@ -81,7 +97,7 @@ class Conductor:
         self._gpu = Control(
             Surroundings(self.tracer, self.link, self.guard, self.warn, self._activities, self.pause), self.update
         )
-        self._lock = RLock()
+        self._lock = threading.RLock()
         self._undo: list[Callable[[], None]] = []
         self._session_count = self._tended_at = self._pauses = 0
         self._facts: object = None
@@ -134,31 +150,46 @@ class Conductor:
             if hasattr(function, "__code__"):
                 torch_internals.hide_from_dynamo(function.__code__)
         if not torch_internals.cuda_is_started():
-            self._undo.append(torch_internals.when_cuda_starts(self.guard(self._gpu.on_cuda_start)))
+            self._undo.append(torch_internals.when_cuda_starts(self.guard(self._on_cuda_start)))
         self._gpu.has_torch = True
         if self.sessions:
             self.update()
 
     def _tell_facts(self, is_final: bool = False) -> None:
-        self._rank.refresh()
-        state = self._gpu.has_torch, torch_internals.cuda_is_started(), self._rank.number, self._rank.world_size
+        self.rank.refresh()
+        state = self._gpu.has_torch, torch_internals.cuda_is_started(), self.rank.apparent
         if state != self._facts or is_final:
             self._facts = state
+            family.announce_rank(self.rank.apparent)
+            if torch_internals.cuda_is_started() or self.rank.world_size > 1:
+                self._ask_for_analysis()
             if torch_internals.cuda_is_started():
                 self.send("device", *environment.device_properties())
-            self.send("facts", environment.describe(is_final), *state[2:])
+            self.send("facts", environment.describe(is_final), self.rank.number, self.rank.world_size)
+
+    def _ask_for_analysis(self) -> None:
+        """Until then, only a guest's counters are read."""
+        if self.guest and not self.guest.is_analysed:
+            self.guest.ask_for_analysis()
+            self.on_signal_handler()
+
+    def _on_cuda_start(self) -> None:
+        self._ask_for_analysis()
+        self._gpu.on_cuda_start()
 
     def _fail(self, error: BaseException) -> None:
         self._recorder.active = False
         if isinstance(error, CollectorLost):
             self.warn("collector-failed", f"{error}, so recording has stopped; a snapshot may have been saved")
+            self._gpu.give_up()
             self.end()
         else:
             self.warn("internal-error", f"syncprof failed and has stopped recording: {describe_error(error)}")
 
     def warn(self, code: str, message: str) -> None:
-        for position, session in enumerate(self.sessions):
-            session.warn(code, message, is_printed=position == 0)
+        printer = next((session for session in self.sessions if not session.is_guest), None)
+        for session in self.sessions:
+            session.warn(code, message, is_printed=session is printer)
 
     @contextlib.contextmanager
     def pause(self) -> Iterator[None]:
@@ -182,6 +213,8 @@ class Conductor:
         self._session_count += 1
         session.number, session.keeper = self._session_count, self
         self.sessions.append(session)
+        if not session.is_guest:
+            self._ask_for_analysis()
         self.configure(session)
         if self.link.problem:
             session.warn(
@@ -214,6 +247,7 @@ class Conductor:
 
     def update(self) -> None:
         """Bring everything into line with the sessions' windows."""
+        leads = not self.guest or self.guest.is_analysed
         with self._lock, self.pause():
             wanted, ended, provisional = list[Any](), list[Any](), list[Any]()
             for session in self.sessions:
@@ -223,12 +257,17 @@ class Conductor:
                 wanted += [session] * (change.records and not session.is_suspended)
                 (provisional if change.is_provisional else ended).extend([session] * change.has_ended)
             self._rest([session for session in self.sessions if session not in wanted])
+            stops = leads and any(session.options.stop for session in ended)
+            if stops and self.guest:
+                self.guest.note_stop()
             for session in ended:
                 self.finish(session)
             if _current is self:
                 self._record(wanted)
             for session in provisional:
                 self._ask("save", session)
+        if stops:
+            _stop_program()
 
     def _record(self, wanted: list[Session]) -> None:
         self._gpu.provide([session.options for session in wanted], any(session.is_gate for session in wanted))
@@ -257,6 +296,9 @@ class Conductor:
 
         self._tell_facts(is_final=what == "finish")
         self.send("session", session.number, session.describe())
+        if session.is_guest and what != "peek" and not session.after_finish:
+            self.link.post(what, session.number)  # the job's first process does the waiting
+            return {}
         answer = self.link.ask(what, session.number, on_interruption=keep)
         if what == "finish":
             session.answer = answer
@@ -314,7 +356,9 @@ class Conductor:
         if self._lock.acquire(blocking=False):
             try:
                 self._gpu.tick(now)
-                if now - self._tended_at > TEND_NS and not self._activities.is_capturing:
+                if self.guest and self.guest.is_dismissed(now) and not self._activities.forbids_cuda_calls():
+                    self.on_leaving()
+                elif now - self._tended_at > TEND_NS and not self._activities.is_capturing:
                     self._tended_at = now
                     self._tell_facts()
                     self.link.tend()
@@ -329,6 +373,8 @@ class Conductor:
         windowed = [s for s in self.sessions if s.options.has_window and not s.is_suspended]
         for session in windowed:
             session.window.steps.add(key, 1, nanoseconds, is_picked)
+            if self.guest and session.is_guest:
+                self.guest.count_steps(session.window.steps.count)
         if windowed and any(s.window.wants_change for s in windowed) and not self._activities.forbids_cuda_calls():
             self.update()
 
@@ -341,6 +387,8 @@ class Conductor:
         self._recorder.reports_calls = any(session.window.counts_calls or session.on_call for session in self.sessions)
 
     def on_step(self, key: int, start: int = 0) -> None:
+        if key <= steps.BACKWARD:
+            self._ask_for_analysis()
         if key < steps.OPTIMIZER:
             self.on_mark("step")
         if not self._recorder.counting_only:
@@ -363,14 +411,37 @@ class Conductor:
     def on_collective(self) -> bool:
         """Says whether there are other ranks."""
         self._tell_facts()
-        return self._rank.world_size > 1
+        return self.rank.world_size > 1
 
     def on_signal_handler(self) -> None:
         """The program may have put a default action back. As process 1, it would not die of the signal at all."""
-        if _signals and self.link.is_remote and os.getpid() != 1:
+        if _signals and self.link.is_remote and os.getpid() != 1 and (not self.guest or self.guest.is_analysed):
             _signals.arm(self.link.shared.header, self.link.shared.last_words)
 
     def on_farewell(self) -> None:
         for session in self.sessions:
             for callback in session.before_finish:
                 callback(session)
+
+    def on_leaving(self) -> None:
+        """It is dismissed, or multiprocessing is about to end it without running its exit handlers."""
+        for session in [session for session in self.sessions if session.is_guest]:
+            self.finish(session)
+
+    def leave_if_dismissed(self) -> None:
+        """From a signal handler, for a process that is blocked and gives no tick. It may have interrupted us."""
+        shared = self.link.shared
+        used = shared.threads[: shared.header[layout.THREAD_COUNT] * layout.THREAD_WORDS]
+        if not any(used[layout.IN_CALLBACK :: layout.THREAD_WORDS]) and self.guest and self.guest.is_dismissed(monotonic_ns()):
+            self.aside(self._on_tick)
+
+    def on_batch(self, size: int | None) -> None:
+        """A loader's worker begins a batch, or with None, has loaded it."""
+        if self.guest and size is None:
+            self.guest.end_batch()
+        elif self.guest and size is not None:
+            for session in [] if self.guest.is_loader_worker else [s for s in self.sessions if s.is_guest]:
+                # It has no steps, and its own start is no part of a sample's cost.
+                session.options = replace(session.options, skip=0, steps=None, stop=False, ops=False, gpu="off")
+                self.configure(session, discards=True)
+            self.guest.begin_batch(size)

@@ -16,31 +16,35 @@ _RANK_VARIABLES = (
     ("PMI_RANK", "PMI_SIZE"),
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
 )
+_NO_RANK = 0, 1, False
 _SETTINGS = ("CUDA_LAUNCH_BLOCKING", "CUDA_DEVICE_MAX_CONNECTIONS", "PYTORCH_CUDA_ALLOC_CONF", "OMP_NUM_THREADS")
+
+
+def _from_variables() -> tuple[int, int, bool]:
+    for names in _RANK_VARIABLES:
+        rank, size = (os.environ.get(name, "").strip() for name in names)
+        if rank.isdecimal() and size.isdecimal() and int(rank) < int(size) <= 2**20 and int(size) > 1:
+            return int(rank), int(size), False
+    return _NO_RANK
 
 
 class Rank:
     """Remembered as the run goes, since the process group is gone by the end."""
 
-    def __init__(self) -> None:
-        self.number, self.world_size = 0, 1
-        self._is_certain = False
+    def __init__(self, parents: tuple[int, int, bool] = _NO_RANK) -> None:
+        self._parents = parents
+        self.apparent = _NO_RANK  # its number, the world's size, and whether torch.distributed says so
         self.refresh()
 
     def refresh(self) -> None:
         is_initialized = torch_internals.find("torch.distributed", "is_initialized")
         if is_initialized and is_initialized():
             distributed = sys.modules["torch.distributed"]
-            self.number, self.world_size = distributed.get_rank(), distributed.get_world_size()
-            self._is_certain = True
-        if self._is_certain:
-            return
-        self.number, self.world_size = 0, 1
-        for names in _RANK_VARIABLES:
-            rank, size = (os.environ.get(name, "").strip() for name in names)
-            if rank.isdecimal() and size.isdecimal() and int(rank) < int(size) <= 2**20 and int(size) > 1:
-                self.number, self.world_size = int(rank), int(size)
-                return
+            self.apparent = distributed.get_rank(), distributed.get_world_size(), True
+        elif not self.apparent[2]:
+            self.apparent = _from_variables()
+        is_inherited = self.apparent[:2] == self._parents[:2] and self.apparent[2] <= self._parents[2]
+        self.number, self.world_size, _ = _NO_RANK if is_inherited else self.apparent
 
 
 def describe(is_final: bool = True) -> dict[str, str]:

@@ -15,20 +15,21 @@ from typing import Any
 
 from syncprof.importing import import_ours
 from syncprof.model.ownership import PACKAGE
-from syncprof.stream import layout, processes
+from syncprof.stream import door, layout, processes
 from syncprof.stream.ring import Inbox, Outbox
 
 SILENCE_NS = 10_000_000_000  # of a collector that is stopped; it beats from a thread of its own
+WELCOME_NS = 30_000_000_000  # for a job's collector to take a guest's memory
 # It forks at once, so that the collector is no child of the program's, and os.wait() never meets it.
 _LAUNCHER = """
 import os, sys
-os.closerange(4, 1 << 16)
+os.closerange(5, 1 << 16)
 if collector := os.fork():
     os.pwrite(3, collector.to_bytes(8, sys.byteorder), 0)
     os._exit(0)
 sys.path[:] = sys.argv[2:]
 from syncprof.collector.process import main
-main(3, int(sys.argv[1]))
+main(3, 4, int(sys.argv[1]))
 """
 _MAP_FIXED = 0x10
 
@@ -37,13 +38,13 @@ class CollectorLost(Exception):
     """It died, or has stopped answering."""
 
 
-def _map(address: int | None, flags: int, descriptor: int) -> int:
+def _map(address: int | None, flags: int, descriptor: int, size: int = layout.SIZE) -> int:
     """Not through the mmap module, which would hold a descriptor that the program could close or reuse."""
     library = ctypes.CDLL(None, use_errno=True)
     library.mmap.restype = ctypes.c_void_p
     protection = mmap.PROT_READ | mmap.PROT_WRITE
     mapped = library.mmap(
-        ctypes.c_void_p(address), ctypes.c_size_t(layout.SIZE), protection, flags, descriptor, ctypes.c_long(0)
+        ctypes.c_void_p(address), ctypes.c_size_t(size), protection, flags, descriptor, ctypes.c_long(0)
     )
     if mapped == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -59,16 +60,28 @@ def _nameless_file() -> int:
     return descriptor
 
 
-def _launch(descriptor: int) -> None:
+def leave_mark(name: str) -> None:
+    """An empty mapping, whose name shows in /proc."""
+    descriptor = os.memfd_create(name)
+    try:
+        _map(None, mmap.MAP_PRIVATE, descriptor, 1)
+    finally:
+        os.close(descriptor)
+
+
+def _launch(descriptor: int, entrance: int) -> None:
     paths = [os.path.dirname(PACKAGE.rstrip(os.sep)), *(path for path in sys.path[1:] if os.path.isabs(path))]
     paths.sort(
         key=lambda path: not path.startswith(os.path.dirname(os.path.dirname(os.__file__))) or "-packages" in path
     )
     environment = {
-        name: value for name, value in os.environ.items() if name == "PYTHONHOME" or not name.startswith("PYTHON")
+        name: value
+        for name, value in os.environ.items()
+        if name == "PYTHONHOME" or not name.startswith(("PYTHON", "SYNCPROF_STANDBY"))
     }
     environment |= {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "PYTHONUTF8": str(sys.flags.utf8_mode)}
-    actions: list[Any] = [(os.POSIX_SPAWN_DUP2, descriptor, 3)]
+    spare = max(descriptor, entrance, 4) + 1
+    actions: list[Any] = [(os.POSIX_SPAWN_DUP2, *pair) for pair in ((entrance, spare), (descriptor, 3), (spare, 4))]
     actions += [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(3)]
     command = [sys.executable, "-S", "-Wignore", "-c", _LAUNCHER, str(os.getpid()), *paths]
     launcher = os.posix_spawn(sys.executable, command, environment, file_actions=actions, setsid=True)
@@ -76,18 +89,37 @@ def _launch(descriptor: int) -> None:
         os.waitpid(launcher, 0)
 
 
+def _launch_with_door(descriptor: int) -> str:
+    """Returns the door's name. It is open before the collector has started, so that no child finds it shut."""
+    try:
+        entrance = door.open_door(name := door.new_name()) if door.EXISTS else None
+    except OSError:
+        entrance = None
+    if entrance is None:
+        _launch(descriptor, descriptor)
+        return ""
+    with contextlib.closing(entrance):
+        _launch(descriptor, entrance.fileno())
+    return name
+
+
 class Link:
-    def __init__(self, is_brief: bool) -> None:
-        """A brief recording, and one on a system that starts no collector, hosts it in this process."""
+    def __init__(self, is_brief: bool, jobs_door: str = "", may_lead: bool = False) -> None:
+        """A brief recording, and one on a system that starts no collector, hosts it in this process.
+
+        With `jobs_door`, it is a guest of that job's collector, and raises CollectorLost if nobody is there.
+        """
         self._address, self._host = 0, None
-        self.problem = ""
+        self.door, self.problem = jobs_door, ""
         self._lock = RLock()
         self._started = time.monotonic_ns()
         memory = None
         if not is_brief and hasattr(os, "posix_spawn"):
             try:
-                memory = self._share()
+                memory = self._share(door.GUEST_THAT_MAY_LEAD if may_lead else door.GUEST)
             except (OSError, NotImplementedError) as error:
+                if jobs_door:
+                    raise CollectorLost("the job's collector has ended") from None
                 self.problem = f"no collector process started ({getattr(error, 'strerror', None) or error})"
         private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
         self.is_remote = memory is not None
@@ -96,7 +128,7 @@ class Link:
         self.send = self._outbox.send
         self._questions = 0
 
-    def _share(self) -> memoryview:
+    def _share(self, greeting: bytes) -> memoryview:
         if not sys.executable or getattr(sys, "frozen", False):
             raise NotImplementedError("there is no interpreter to run it")
         descriptor = _nameless_file()
@@ -109,7 +141,10 @@ class Link:
             weakref.finalize(memory, unmap, ctypes.c_void_p(address), ctypes.c_size_t(layout.SIZE)).atexit = False
             view = memoryview(memory).cast("B")
             view.cast("q")[layout.HEARTBEAT] = self._started
-            _launch(descriptor)
+            if self.door:
+                door.knock(self.door, greeting, descriptor)
+            else:
+                self.door = _launch_with_door(descriptor)
         finally:
             os.close(descriptor)
         self._address = address
@@ -123,7 +158,8 @@ class Link:
         header = self.shared.header
         if header[layout.COLLECTOR_PID] and not processes.is_running(header[layout.COLLECTOR_PID]):
             header[layout.COLLECTOR_PID] = -1
-        if header[layout.COLLECTOR_PID] < 0:
+        is_unwelcome = not header[layout.COLLECTOR_PID] and time.monotonic_ns() - self._started > WELCOME_NS
+        if header[layout.COLLECTOR_PID] < 0 or is_unwelcome:
             raise CollectorLost("the collector process has ended")
 
     def _serve_here(self) -> None:
@@ -138,6 +174,10 @@ class Link:
         elif time.monotonic_ns() - self._started > 1_000_000_000:
             with self._lock:
                 self._serve_here()
+
+    def post(self, *question: Any) -> None:
+        """For what needs no answer."""
+        self.send("ask", 0, *question)
 
     def ask(self, *question: Any, on_interruption: Callable[[BaseException], None]) -> dict[str, Any]:
         """Waits for the answer, also through a Ctrl-C. Raises CollectorLost."""
@@ -169,6 +209,7 @@ class Link:
         """Late writes go to private memory from here on. So do a forked child's."""
         if not is_forked:
             self.send("goodbye")
+            self.shared.header[layout.HAS_LEFT] = 1
         if self._address:
             _map(self._address, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED, -1)
         self._address, self._host = 0, None

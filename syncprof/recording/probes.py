@@ -14,7 +14,7 @@ from types import CodeType, FrameType
 from typing import Any, Protocol
 
 from syncprof.model import steps
-from syncprof.recording import torch_internals
+from syncprof.recording import children, torch_internals
 from syncprof.recording.activities import Activities, python_threads
 from syncprof.recording.lines.compiled import Compiles
 from syncprof.recording.lines.kinds import LIBRARY_IMPORT, USER_IMPORT
@@ -69,6 +69,9 @@ _WATCHED: dict[str, list[str]] = {
     "wrapper": ["torch._inductor.output_code:CompiledFxGraph.post_compile"],
     "signal": ["signal:signal"],
     "farewell": [],
+    "fetch": [f"torch.utils.data._utils.fetch:_{kind}DatasetFetcher.fetch" for kind in ("Map", "Iterable")],
+    "child": ["subprocess:Popen._execute_child", "multiprocessing.process:BaseProcess.start"],
+    "leaving": ["multiprocessing.process:BaseProcess._bootstrap"],
 }
 _NUMBERS = {name: number for number, name in enumerate(_WATCHED, 1)}
 _BY_NAME: dict[str, list[tuple[int, str, list[str]]]] = defaultdict(list)
@@ -101,6 +104,8 @@ class Audience(Protocol):
     def on_collective(self) -> bool: ...
     def on_signal_handler(self) -> None: ...
     def on_farewell(self) -> None: ...
+    def on_leaving(self) -> None: ...
+    def on_batch(self, size: int | None) -> None: ...
 
 
 class Probes:
@@ -323,3 +328,21 @@ class Probes:
     def _on_farewell(self, entering: bool, frame: FrameType) -> None:
         if entering:
             self._audience.on_farewell()
+
+    def _on_fetch(self, entering: bool, frame: FrameType) -> None:
+        if not torch_internals.is_loader_worker():
+            return
+        if entering:
+            fetcher, indices = frame.f_locals["self"], frame.f_locals["possibly_batched_index"]
+            self.tracer.follow_dataset(fetcher.dataset, frame)
+            self._audience.on_batch(len(indices) if fetcher.auto_collation and type(indices) is list else 1)
+        else:
+            self._audience.on_batch(None)
+
+    def _on_child(self, entering: bool, frame: FrameType) -> None:
+        if not entering and (started := children.users_python(frame)):
+            self._send("started", *started)
+
+    def _on_leaving(self, entering: bool, frame: FrameType) -> None:
+        if not entering:
+            self._audience.on_leaving()

@@ -33,6 +33,7 @@ class Session:
         self.keeper: Keeper | None = None
         self.is_recording = self.is_suspended = self.is_finished = False
         self.is_gate = self.follows_libraries = False
+        self.is_guest = False  # it records for the report of the job's first process
         # How the collector is to treat it. collector/delivery.py explains each key.
         self.terms: dict[str, Any] = {}
         self.stdout: Any = None
@@ -49,6 +50,9 @@ class Session:
             self._profile = _parsed(self.answer)
         return self._profile
 
+    def _repr_html_(self) -> str | None:
+        return self.profile._repr_html_() if self.profile else None
+
     def finish(self) -> None:
         if self.keeper:
             self.keeper.finish(self)
@@ -62,7 +66,7 @@ class Session:
             self._warned.add(code)
             if self.keeper:
                 self.keeper.send("warning", self.number, code, message)
-            if is_printed:
+            if is_printed and not self.is_guest:
                 console.say(f"warning [{code}]: {message}")
 
     def describe(self) -> dict[str, Any]:
@@ -89,6 +93,8 @@ class Session:
             "steps_seen": self.window.steps.count,
             "is_suspended": self.is_suspended,
             "is_gate": self.is_gate,
+            "is_guest": self.is_guest,
+            "stops": options.stop,
             "terminal": console.terminal_of(sys.stderr),
             **self.terms,
         }

@@ -10,6 +10,7 @@
 #include <signal.h>
 #include <unistd.h>
 
+#include "module.h"
 #include "../stream/ring.h"
 #include "system_clock.h"
 
@@ -103,5 +104,5 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_signals", NULL, -1, me
 
 PyMODINIT_FUNC PyInit__signals(void) {
     pthread_atfork(NULL, NULL, restore_defaults);
-    return PyModule_Create(&definition);
+    return create_module(&definition);
 }

@@ -109,7 +109,12 @@ def hide_from_dynamo(code: CodeType) -> None:
 
 
 def cuda_is_started() -> bool:
-    return bool(find("torch.cuda", "_initialized"))
+    """In this process. A forked child inherits the flag, and must never touch its parent's CUDA."""
+    return bool(find("torch.cuda", "_initialized")) and torch().cuda.is_initialized()
+
+
+def is_loader_worker() -> bool:
+    return find("torch.utils.data._utils.worker", "_worker_info") is not None
 
 
 def when_cuda_starts(callback: Callable[[], None]) -> Callable[[], None]:

@@ -34,6 +34,8 @@ def _capital(text: str) -> str:
 def verdict_sentence(view: View) -> str:
     profile, budget = view.profile, view.budget
     if profile.verdict == "cpu-only":
+        if any(n.code == "children-unseen" for n in profile.warnings) or any(c.gpu_busy_s for c in profile.children):
+            return f"This process did no GPU work in {duration(profile.wall_s)}."
         return f"CPU only: no GPU work in {duration(profile.wall_s)}."
     if not budget:
         if profile.verdict:
@@ -292,6 +294,8 @@ def method_note(view: View) -> str:
             f"{duration(view.left_out_s)} of it imports{' and set-up' * (view.left_out_s > view.imports_s)}, "
             "left out of the shares"
         )
+    if profile.is_of_child:
+        parts[0] += " in the child process that did the work"
     if profile.ranks:
         parts.append(f"mean of {counted(len(profile.ranks), 'rank')}")
     if profile.gpu_mode == "imported":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import html
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from pygments.token import Comment, Keyword, Name, Number, String
 
 from syncprof.model.text import clean, counted, duration, percent, size
 from syncprof.profile import Function, Profile
-from syncprof.reports import answer, flames, tables
+from syncprof.reports import answer, children, flames, tables
 from syncprof.reports.listing import gpu_text, notes_for
 from syncprof.reports.view import Statement, View
 
@@ -76,7 +77,7 @@ class _Page:
             }
             for n, s in enumerate(listing)
         ]
-        where = f"{self.view.file_name(function.file)}:{function.first_line}" if function.first_line else ""
+        where = self.view.exact_place(function.file, function.first_line) if function.first_line else ""
         facts = [
             where,
             counted(function.calls, "call"),
@@ -194,7 +195,15 @@ def page(profile: Profile) -> str:
         sync_notes=tables.sync_notes,
         functions=[built.function(*pair) for pair in listings if pair[0].lines],
         open_functions=OPEN_FUNCTIONS,
+        child_tables=[table for table in children.tables(view, 8, True) if table.rows],
         first_tables=[table for table in first if table.rows],
         more_tables=[table for table in more if table.rows],
         data=built.data(),
     )
+
+
+def framed(profile: Profile) -> str:
+    """For a notebook: in a frame, so that neither's styles reach the other."""
+    style = "width:100%;height:720px;border:0;resize:vertical"
+    content = html.escape(page(profile))
+    return f'<iframe title="syncprof" sandbox="allow-scripts" style="{style}" srcdoc="{content}"></iframe>'

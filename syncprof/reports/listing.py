@@ -59,9 +59,7 @@ def notes_for(view: View, statement: Statement, details: bool) -> Iterator[str]:
                 yield site
     if statement.kernels and (details or statement.amount("self_gpu_s") >= 0.1 * view.total_s):
         shown = [row for row in statement.kernels[:3] if row[2] >= 0.05 * statement.amount("gpu_s")]
-        launches = f" ({counted(int(statement.amount('launches')), 'launch').replace('chs', 'ches')})" * bool(
-            statement.amount("launches")
-        )
+        launches = f" ({counted(int(statement.amount('launches')), 'launch')})" * bool(statement.amount("launches"))
         yield (
             "kernels: "
             + ", ".join(f"{shortened(clean(name), 36)} {duration(seconds)}" for name, _, seconds in shown)
@@ -95,7 +93,7 @@ def _listing(
 ) -> Iterator[Text]:
     timed = [statement for statement in every if statement.rows]
     facts = [
-        f"{view.file_name(function.file)}:{function.first_line}",
+        view.exact_place(function.file, function.first_line),
         counted(function.calls, "call"),
         _KINDS.get(function.kind),
     ]

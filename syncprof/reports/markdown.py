@@ -6,7 +6,7 @@ import re
 
 from syncprof.model.text import clean, percent
 from syncprof.profile import Profile
-from syncprof.reports import answer, tables
+from syncprof.reports import answer, children, tables
 from syncprof.reports.view import View
 
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
@@ -49,6 +49,7 @@ def summary(profile: Profile) -> str:
     for table in (
         tables.stragglers(view, 3),
         tables.top_lines(view, 5),
+        *children.tables(view, 3, False),
         tables.syncs(view, tables.in_the_loop(view, profile.syncs)[:5], 3),
     ):
         lines += _table(table)

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from syncprof.model.text import clean, counted, percent
 from syncprof.profile import Profile, Sync
-from syncprof.reports import answer, tables
+from syncprof.reports import answer, children, tables
 from syncprof.reports.listing import listings
 from syncprof.reports.view import View
 
@@ -73,6 +73,7 @@ def _tables(view: View, details: bool) -> Iterator[tables.Table]:
     yield tables.stragglers(view, most)
     yield tables.ranks(view, 2048 if details else 8)
     yield tables.top_lines(view, 30 if details else 5)
+    yield from children.tables(view, 10 if details else 3, details)
     yield tables.spread(view, most)
     yield tables.modules(view, 200 if details else 4, 0.002 if details else 0.1)
     in_loop, outside = (tables.in_the_loop(view, syncs) for syncs in (profile.syncs, profile.outside_syncs))
@@ -147,6 +148,10 @@ def _lines(profile: Profile, width: int, details: bool, colour: bool) -> Iterato
     for note in answer.notes(view):
         yield from wrapped(note, width, style="dim")
     yield from listings(view, width, details, colour)
+    for child in profile.children if details else ():
+        yield Text()
+        yield Text(f"{children.title_of(child)}, line by line", "bold")
+        yield from listings(children.view_of(child, view), width, details, colour)
     if not details and profile.functions:
         counts = len(answer.advice(view)) - SHOWN_ADVICE, len(profile.syncs) - len(_worth_showing(view))
         more = [counted(count, f"more {noun}") for count, noun in zip(counts, ("change", "sync")) if count > 0]

@@ -179,8 +179,8 @@ class View:
         return Counter(PureWindowsPath(file).name for file in self._files)
 
     def file_name(self, file: str) -> str:
-        if file.startswith("<"):
-            return clean(file)
+        if file.startswith("<") or file in self.profile.cells:
+            return clean(self.profile.cells.get(file, file))
         parts = PureWindowsPath(file).parts  # understands both kinds of slash
         if library := re.split(r"(?:site|dist)-packages[/\\]", file)[1:]:
             package, *inside = PureWindowsPath(library[-1]).parts or ("",)
@@ -191,7 +191,10 @@ class View:
         if not line:
             return clean(file[1:-1] if file.startswith("<") else file) or "outside profiled code"
         statement = self.at.get((file, line))
-        return f"{self.file_name(file)}:{statement.line if statement else line}"
+        return self.exact_place(file, statement.line if statement else line)
+
+    def exact_place(self, file: str, line: int) -> str:
+        return f"{self.file_name(file)}{', line ' if file in self.profile.cells else ':'}{line}"
 
     def where(self, statement: Statement) -> str:
         return self.place(statement.function.file, statement.line)
@@ -201,7 +204,7 @@ class View:
         statement = self.at.get((file, line))
         if (
             line
-            and (file == seen_from or self._own_files == {file})
+            and (file == seen_from or (self._own_files == {file} and file not in self.profile.cells))
             and statement
             and statement.function.kind == "lines"
         ):

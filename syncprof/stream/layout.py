@@ -22,6 +22,15 @@ LAST_WORDS_LENGTH = 5  # one more than the length of the report that answers it;
 NODE_COUNT = 6
 THREAD_COUNT = 7
 IS_ASKED = 8  # the program waits for an answer
+# The rest are for a guest: a process whose memory is read by the collector of its job.
+NEEDS_ANALYSIS = 9  # it has GPU work, a rank or training steps, so its counters alone will not do
+DISMISSED = 10  # the collector wants it to finish: ASKED_TO_FINISH, and then its own IS_FINISHING
+HAS_LEFT = 11  # it will write nothing more
+STEPS_SEEN = 12
+TICKED_AT = 13
+IS_LOADER_WORKER, SAMPLES, LOADING_NS = 14, 15, 16
+HAS_STOPPED = 17  # it has ended itself, for --stop
+ASKED_TO_FINISH, IS_FINISHING = 1, 2
 
 # A node is one line under one chain of calling lines. Its counters only ever grow.
 NODE_WORDS, MAX_NODES = 8, 1 << 19

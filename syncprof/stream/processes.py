@@ -1,4 +1,4 @@
-"""Whether the process at the other end is still there."""
+"""What can be told of another process, such as whether it is still there."""
 
 from __future__ import annotations
 
@@ -22,11 +22,27 @@ def is_running(pid: int) -> bool:
         return True
 
 
+def read(pid: int, what: str) -> bytes:
+    """A file of /proc, or nothing."""
+    try:
+        with open(f"/proc/{pid}/{what}", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
 def has_replaced_itself(pid: int) -> bool:
     """After exec(), the process goes on without the shared memory."""
-    try:
-        with open(f"/proc/{pid}/maps", "rb") as file:
-            maps = file.read()
-    except OSError:
-        return False
+    maps = read(pid, "maps")
     return hasattr(os, "memfd_create") and bool(maps) and b"memfd:syncprof" not in maps
+
+
+def with_descendants(pid: int) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for other in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        if fields := read(other, "stat").rpartition(b")")[2].split():
+            children.setdefault(int(fields[1]), []).append(other)
+    found = [pid]
+    for parent in found:
+        found += children.pop(parent, [])
+    return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import tokenize
 from collections import defaultdict
@@ -32,7 +33,8 @@ class SourceFinder:
         parts = PureWindowsPath(file).parts[::-1]
 
         def likeness(candidate: Path) -> tuple[int, int]:
-            return len(os.path.commonprefix([parts, candidate.parts[::-1]])), -len(candidate.parts)
+            pairs = zip(parts, reversed(candidate.parts))
+            return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)), -len(candidate.parts)
 
         return max(self._by_name.get(parts[0], ()), key=likeness, default=Path(file))
 

@@ -234,36 +234,6 @@ def test_nvtx_ranges_name_lines(tmp_path):
     assert run_on_gpu(tmp_path, program, "--nvtx").done.stdout.split() == ["step"]
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_dataloader_workers_stay_out_of_it(tmp_path, method):
-    program = f"""
-    import torch
-
-    class Data(torch.utils.data.Dataset):
-        def __len__(self):
-            return 4
-
-        @profile
-        def __getitem__(self, index):
-            return torch.tensor(torch.cuda.is_initialized())
-
-    @profile
-    def main():
-        torch.ones(1, device="cuda")
-        for batch in torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context="{method}"):
-            assert not batch.any()
-            batch.cuda()
-
-    if __name__ == "__main__":
-        main()
-    """
-    run = run_with_truth(tmp_path, program)
-    assert run.done.stderr.count("recorded;") == 1
-    assert [function["name"] for function in run.profile["functions"]] == ["main"]
-    assert all(not log.read_text() for log in tmp_path.glob("truth.jsonl.*"))
-    assert run.profile["loaders"] == [{"num_workers": 1, "pin_memory": False}]
-
-
 def test_termination_during_a_wait_still_saves(tmp_path):
     program = gpu_program("""
     import os, threading

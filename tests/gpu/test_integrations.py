@@ -72,3 +72,54 @@ def test_ipython(tmp_path):
     )
     assert run.line("_sleep(n)")["adjusted_s"] > 5 * run.line("x.sum()")["adjusted_s"]
     assert run.line("# cell")["hits"] == 1
+
+
+def test_the_no_syncs_marker(tmp_path):
+    tests = """
+    import pytest, torch
+
+    @pytest.fixture
+    def x():
+        return torch.ones(4).cuda() * 2
+
+    @pytest.mark.no_syncs
+    def test_clean(x):
+        x * 2
+
+    @pytest.mark.no_syncs(gpu="events")
+    def test_allowed(x):
+        x.sum().item()  # syncprof: allow
+
+    @pytest.mark.no_syncs
+    def test_syncs(x):
+        x.sum().item()
+    """
+    flags = "--strict-markers", "--syncprof"
+    run = python(tmp_path, "-m", "pytest", write(tmp_path, tests, "test_it.py"), *flags, prefix=launcher(), status=1)
+    assert "1 failed, 2 passed" in run.report and "test_it.py:17: 1 read x.sum().item()" in run.report
+
+
+def test_a_notebook_through_a_real_kernel(tmp_path):
+    cells = [
+        "%load_ext syncprof\nimport syncprof, torch\nx = torch.ones(4, device='cuda')",
+        "%%syncprof\ntorch.cuda._sleep(50_000_000)\nx.sum().item()",
+        "with syncprof() as block:\n    x.sum().item()",
+        "block.profile",
+        "@syncprof\ndef step():\n    torch.cuda._sleep(50_000_000)\n    return x.sum().item()",
+        "import time; time.sleep(1)",
+        "step(), step()",
+        "step();",
+    ]
+    source = f"""
+    import json, nbclient, nbformat
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in {cells!r}])
+    nbclient.NotebookClient(notebook, kernel_name="python3").execute()
+    print(json.dumps([[output.get("data", output) for output in cell.outputs] for cell in notebook.cells]))
+    """
+    folders = {name: str(tmp_path) for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR")}
+    outputs = json.loads(python(tmp_path, write(tmp_path, source), prefix=launcher(), **folders).done.stdout)
+    pages = [[output["text/plain"] for output in cell if "<iframe" in output.get("text/html", "")] for cell in outputs]
+    assert list(map(len, pages)) == [0, 1, 1, 1, 0, 0, 1, 1] and list(map(len, outputs)) == [0, 2, 1, 1, 0, 0, 2, 1]
+    assert "Cell In[2], line 2" in pages[1][0] and outputs[1][-1] == {"text/plain": "4.0"}
+    assert "Cell In[5], line 3" in pages[6][0] and "2 calls" in pages[6][0] and "1 call" in pages[7][0]
+    assert pages[6][0].startswith("GPU-bound") and pages[7][0].startswith("GPU-bound")

@@ -241,8 +241,17 @@ class Control:
         else:
             self.catch_up(patience_s)
 
+    def give_up(self) -> None:
+        """Nobody reads the records any more."""
+        if self.source and not self._around.activities.forbids_cuda_calls():
+            self._stop(0)
+        if self.has_torch:
+            self._provide_extras([], False)
+
     def abandon(self) -> None:
         """Take our hooks out of torch. This makes no CUDA call."""
+        if self._sampler:  # a forked worker would log operators for good
+            self._sampler.close(keeps=False)
         for unhook in self._unhook:
             unhook()
         self._unhook = []

@@ -8,6 +8,7 @@
 #include <signal.h>
 #include <sys/mman.h>
 
+#include "../module.h"
 #include "cupti_records.h"
 
 enum { FATAL_SIGNAL = 2, SIGNALLED_AT = 3, DEVICE_FLUSHED = 4 };
@@ -243,4 +244,4 @@ static PyMethodDef methods[] = {
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cupti", NULL, -1, methods};
 
-PyMODINIT_FUNC PyInit__cupti(void) { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__cupti(void) { return create_module(&definition); }

@@ -3,6 +3,8 @@
 #include <Python.h>
 #include <stdint.h>
 
+#include "../module.h"
+
 static PyObject *receiver;
 static unsigned long main_thread;
 static _Thread_local int is_muted; /* torch reports our own calls too */
@@ -77,4 +79,4 @@ static PyMethodDef methods[] = {
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_relay", NULL, -1, methods};
 
-PyMODINIT_FUNC PyInit__relay(void) { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__relay(void) { return create_module(&definition); }

@@ -11,7 +11,7 @@ from syncprof.recording.lines.selection import ANONYMOUS, IS_FUNCTION, Selection
 from syncprof.recording.lines.targets import absolute, functions_of, owner_of_file
 
 EAGER_LOOKS, LATER_ONE_IN = 200, 37  # after the last find; a prime, so that no step's rhythm hides a caller
-MAX_FOLLOWED = 500
+MAX_FOLLOWED, MAX_DATASETS = 500, 32
 _TAKES_ANYTHING = 0x4 | 0x8  # *args, **kwargs
 _PLUMBING = {"__call__", "__getattr__", "__getattribute__", "__enter__", "__exit__"}
 
@@ -57,11 +57,22 @@ class Libraries:
                 found, between = found + between, []
             frame = frame.f_back
         # What calls the user's outermost code, such as pytest, is not the user's work. A library that is run is.
-        found += between if frame else []
+        found += between if frame or self._selection.is_guests else []
         new = (at for at in found if not self._selection.followed.get(at.f_code) and not _only_passes_on(at.f_code))
         return [at.f_code for at in new if self._follow(at.f_code, at)]
 
-    def forwards_of(self, modules: Iterable[Any], frame: FrameType) -> list[CodeType]:
-        forwards = (getattr(owner, "forward", None) for owner in dict.fromkeys(map(type, modules)))
-        codes = [function.__code__ for forward in forwards if callable(forward) for function in functions_of(forward)]
+    def _methods_of(self, instances: Iterable[Any], names: Iterable[str], frame: FrameType) -> list[CodeType]:
+        methods = (getattr(owner, name, None) for owner in dict.fromkeys(map(type, instances)) for name in names)
+        codes = [function.__code__ for method in methods if callable(method) for function in functions_of(method)]
         return [code for code in codes if owner_of_file(code.co_filename) == LIBRARY and self._follow(code, frame)]
+
+    def forwards_of(self, modules: Iterable[Any], frame: FrameType) -> list[CodeType]:
+        return self._methods_of(modules, ["forward"], frame)
+
+    def readers_of(self, dataset: Any, frame: FrameType) -> list[CodeType]:
+        """Of a dataset, and of those that it wraps, as Subset and ConcatDataset do."""
+        datasets = [dataset]
+        for attributes in (getattr(outer, "__dict__", {}) for outer in datasets if len(datasets) < MAX_DATASETS):
+            inner = attributes.get("datasets")
+            datasets += inner[:MAX_DATASETS] if type(inner) is list else [attributes.get("dataset")] * bool(attributes)
+        return self._methods_of(datasets, ["__getitem__", "__getitems__", "__iter__"], frame)

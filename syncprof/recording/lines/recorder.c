@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <structmember.h>
 
+#include "../module.h"
 #include "hooks.h"
 
 static uint64_t generations;
@@ -160,7 +161,26 @@ static void destroy(Recorder *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
-#define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
+#ifdef Py_GIL_DISABLED
+/* A critical section does for the recorder what the GIL does elsewhere: it is let go only while a callback blocks. */
+#define ALONE(function, parameters, arguments) \
+    static PyObject *function##_alone parameters { \
+        PyObject *result; \
+        Py_BEGIN_CRITICAL_SECTION(self); \
+        result = function arguments; \
+        Py_END_CRITICAL_SECTION(); \
+        return result; \
+    }
+#define PLAIN(function) ALONE(function, (Recorder *self, PyObject *value), (self, value))
+#define FAST(function) ALONE(function, (Recorder *self, PyObject *const *values, Py_ssize_t count), (self, values, count))
+FAST(on_start) FAST(on_resume) FAST(on_throw) FAST(on_line) FAST(on_return) FAST(on_gc) FAST(mark_now)
+PLAIN(forget_codes) PLAIN(reclassify) PLAIN(settle) PLAIN(reset) PLAIN(adopt) PLAIN(position) PLAIN(aside) PLAIN(step)
+#define METHOD(name, function, flags) FUNCTION_ROW(name, function##_alone, flags)
+#else
+#define METHOD FUNCTION_ROW
+#endif
+
+#define FUNCTION_ROW(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
 static PyMethodDef methods[] = {
 #if PY_VERSION_HEX >= 0x030C0000
     METHOD("on_start", on_start, METH_FASTCALL),
@@ -215,7 +235,7 @@ static PyObject *lend(PyObject *module, PyObject *count) {
 
 static void count_fork(void) { forks++; }
 
-static PyMethodDef functions[] = {METHOD("lend_frames", lend, METH_O), {NULL}};
+static PyMethodDef functions[] = {FUNCTION_ROW("lend_frames", lend, METH_O), {NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_recorder", NULL, -1, functions};
 
 PyMODINIT_FUNC PyInit__recorder(void) {
@@ -226,7 +246,7 @@ PyMODINIT_FUNC PyInit__recorder(void) {
 #endif
     extra_index = PyUnstable_Eval_RequestCodeExtraIndex(NULL);
     if (extra_index < 0 || pthread_atfork(NULL, NULL, count_fork)) return PyErr_Format(PyExc_ImportError, "no room for a recorder");
-    PyObject *module = PyModule_Create(&definition);
+    PyObject *module = create_module(&definition);
     if (module && PyModule_AddType(module, &RecorderType) < 0) Py_CLEAR(module);
     return module;
 }

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable, Iterable
 from opcode import opmap
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from syncprof.model.ownership import PACKAGE, is_generated
+from syncprof.model.ownership import COMMAND_FILE, PACKAGE, is_generated
 from syncprof.model.stacks import Scope
 from syncprof.recording import torch_internals
 from syncprof.recording.lines.kinds import BODY, FUNCTION, IGNORED, INLINE, NOT_RESUMABLE, REGION
@@ -36,6 +37,11 @@ def first_offset(code: CodeType) -> int:
     return max(2 * code.co_code[::2].find(opmap["RESUME"]), -1) if "RESUME" in opmap else -1
 
 
+def resolved(pattern: str) -> str:
+    """It must mean the same after a change of folder, and in a child."""
+    return os.path.realpath(pattern) if os.path.exists(pattern) else pattern
+
+
 def _lines_of(code: CodeType) -> frozenset[int]:
     return frozenset(line for *_, line in code.co_lines() if line)
 
@@ -44,17 +50,20 @@ class Selection:
     def __init__(self, send: Callable[..., None]) -> None:
         self._send = send
         self.sources = Sources(send)
-        self.scopes = [Scope("", "", 0)]  # by code id; the first stands for nn.Modules
+        self.scopes = {0: Scope("", "", 0)}  # by code id; the first stands for nn.Modules
+        self._counter = itertools.count(1)
         self.picked: set[int] = set()  # ids of functions that the user named
         self.has_picked = False
-        self.matched: set[str] = set()
+        self._matched: set[str] = set()
         self.follows_libraries = False
+        self.is_guests = False  # the process may run a library alone, as a serving engine does
         self.left_out: ByIdentity[bool] = ByIdentity()  # running code that is only the way to what is profiled
         self.followed: ByIdentity[tuple[str, int]] = ByIdentity()  # with the user's line that leads there
         self._everything = False
-        self._patterns: dict[str, str] = {}
+        self._patterns: list[str] = []
         self._blocks: list[tuple[CodeType, bool]] = []
         self._chosen: ByIdentity[bool] = ByIdentity()
+        self._in_command: ByIdentity[bool] = ByIdentity()
         self._names: ByIdentity[str] = ByIdentity()
         self._owners: ByIdentity[Owner] = ByIdentity()
         self._registered: ByIdentity[int] = ByIdentity()
@@ -83,11 +92,25 @@ class Selection:
         """Files, folders, and dotted names of packages, modules, classes and functions."""
         for pattern in patterns:
             self.take_everything(False)
-            self._patterns[os.path.realpath(pattern) if os.path.exists(pattern) else pattern] = pattern
+            self._patterns.append(resolved(pattern))
 
     @property
     def patterns(self) -> list[str]:
-        return list(self._patterns.values())
+        return self._patterns
+
+    def inherit(self, parents: Selection) -> None:
+        """In a forked child."""
+        self.take_everything(parents.everything)
+        self.follows_libraries, self.has_picked = parents.follows_libraries, parents.has_picked
+        self._patterns, self._chosen, self._names = parents._patterns, parents._chosen, parents._names
+        self.left_out = parents.left_out
+
+    def choose_command(self, code: CodeType, text: str) -> None:
+        """Python calls the code of -c "<string>", as it does any generated code."""
+        self.sources.give(COMMAND_FILE, text)
+        for inner in (codes := [code]):
+            self._in_command.set(inner, True)
+            codes += nested_code(inner)
 
     def open_block(self, code: CodeType, is_choice: bool = True) -> None:
         """A guard is no choice of what to profile, so its lines show only where they would anyway."""
@@ -112,9 +135,11 @@ class Selection:
         names = [f"{module}.{name}.", f"{module}.__init__."] if stem == "__init__" else [f"{module}.{name}."]
         if module == "__main__":
             names += [f"{stem}.{name}.", f"{name}."]
-        for pattern, given in self._patterns.items():
+        for pattern in self._patterns:
             if (path + os.sep).startswith(pattern + os.sep) or any(n.startswith(pattern + ".") for n in names):
-                self.matched.add(given)
+                if pattern not in self._matched:
+                    self._matched.add(pattern)
+                    self._send("matched", pattern)
                 return True, pattern + "." in names
         return False, False
 
@@ -147,13 +172,14 @@ class Selection:
             is_in_block = any(id(block) == owner.address for block, _ in self._blocks)
             if self._everything or is_in_block or self._wanted.get(owner.code_id):
                 return INLINE, self._register(code, source, frame, self.scopes[owner.code_id], owner)
-        is_chosen = is_decorated or is_matched or (self._everything and is_users_file(source.co_filename))
+        name = COMMAND_FILE if self._in_command.get(source) else source.co_filename
+        is_chosen = is_decorated or is_matched or (self._everything and is_users_file(name))
         is_followed = not is_chosen and not blocks and self.follows_libraries and bool(self.followed.get(source))
         if not (is_chosen or blocks or is_followed):
             return IGNORED, 0
         if not is_function and not blocks and source.co_name != "<module>" and not is_decorated:
             return IGNORED, 0  # a class body: its time is on the `class` line
-        file, kind = absolute(source.co_filename), "compiled" if original else "lines"
+        file, kind = absolute(name), "compiled" if original else "lines"
         scope = Scope(file, self._name(source), source.co_firstlineno, kind, is_followed)
         if not (code_id := self._register(code, source, frame, scope, None)):
             return IGNORED, 0
@@ -165,12 +191,16 @@ class Selection:
             self._send("wanted", code_id, code_id in self.picked)
         return REGION if original else FUNCTION if is_function and not blocks and not is_followed else BODY, code_id
 
+    def _new_id(self, scope: Scope) -> int:
+        code_id = next(self._counter)  # which two threads cannot both get
+        self.scopes[code_id] = scope
+        return code_id
+
     def _register_generated(self, code: CodeType) -> int:
         """One of Inductor's wrappers, which has a launch on each line. The collector knows their source lines."""
         scope = Scope(code.co_filename, code.co_name, code.co_firstlineno, "generated")
         if scope not in self._ids:
-            self._ids[scope] = len(self.scopes)
-            self.scopes.append(scope)
+            self._ids[scope] = self._new_id(scope)
             self._send("generated", self._ids[scope], scope.file)
         return self._ids[scope]
 
@@ -183,8 +213,7 @@ class Selection:
             self._textless += version is None and not owner
             if version is None and not owner and self._textless > MAX_TEXTLESS:
                 return 0
-            code_id = self._ids[key] = len(self.scopes)
-            self.scopes.append(scope)
+            code_id = self._ids[key] = self._new_id(scope)
             if owner:  # its lines count as the last of its owner's that is not below them
                 moved = {
                     n: max((m for m in owner.lines if m <= n), default=scope.first_line)

@@ -11,6 +11,7 @@ from types import CodeType
 from typing import Any
 
 from syncprof.recording.lines.targets import absolute
+from syncprof.recording.torch_internals import find
 
 MAX_BYTES = 16 << 20
 _TRAINING = (b".step(", b".fit(", b".train(")
@@ -25,6 +26,12 @@ def _process_start_ns() -> int:
     except (FileNotFoundError, PermissionError):
         return 0
     return time.time_ns() - int(age * 1e9)
+
+
+def cell_number(file: str) -> int | None:
+    """IPython names a cell's file by a hash, and keeps the number that tracebacks show."""
+    numbers = find("IPython.core.interactiveshell", "InteractiveShell", "_instance", "compile", "_filename_map")
+    return numbers.get(file) if isinstance(numbers, dict) else None
 
 
 class Sources:
@@ -49,6 +56,8 @@ class Sources:
         if len(cached) == 4 and cached[1] is None:  # a cell, or a command
             if self._sent.get(file) != (version := hash(text := "".join(cached[2]))):
                 self.give(file, text, version)
+            if (number := cell_number(name)) is not None:
+                self._send("cell", file, f"Cell In[{number}]")
             return version, False
         try:
             status = os.stat(file)

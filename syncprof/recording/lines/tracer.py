@@ -33,7 +33,8 @@ class Listeners(NamedTuple):
 
 
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
+    """In a child that multiprocessing has forked, the frames beyond its launch are the parent's, and never go on."""
+    while frame and not (frame.f_code.co_name == "_launch" and frame.f_code.co_filename.endswith("popen_fork.py")):
         yield frame
         frame = frame.f_back
 
@@ -75,6 +76,7 @@ class Tracer:
         self.is_attached = recorder.active = True
         recorder.reset()
         self._adopt_running_frames()
+        self._reach_running_threads()
 
     def detach(self, is_forked: bool = False) -> None:
         if self.is_attached:
@@ -132,6 +134,12 @@ class Tracer:
                 adopted.append((frame.f_code, kind, code_id, int(line or 0)))
         self.recorder.adopt(adopted)
 
+    def _reach_running_threads(self) -> None:
+        """Their frames join at their next line."""
+        for innermost in sys._current_frames().values():
+            for frame in _outwards(innermost):
+                self.hook.watch_running(frame, self._class_of(frame.f_code, frame))
+
     def _on_module(self, module: Any, frame: FrameType) -> int:
         callers = [at.f_locals["self"] for at in _outwards(frame.f_back) if at.f_code is frame.f_code]
         if not self.may_learn() or not hasattr(module, "_modules"):
@@ -144,3 +152,7 @@ class Tracer:
     def learn_the_way_to(self, frame: FrameType, is_new: bool = False) -> None:
         if self.selection.follows_libraries and (is_new or self._libraries.is_time_to_look()) and self.may_learn():
             self.reselect(self._libraries.on_the_way_to(frame))
+
+    def follow_dataset(self, dataset: Any, frame: FrameType) -> None:
+        if self.selection.follows_libraries and self._libraries.is_time_to_look():
+            self.reselect(self._libraries.readers_of(dataset, frame))

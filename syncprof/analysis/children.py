@@ -1,0 +1,65 @@
+"""Gives each process of a job its role: one leads the report, and the others are added up beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from syncprof.model.steps import MARKED
+from syncprof.profile import GPU_CHILD, OTHER_CHILD, Child, Function, Line, Profile
+
+_ADDED = "hits wall_s adjusted_s self_wall_s self_adjusted_s blocked_s caused_s gpu_s self_gpu_s launches".split()
+
+
+def _plus(first: float | None, second: float | None) -> float | None:
+    return None if first is None and second is None else (first or 0) + (second or 0)
+
+
+def _added_lines(lines: Iterable[Line]) -> list[Line]:
+    totals: dict[int, Line] = {}
+    for line in lines:
+        total = totals.setdefault(line.line, Line(line.line, 0, 0.0, 0.0))
+        for name in _ADDED:
+            setattr(total, name, _plus(getattr(total, name), getattr(line, name)))
+    return [totals[number] for number in sorted(totals)]
+
+
+def _added_functions(functions: Iterable[Function]) -> list[Function]:
+    groups: dict[object, list[Function]] = {}
+    for function in functions:
+        groups.setdefault((function.file, function.first_line, function.name, function.kind), []).append(function)
+    return [
+        replace(
+            max(group, key=lambda function: len(function.source)),  # a module's text ends at the last line that ran
+            calls=sum(function.calls for function in group),
+            lines=_added_lines(line for function in group for line in function.lines),
+        )
+        for group in groups.values()
+    ]
+
+
+def added_up(children: Iterable[Child]) -> list[Child]:
+    """One for each role. Its size follows the code, not the number of processes."""
+    totals: dict[str, Child] = {}
+    for child in children:
+        total = totals.setdefault(child.role, Child(child.role, 0))
+        total.count += child.count
+        total.functions = _added_functions([*total.functions, *child.functions])
+        for name in ("samples", "loading_s", "gpu_busy_s"):
+            setattr(total, name, _plus(getattr(total, name), getattr(child, name)))
+    return list(totals.values())
+
+
+def as_child(profile: Profile, role: str = "") -> list[Child]:
+    """Nothing for a helper, which ran none of the user's code and used no GPU."""
+    if not profile.gpu_busy_s and not any(line.hits for _, line in profile.all_lines()):
+        return []
+    role = role or (GPU_CHILD if profile.gpu_busy_s else OTHER_CHILD)
+    return [Child(role, max(len(profile.ranks), 1), profile.functions, gpu_busy_s=profile.gpu_busy_s or None)]
+
+
+def claim_to_lead(profile: Profile) -> tuple[float, bool, bool, bool]:
+    """GPU work counts first, then being the ranks, then training, then having any line."""
+    trains = profile.step_count > 0 and profile.step_source in (*MARKED, "backward")
+    return profile.gpu_busy_s or 0, bool(profile.ranks), trains, bool(profile.functions)

@@ -1,0 +1,227 @@
+"""`syncprof attach`: record a window of a job that is already running. This process is its collector."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import errno
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from syncprof.cli.arguments import Parser, Start, recording_options, split_patterns
+from syncprof.cli.report import deliver
+from syncprof.collector.guests import Guests
+from syncprof.errors import SyncprofError
+from syncprof.joining import remote, standby
+from syncprof.options import Options
+from syncprof.recording import console
+from syncprof.recording.family import Job
+from syncprof.recording.lines.selection import resolved
+from syncprof.stream import door, layout, processes
+
+DEFAULT_S = 10.0
+ANSWER_S = 5.0  # for the first process to answer
+SILENCE_S = 10.0  # without a line or a step in any of them
+OVERDUE_S = 3.0  # after the steps are there, for a window that waits to see whether better steps turn up
+ROUND_S, ASK_S = 0.05, 0.4
+
+
+def _has_mapping(pid: int, name: str) -> bool:
+    return f"memfd:{name}".encode() in processes.read(pid, "maps")
+
+
+def _is_python(pid: int) -> bool:
+    maps = processes.read(pid, "maps")
+    return b"libpython" in maps or b"/python" in maps.partition(b"\n")[0]
+
+
+def _check(pid: int) -> None:
+    if not door.EXISTS:
+        raise SyncprofError("attach works only on Linux")
+    if not 0 < pid < 2**31 or not processes.is_running(pid):
+        raise SyncprofError(f"there is no process {pid}")
+    if os.stat(f"/proc/{pid}").st_uid != os.geteuid():
+        raise SyncprofError(f"process {pid} belongs to another user, and only a job's own user can attach to it")
+
+
+class Caller:
+    """Asks the job's processes to record, new ones too, and tells those that answer how."""
+
+    def __init__(self, pid: int, job: Job, follows_children: bool) -> None:
+        self._pid, self._terms, self._follows_children = pid, job.encode().encode(), follows_children
+        self._doors: dict[int, door.Door] = {}
+        self._done: set[int] = {os.getpid()}
+        self._refusal = ""
+        self.answered: set[int] = set()
+
+    def _ask(self, pid: int) -> bool:
+        """Says whether it can be asked at all."""
+        if _has_mapping(pid, standby.MARK):
+            os.kill(pid, standby.SIGNAL)
+        elif not hasattr(sys, "remote_exec") or not _is_python(pid):
+            return False
+        else:
+            try:
+                sys.remote_exec(pid, remote.__file__)
+            except (RuntimeError, PermissionError) as error:
+                self._refusal = f" ({error})"
+                return False
+        return True
+
+    def call(self, joined: set[int]) -> None:
+        pids = processes.with_descendants(self._pid) if self._follows_children else [self._pid]
+        for pid in (pid for pid in pids if pid not in self._done | joined):
+            try:
+                if pid not in self._doors:
+                    self._doors[pid] = door.open_door(door.name_for_attach(pid))
+                if not self._ask(pid):
+                    self._doors.pop(pid).close()
+            except ProcessLookupError:
+                self._done.add(pid)
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE:
+                    raise SyncprofError(f"another `syncprof attach` is recording process {pid}") from None
+        for pid in self._doors.keys() - set(pids):
+            self._doors.pop(pid).close()
+        if not self._doors and not self.answered:
+            raise SyncprofError(self._why_not())
+
+    def _why_not(self) -> str:
+        if not processes.is_running(self._pid):
+            return f"process {self._pid} has ended"
+        if _has_mapping(self._pid, "syncprof"):
+            return _already_recorded(self._pid)
+        other_way = f"attaching unprepared failed{self._refusal}" if self._refusal else "Python 3.14 needs no preparing"
+        return (
+            f"process {self._pid} is not prepared: start it with `syncprof run --standby`, "
+            f"or with SYNCPROF_STANDBY=1 if it imports syncprof; {other_way}"
+        )
+
+    def listen(self) -> None:
+        for pid, entrance in self._doors.items():
+            for visit in door.visits(entrance, self._terms):
+                if visit.words == door.BUSY and not self.answered:
+                    raise SyncprofError(_already_recorded(pid))
+                self._done.add(pid)
+                self.answered.add(pid)
+
+    def silent(self, joined: set[int]) -> list[int]:
+        """Those that stand by and have not answered."""
+        return [pid for pid in self._doors.keys() - self.answered - joined if _has_mapping(pid, standby.MARK)]
+
+    def hang_up(self, guests: Guests) -> None:
+        """One that is blocked in a wait hears that it is dismissed only if it is woken."""
+        while self._doors:
+            self._doors.popitem()[1].close()
+        guests.dismiss()
+        for pid in (guest.presence.pid for guest in (*guests.counted, *guests.analysed)):
+            with contextlib.suppress(OSError):
+                self._ask(pid)
+
+
+def _already_recorded(pid: int) -> str:
+    return f"process {pid} is being recorded already; `syncprof report --watch FILE` shows a run in progress"
+
+
+def _progress(guests: Guests, steps: int | None, seconds: float, began: float) -> tuple[float, str]:
+    if not steps:
+        elapsed = time.monotonic() - began
+        return elapsed / seconds, f"{min(elapsed, seconds):.1f} of {seconds:g} s"
+    # The step that was under way is left out.
+    counts = [max(guest.header[layout.STEPS_SEEN] - 1, 0) for guest in guests.analysed if guest.leads]
+    counts = counts or [max((guest.header[layout.STEPS_SEEN] - 1 for guest in guests.analysed), default=0)]
+    done = steps if guests.finished and not any(g.leads for g in guests.analysed) else max(min(counts), 0)
+    return done / steps, f"{min(done, steps)} of {steps} steps"
+
+
+def _record(pid: int, caller: Caller, guests: Guests, steps: int | None, seconds: float) -> Iterator[tuple[float, str]]:
+    """Yields how far it has come."""
+    asked_at, started, began, reached_at = 0.0, time.monotonic(), 0.0, 0.0
+    while True:
+        now = time.monotonic()
+        if now - asked_at > ASK_S:
+            asked_at = now
+            caller.call(guests.job.greeted)
+        caller.listen()
+        guests.serve(wants_leader=True)
+        present = [*guests.counted, *guests.analysed]
+        if not (began := began or now * bool(guests.job.greeted)):
+            if now - started > ANSWER_S + SILENCE_S * bool(caller.answered):
+                raise SyncprofError(
+                    f"process {pid} does not answer: its main thread has run no Python for {ANSWER_S:g} s, "
+                    "so it is hung, stopped, or in one long call"
+                )
+        elif not present:
+            return
+        else:
+            share, text = _progress(guests, steps, seconds, began)
+            yield share, text
+            reached_at = (reached_at or now) * (share >= 1)
+            is_waiting = steps and (not guests.finished or any(guest.leads for guest in guests.analysed))
+            if reached_at and now - reached_at >= OVERDUE_S * bool(is_waiting):
+                return
+            if steps and now - max(began, *(g.header[layout.TICKED_AT] / 1e9 for g in present)) > SILENCE_S:
+                raise SyncprofError(
+                    f"process {pid} has run no profiled line for {SILENCE_S:g} s, after {text}; "
+                    "it may be hung, and --seconds shows on which line"
+                )
+        time.sleep(ROUND_S)
+
+
+def _attach(parsed: argparse.Namespace, options: Options) -> int:
+    pid, name, patterns = parsed.pid, door.new_name(), split_patterns(parsed.prof_mod)
+    # The outputs only tell the guests' collectors whether to keep a timeline. They write no file.
+    job = Job(name, options.for_children(), tuple(map(resolved, patterns)), is_attach=True, pid=pid)
+    guests, caller = Guests(door.open_door(name)), Caller(pid, job, options.children)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    columns = TextColumn("syncprof: recording {task.description}"), BarColumn()
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False)
+    try:
+        with bar if bar.console.is_terminal and not parsed.quiet else contextlib.nullcontext():
+            task = bar.add_task("", total=1)
+            for count, (share, text) in enumerate(_record(pid, caller, guests, options.steps, parsed.seconds)):
+                if not count and not bar.console.is_terminal and not parsed.quiet:
+                    console.say(f"recording {text.partition(' of ')[2]} of process {pid}")
+                bar.update(task, completed=share, description=text, refresh=bar.console.is_terminal)
+        guests.job.unseen |= {other: f"process {other}" for other in caller.silent(guests.job.greeted)}
+        caller.hang_up(guests)
+        terms = {"ranks": None, "may_yield": True, "expects_children": "there was no answer"}
+        result = guests.joined(None, terms | {"patterns": {resolved(given): given for given in patterns}}, True, True)
+    except KeyboardInterrupt:
+        console.say(f"interrupted; process {pid} goes on as it was")
+        raise
+    finally:
+        caller.hang_up(guests)
+    if result is None:
+        raise SyncprofError(f"process {pid} recorded nothing: it has ended, or none of the chosen ranks is in it")
+
+    def trace() -> bytes:
+        from syncprof.reports.chrome import export
+
+        return export(result.timelines, result.stacks, result.profile)
+
+    return deliver(result.profile, parsed, trace)
+
+
+def prepare(arguments: list[str]) -> Start:
+    parser = Parser("attach", "Record a window of a running job and its children, print the report, and detach.")
+    parser.add_argument("pid", type=int, metavar="PID", help="the job's first process")
+    parser.add_argument("--seconds", type=float, metavar="S", help=f"record this long (default: {DEFAULT_S:g})")
+    parser.add_output_options()
+    parser.add_pattern_option()
+    parser.add_recording_options()
+    parsed = parser.parse_args(arguments)
+    if parsed.seconds is not None and (parsed.steps is not None or not 0 < parsed.seconds < 1e9):
+        raise SyncprofError("give either --steps, or a positive number of --seconds")
+    parsed.seconds = parsed.seconds or DEFAULT_S
+    window = {"skip": parsed.skip or int(bool(parsed.steps))}
+    options = Options.checked(**recording_options(parsed) | window, output=parsed.output)
+    _check(parsed.pid)
+    return lambda: _attach(parsed, options)

@@ -1,0 +1,107 @@
+"""Makes one result of what a job's processes have recorded. It touches no process, so tests give it made-up ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from syncprof.advice import advise_merged, advise_with_workers
+from syncprof.analysis.children import added_up, as_child, claim_to_lead
+from syncprof.analysis.merge import merge
+from syncprof.collector.result import Result
+from syncprof.model.text import counted
+from syncprof.profile import PARENT, SNAPSHOT, Child, Notice, Profile, parse
+
+MOST_KEPT = 8  # of finished processes that are no ranks; the others cannot lead, and are only added up
+_OF_THE_WHOLE_JOB = "incomplete", "internal-error", "collector-failed", "not-saved"
+
+
+def _copy(profile: Profile) -> Profile:
+    return parse(profile.to_json(), "a child's profile")
+
+
+class Job:
+    def __init__(self) -> None:
+        self.greeted: set[int] = set()
+        self.unseen: dict[int, str] = {}  # processes that are known not to record
+        self._analysed: dict[object, Result] = {}
+        self._finished: set[object] = set()
+        self._added: list[Child] = []
+        self._matched: set[str] = set()
+        self._started: dict[int, str] = {}
+
+    @property
+    def has_results(self) -> bool:
+        return bool(self._analysed or self._added)
+
+    def add_children(self, children: list[Child]) -> None:
+        self._added = added_up([*self._added, *children])
+
+    def note(self, result: Result) -> None:
+        self._matched |= result.matched
+        self._started = {pid: name for pid, name in (self._started | result.started).items() if pid not in self.greeted}
+
+    def add_analysed(self, key: object, result: Result, is_final: bool) -> None:
+        """It replaces that process's snapshot."""
+        self.note(result)
+        self._analysed[key] = result
+        if is_final and result.profile.rank is None:
+            self._finished.add(key)
+        if len(self._finished) > MOST_KEPT:
+            least = min(self._finished, key=lambda key: claim_to_lead(self._analysed[key].profile))
+            self._finished.remove(least)
+            self.add_children(as_child(self._analysed.pop(least).profile))
+
+    def _candidates(self, own: Result | None, chosen_ranks: frozenset[int] | None) -> list[Result]:
+        """The first process if it is not one of the ranks, their merge, and the other analysed processes."""
+        results = list(self._analysed.values())
+        ranks = [result for result in results if result.profile.rank is not None]
+        others = [result for result in results if result.profile.rank is None]
+        if not ranks:
+            return [own, *others] if own else others
+        # A launcher can inherit a rank from its scheduler.
+        taken = {result.profile.rank for result in ranks}
+        if own and own.profile.world_size == ranks[0].profile.world_size and own.profile.rank not in taken:
+            ranks, own = [own] * (chosen_ranks is None or own.profile.rank in chosen_ranks) + ranks, None
+        # Of a rank that was restarted, the longest attempt comes first and is the one used.
+        ranks.sort(key=lambda result: (result.profile.rank or 0, -result.profile.wall_s))
+        merged = merge(_copy(result.profile) for result in ranks)
+        advise_merged(merged)
+        return [*filter(None, [own]), ranks[0]._replace(profile=merged), *others]
+
+    def _notices(self, terms: dict[str, Any]) -> list[Notice]:
+        notices = []
+        if unmatched := [given for key, given in terms.get("patterns", {}).items() if key not in self._matched]:
+            notices.append(Notice("nothing-matched", f"no code ran from -p {', '.join(unmatched)}"))
+        unseen = {pid: name for pid, name in self._started.items() if pid not in self.greeted} | self.unseen
+        if unseen and terms.get("expects_children"):
+            names = ", ".join(list(dict.fromkeys(unseen.values()))[:3])
+            count = counted(len(unseen), "other process")
+            notices.append(
+                Notice("children-unseen", f"the report lacks {count} ({names}): {terms['expects_children']}")
+            )
+        return notices
+
+    def joined(self, own: Result | None, running: list[Child], terms: dict[str, Any]) -> Result | None:
+        """`own` is the first process's, and `running` those guests that are neither analysed nor added up yet."""
+        if own:
+            self.note(own)
+        candidates = self._candidates(own, terms["ranks"])
+        if not candidates:
+            return None
+        lead = max(candidates, key=lambda result: claim_to_lead(result.profile))
+        is_own_chosen = own and any(function.is_chosen for function in own.profile.functions)
+        if own and (not terms.get("may_yield") or (is_own_chosen and not lead.profile.functions)):
+            lead, candidates = own, [own, *self._analysed.values()]
+        beside = [as_child(other.profile, PARENT * (other is own)) for other in candidates if other is not lead]
+        profile = replace(lead.profile, is_of_child=bool(own) and lead is not own and not lead.profile.ranks)
+        profile.children = added_up([*self._added, *running, *(child for children in beside for child in children)])
+        warnings = [*profile.warnings, *self._notices(terms)]
+        for other in (other for other in candidates if other is own or other.profile.gpu_busy_s):
+            warnings += [notice for notice in other.profile.warnings if notice.code in _OF_THE_WHOLE_JOB]
+        if own and own.profile.is_snapshot:  # which `report --watch` goes by
+            warnings.append(Notice("incomplete", SNAPSHOT))
+        profile.warnings = list({notice.code: notice for notice in warnings}.values())
+        advise_with_workers(profile)
+        return lead._replace(profile=profile)

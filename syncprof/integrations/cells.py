@@ -1,0 +1,116 @@
+"""Under IPython, a decorated function reports after the cell that ran it, and a notebook shows reports as pages.
+
+Many libraries import IPython, so this is loaded in scripts too. It imports nothing, and does nothing without a shell.
+"""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import replace
+from types import FrameType, FunctionType
+from typing import TYPE_CHECKING, Any
+
+from syncprof import api
+from syncprof.importing import import_ours
+from syncprof.options import Options
+from syncprof.recording import conductor
+from syncprof.recording.lines.sources import cell_number
+from syncprof.recording.session import Session
+from syncprof.recording.torch_internals import find
+from syncprof.stream import layout
+
+if TYPE_CHECKING:
+    from syncprof.profile import Profile
+
+
+class _Report:
+    """A notebook shows the page, and a terminal the text."""
+
+    def __init__(self, profile: Profile, details: bool) -> None:
+        self._profile, self._details = profile, details
+
+    def __repr__(self) -> str:
+        return import_ours("syncprof.reports.terminal").plain(self._profile, self._details)
+
+    def _repr_html_(self) -> str:
+        return self._profile._repr_html_()
+
+
+def display(session: Session) -> None:
+    if session.profile:
+        sys.stdout.flush()
+        import_ours("IPython.display").display(_Report(session.profile, session.options.details))
+
+
+def running_cell() -> int | None:
+    """The number of the cell that is being run."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_back:
+        if frame.f_back.f_code.co_name == "run_code" and (number := cell_number(frame.f_code.co_filename)) is not None:
+            return number
+        frame = frame.f_back
+    return None
+
+
+def _shell() -> Any:
+    return find("IPython.core.interactiveshell", "InteractiveShell", "_instance")
+
+
+def _hits() -> int:
+    running = conductor.current()
+    counters = memoryview(running.link.shared.counters() if running else b"").cast("q")
+    return sum(counters[layout.HITS :: layout.NODE_WORDS])
+
+
+class PlugIn(api.PlugIn):
+    """While functions are decorated, each cell is a block."""
+
+    def __init__(self) -> None:
+        self._options: Options | None = None
+        self._cell: Session | None = None
+        self._hits_before = 0
+        self._is_reported = False
+
+    def on_decorated(self, function: FunctionType, options: Options) -> None:
+        if running_cell() is None or options.has_window or options.quiet:  # a window reports when it ends
+            return
+        if self._options is None:
+            _shell().events.register("pre_run_cell", self._before_cell)
+            _shell().events.register("post_run_cell", self._after_cell)
+        self._options = replace(options, output=(), quiet=True)
+        if self._cell:
+            self._cell.options = self._options
+        else:
+            self._open()
+
+    def on_session(self, session: Session) -> None:
+        if session is self._cell or session.is_gate or session.is_guest:
+            return
+        is_at_exit = session.terms.get("publishes") == "if-any" and not session.options.has_window
+        self._is_reported |= not is_at_exit
+        if hasattr(_shell(), "kernel") and not is_at_exit and not session.options.quiet:
+            session.terms["quiet"] = True
+            session.after_finish.append(display)
+
+    def _open(self) -> None:
+        assert self._options
+        self._cell, self._hits_before = Session(self._options), _hits()
+        self._cell.terms["publishes"] = "never"
+        api.open_session(self._cell)
+
+    def _before_cell(self, info: object = None) -> None:
+        running = conductor.current()
+        if running and not self._cell:
+            self._open()
+        elif running and self._cell and (self._is_reported or _hits() == self._hits_before):
+            running.configure(self._cell, discards=True)  # the time since the last cell is nobody's
+            self._hits_before = _hits()
+        self._is_reported = False
+
+    def _after_cell(self, result: object = None) -> None:
+        # Closing waits for the GPU, so a cell that has nothing to report leaves it open for the next.
+        if self._cell and not self._is_reported and _hits() != self._hits_before:
+            cell, self._cell = self._cell, None
+            api.close_session(cell)
+            if cell.profile and cell.profile.functions:
+                display(cell)

@@ -1,0 +1,115 @@
+"""The pytest plugin: a `no_syncs` marker, and `--syncprof`. Every pytest loads it, so it imports nothing until used."""
+
+from __future__ import annotations
+
+import re
+import sys
+import zlib
+from collections.abc import Generator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from syncprof.errors import SyncError, SyncprofError
+
+if TYPE_CHECKING:
+    from syncprof.recording.session import Session
+
+LONGEST_NAME = 120
+
+
+def _api() -> Any:
+    return sys.modules["syncprof"]._ours("api")
+
+
+def _targets(item: pytest.Item) -> list[object]:
+    return [function] if callable(function := getattr(item, "obj", None)) else []
+
+
+def file_name(test: str) -> str:
+    """A test's id may hold anything. Where that is lost, a checksum keeps two tests apart."""
+    plain = test.replace(".py::", ".").replace("::", ".").replace("/", ".")
+    name = re.sub(r"[^a-z0-9_.-]+", "_", plain, flags=re.IGNORECASE | re.ASCII).strip("._")[-LONGEST_NAME:]
+    return f"{name}.json" if name == plain and "[" not in test else f"{name}-{zlib.crc32(ascii(test).encode()):08x}.json"
+
+
+class _Profiling:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._holder: Session | None = None
+        self._saved: list[tuple[float, str]] = []
+
+    def _hold_a_collector(self) -> None:
+        """One for all the tests, since starting it takes longer than most of them."""
+        if self._holder is None:
+            self._holder = _api().Session(_api().Options(quiet=True))
+            self._holder.is_suspended = True
+            self._holder.terms |= {"publishes": "never", "only_holds": True}
+            _api().open_session(self._holder)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, None]:
+        api, path = _api(), self._folder / file_name(item.nodeid)
+        self._hold_a_collector()
+        session = api.Session(api.Options(output=(str(path),), quiet=True))
+        api.open_session(session, everything=True)
+        yield
+        api.close_session(session)
+        if session.answer and path.exists():
+            item.user_properties.append(("syncprof", str(path)))
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Under xdist, this is how the first process hears of it."""
+        if report.when == "call":
+            self._saved += [(report.duration, str(path)) for name, path in report.user_properties if name == "syncprof"]
+
+    def pytest_sessionfinish(self) -> None:
+        if self._holder:
+            _api().close_session(self._holder)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        count = len(self._saved)
+        terminalreporter.write_line(f"syncprof: saved {count} profile{'s' * (count != 1)} in {self._folder}")
+        if self._saved:
+            terminalreporter.write_line(f"syncprof: for the slowest test, see `syncprof report {max(self._saved)[1]}`")
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("syncprof")
+    group.addoption("--syncprof", action="store_true", help="profile each test, and save its profile")
+    group.addoption(
+        "--syncprof-dir", metavar="FOLDER", help="where --syncprof saves them (default: syncprof-profiles); implies it"
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "no_syncs(gpu='kernels'): fail if the test makes the host wait for the GPU")
+    if config.getoption("syncprof") or config.getoption("syncprof_dir"):
+        folder = config.invocation_params.dir / (config.getoption("syncprof_dir") or "syncprof-profiles")
+        try:
+            _api().Options.checked(output=folder / "test.json")
+        except SyncprofError as error:
+            raise pytest.UsageError(f"--syncprof: {error}") from None
+        config.pluginmanager.register(_Profiling(folder))
+
+
+@pytest.hookimpl(hookwrapper=True, trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
+    """Fixtures may sync: only the test itself is guarded."""
+    if not (marker := item.get_closest_marker("no_syncs")):
+        yield
+        return
+    api = _api()
+    gate = api.Session(sys.modules["syncprof"].no_syncs(*marker.args, **marker.kwargs).options)
+    gate.is_gate = True
+    api.open_session(gate, _targets(item))
+    outcome = yield
+    api.close_session(gate)
+    try:
+        if outcome.excinfo is None:
+            api.raise_objection(gate)
+    except SyncError as error:
+        if not hasattr(outcome, "force_exception"):  # before pluggy 1.1
+            raise
+        outcome.force_exception(pytest.fail.Exception(str(error), pytrace=False))

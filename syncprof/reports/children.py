@@ -1,0 +1,48 @@
+"""The lines of a job's other processes, as tables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from syncprof.model.text import clean, counted, duration, percent
+from syncprof.profile import GPU_CHILD, LOADER_WORKER, PARENT, Child, Profile
+from syncprof.reports.tables import Table
+from syncprof.reports.view import View
+
+_NOUNS = {LOADER_WORKER: "loader worker", PARENT: "parent", GPU_CHILD: "other GPU child"}
+
+
+def view_of(child: Child, job: View) -> View:
+    waited = 0.0 if child.gpu_busy_s else None
+    return View(Profile(gpu_mode="off", wall_s=0, blocked_s=waited, functions=child.functions, cells=job.profile.cells))
+
+
+def title_of(child: Child) -> str:
+    if child.role == PARENT:
+        return "The parent process"
+    return counted(child.count, _NOUNS.get(child.role, clean(child.role)))
+
+
+def _table(child: Child, job: View, most: int) -> Table:
+    view, samples = view_of(child, job), child.samples or 1
+    whole = max(child.loading_s or 0, view.total_s)
+    rows = [
+        [str(s.line), duration(s.weight_s / samples), percent(s.weight_s / whole), view.where(s), s.text]
+        for s in view.ranked[:most]
+        if s.weight_s >= 0.01 * whole
+    ]
+    title = title_of(child) + (", added up" if child.count > 1 else "")
+    if child.samples:
+        title = f"A sample takes {duration(whole / samples)} in {title_of(child).lower()}"
+    elif child.gpu_busy_s:
+        title += f", with {duration(child.gpu_busy_s)} of GPU work"
+    rows = rows or [["", "", "", "outside profiled code", ""]] * bool(child.gpu_busy_s)
+    return Table(title, ["Line", "Time", "Share", " Where", " Source"], rows, {})
+
+
+def tables(view: View, most: int, details: bool) -> Iterator[Table]:
+    """A parent only waits, and workers matter little while they keep up."""
+    keeps_up = bool(view.budget) and view.budget.get("input", 0) < 0.02 * view.span_s
+    for child in view.profile.children:
+        if details or not (child.role == PARENT and not child.gpu_busy_s or child.role == LOADER_WORKER and keeps_up):
+            yield _table(child, view, most)
