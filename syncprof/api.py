@@ -303,8 +303,8 @@ def open_session(
     if _main and not _is_run and not _main.is_guest and not _main.options.output and not session.is_gate:
         _main.is_suspended = _main.terms["was_suspended"] = True
     _open_blocks[session] = running, monotonic_ns()
+    _join(running, session)  # first, so that a suspended session does not see the block's frame
     running.aside(running.tracer.reselect)
-    _join(running, session)
 
 
 def close_session(session: Session, frame: FrameType | None = None) -> None:

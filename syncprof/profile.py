@@ -250,6 +250,7 @@ class Loop(Struct):
     outside_s: Seconds = 0
     launches: Count | None = None
     rate: Rate | None = None
+    profiler_s: Seconds = 0
 
 
 class Frame(Struct, array_like=True):

@@ -17,6 +17,9 @@ for cupti in 12.1.105 12.8.90; do
     "nvidia-cuda-cupti-cu12==$cupti" "nvidia-cuda-runtime-cu12==$cupti"
 done
 
+# pip compiles an installed copy, but not an editable one, and the tests start it a thousand times.
+.venv/bin/python -m compileall -q syncprof
+
 # Each process has a simulated device of its own, but they would share a real one.
 workers=$(command -v nvidia-smi >/dev/null && echo 0 || echo 2)
 exec .venv/bin/python -m pytest -n "$workers" --dist worksteal "$@"

@@ -61,7 +61,9 @@ def sync(case: Case) -> Iterator[Advice]:
         yield advice
     if hide_one_another:
         longest = sorted(found, key=lambda sync: -(sync.loop_blocked_s or 0))
-        places = list(dict.fromkeys(case.short(_site(one)) if _site(one)[1] else one.file.strip("<>") for one in longest))
+        places = list(
+            dict.fromkeys(case.short(_site(one)) if _site(one)[1] else one.file.strip("<>") for one in longest)
+        )
         listed = ", ".join(places[:3]) + f" and {len(places) - 3} more" * (len(places) > 3)
         evidence = f"The syncs at {listed} hide one another: without one, the next takes its wait."
         yield _advice(

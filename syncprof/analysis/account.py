@@ -60,8 +60,10 @@ def _add_budget(
         before, explained = explained, Coverage.of(explained, layer)
         account.budget[key] += int(explained.within(since, until) - before.within(since, until))
         for thread in threads if key not in BUSY_KEYS else ():
-            stack_of, unexplained = line_times(timeline, thread, before, since)
-            for stack, total, _ in sums(unexplained - line_times(timeline, thread, explained, since)[1], stack_of):
+            ours = timeline.callbacks.take(timeline.callbacks.thread == thread)  # which is no line's doing
+            stack_of, unexplained = line_times(timeline, thread, Coverage.of(before, ours), since)
+            rest = line_times(timeline, thread, Coverage.of(explained, ours), since)[1]
+            for stack, total, _ in sums(unexplained - rest, stack_of):
                 account.idle_at[stack, key] += total
 
 
@@ -77,6 +79,8 @@ def account_of(timeline: Timeline, stacks: Stacks, since: int, without_imports: 
     imports = timeline.named(timeline.chores, "import" if without_imports else "")
     left_out = Coverage.of(timeline.pauses, imports)
     account.span = timeline.end - since - int(left_out.within(since, timeline.end))
+    with_callbacks = Coverage.of(left_out, timeline.callbacks)
+    account.ours = int(with_callbacks.within(since, timeline.end) - left_out.within(since, timeline.end))
     launching = set(np.unique(timeline.work.thread[timeline.launched_here]).tolist())
     serving = set(timeline.named(timeline.phases, "autograd").thread.tolist())
     for thread, spans in timeline.lines.items():

@@ -152,9 +152,9 @@ def add_loop(
         )
     set_up = _period(profile.wall_s - span_s - max(tail_s, 0), set_up_wall, rollup)
     in_lines = sum((line.loop_s or 0) - (line.beside_s or 0) for line in lines.values())
-    profile.loop = Loop(
-        span_s, round(ledger.loop.steps), set_up, _period(tail_s, tail.wall, rollup), max(span_s - in_lines, 0)
-    )
+    profile.loop = Loop(span_s, round(ledger.loop.steps), set_up, _period(tail_s, tail.wall, rollup))
+    profile.loop.profiler_s = min(account.ours / 1e9, max(span_s - in_lines, 0))
+    profile.loop.outside_s = max(span_s - in_lines - profile.loop.profiler_s, 0)
     if ledger.loop.steps:
         profile.step_s = span_s / ledger.loop.steps
     if not any(account.budget.get(key) for key in BUSY_KEYS) or not account.span:

@@ -201,6 +201,7 @@ class Account(Sums):
     """Where a span's time went, for the GPU and for the lines. Each moment is in it once."""
 
     span: float = number()
+    ours: float = number()  # in syncprof's callbacks
     budget: ByName = table()  # of the part in which the GPU was recorded, with `sync` still inside `host`
     idle_at: ByStackAndName = table()  # the GPU's idle time, by line and by the budget's key
     wall: ByStack = table()

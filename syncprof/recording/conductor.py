@@ -432,7 +432,11 @@ class Conductor:
         """From a signal handler, for a process that is blocked and gives no tick. It may have interrupted us."""
         shared = self.link.shared
         used = shared.threads[: shared.header[layout.THREAD_COUNT] * layout.THREAD_WORDS]
-        if not any(used[layout.IN_CALLBACK :: layout.THREAD_WORDS]) and self.guest and self.guest.is_dismissed(monotonic_ns()):
+        if (
+            not any(used[layout.IN_CALLBACK :: layout.THREAD_WORDS])
+            and self.guest
+            and self.guest.is_dismissed(monotonic_ns())
+        ):
             self.aside(self._on_tick)
 
     def on_batch(self, size: int | None) -> None:

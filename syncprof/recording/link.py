@@ -109,7 +109,7 @@ class Link:
 
         With `jobs_door`, it is a guest of that job's collector, and raises CollectorLost if nobody is there.
         """
-        self._address, self._host = 0, None
+        self._address, self._host, self._is_serving = 0, None, False
         self.door, self.problem = jobs_door, ""
         self._lock = RLock()
         self._started = time.monotonic_ns()
@@ -163,15 +163,19 @@ class Link:
             raise CollectorLost("the collector process has ended")
 
     def _serve_here(self) -> None:
-        self._host = self._host or import_ours("syncprof.collector.host").Host(self.shared)
-        self._host.serve()
+        self._is_serving = True  # a finalizer can run the program's lines, and so tick, in the middle of this
+        try:
+            self._host = self._host or import_ours("syncprof.collector.host").Host(self.shared)
+            self._host.serve()
+        finally:
+            self._is_serving = False
 
     def tend(self) -> None:
         """Now and then. Raises CollectorLost."""
         self._outbox.flush()
         if self.is_remote:
             self._check()
-        elif time.monotonic_ns() - self._started > 1_000_000_000:
+        elif time.monotonic_ns() - self._started > 1_000_000_000 and not self._is_serving:
             with self._lock:
                 self._serve_here()
 

@@ -296,6 +296,8 @@ def method_note(view: View) -> str:
         )
     if profile.is_of_child:
         parts[0] += " in the child process that did the work"
+    if profile.loop and view.budget and profile.loop.profiler_s >= 0.1 * view.span_s:
+        parts.append(f"{percent(profile.loop.profiler_s / view.span_s)} of the loop is syncprof's own work")
     if profile.ranks:
         parts.append(f"mean of {counted(len(profile.ranks), 'rank')}")
     if profile.gpu_mode == "imported":

@@ -38,13 +38,14 @@ def load(epochs, samples):
 
 def train_when_told():
     """Times a stretch of dispatch-bound steps for each line of its input."""
-    from workloads import dispatch
+    from workloads import GPU_WORK
 
-    train = dispatch()
+    step = GPU_WORK["dispatch"]()
     print(flush=True)
     for order in sys.stdin:
         start = time.perf_counter()
-        train(int(order))
+        for _ in range(int(order)):
+            step()
         print(time.perf_counter() - start, flush=True)
 
 
@@ -67,11 +68,16 @@ def standby():
         return float(job.stdout.readline())
 
     def ratio():
-        pairs = [[stretch(job, 20) for job in (bare, ours)[:: 1 - turn % 2 * 2]][:: 1 - turn % 2 * 2] for turn in range(60 * ROUNDS)]
+        pairs = [
+            [stretch(job, 20) for job in (bare, ours)[:: 1 - turn % 2 * 2]][:: 1 - turn % 2 * 2]
+            for turn in range(60 * ROUNDS)
+        ]
         return median(second / first for first, second in pairs)
 
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    commands = ([*launcher(), sys.executable, *run, __file__, "--train"] for run in ([], ["-m", "syncprof", "run", "--standby"]))
+    commands = (
+        [*launcher(), sys.executable, *run, __file__, "--train"] for run in ([], ["-m", "syncprof", "run", "--standby"])
+    )
     with tempfile.TemporaryDirectory() as folder:
         bare, ours = (subprocess.Popen(command, cwd=folder, **pipes) for command in commands)
         with bare, ours:

@@ -30,7 +30,7 @@ def test_a_list_index_gets_a_slice(tmp_path):
 def test_a_loader_is_offered_once(tmp_path):
     run = run_on_gpu(tmp_path, ADVICE / "loader_gets_compile_advice.py")
     assert [item["code"] for item in run.profile["advice"] if "DataLoader" in item["source"]] == ["loader"]
-    assert "lines are not seen" in run.report
+    assert "a sample takes" in run.report and "lines are not seen" not in run.report
 
 
 def test_a_librarys_sync_gets_its_switch(tmp_path):

@@ -15,7 +15,6 @@ from support import (
     line_of,
     python,
     run_on_gpu,
-    run_with_truth,
     score,
     write,
 )
@@ -63,7 +62,8 @@ def test_the_programs_own_profiler_keeps_its_data(tmp_path, when):
 def test_a_long_run(tmp_path, source, limit, coverage):
     run = score(tmp_path, LONG_RUN, {"adjusted": limit, "gpu": limit}, SYNCPROF_GPU_SOURCE=source)
     assert coverage[0] <= run.profile["gpu_coverage"] <= coverage[1]
-    assert (run.line("add_")["hits"], run.sync("item")["count"], run.sync("item")["per_step"]) == (180_000, 3000, 1)
+    assert (run.line("add_")["hits"], run.sync("item")["per_step"]) == (180_000, 1)
+    assert run.sync("item")["count"] == pytest.approx(3000, rel=0 if source == "cupti" else 0.01)  # windows are scaled
     caused = sum(row["caused_s"] for row in run.profile["functions"][0]["lines"]) + run.profile["outside"]["caused_s"]
     assert caused == pytest.approx(run.profile["blocked_s"], rel=1e-6)
 
@@ -291,5 +291,8 @@ def test_a_late_phase_and_a_rare_sync_are_on_record(tmp_path):
     main()
     """)
     run = run_on_gpu(tmp_path, program)
-    assert (run.profile["gpu_coverage"], run.sync("# rare")["count"], run.line("add_")["launches"]) == (1, 1, 160_000)
+    assert (run.profile["gpu_coverage"], run.sync("# rare")["count"]) == (1, 1)
+    # None is lost. One at the very edge of its line can count for the next.
+    assert sum(line["launches"] for line in run.profile["functions"][0]["lines"]) == 160_000 + 2 + 50 * 3
+    assert run.line("add_")["launches"] >= 159_990
     assert run.line("# validation")["gpu_s"] == pytest.approx(0.5, rel=0.1)

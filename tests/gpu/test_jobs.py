@@ -73,16 +73,25 @@ def test_workers_of_every_epoch_are_added_up_and_never_touch_cuda(tmp_path, meth
 
 def test_torchrun_as_typed(tmp_path):
     flags = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
-    result = installed(tmp_path, "run", "-o", "p.json", "torchrun", *flags, EXAMPLES / "straggler.py", "ddp", "0.02", **CPU_RANKS)
+    result = installed(
+        tmp_path, "run", "-o", "p.json", "torchrun", *flags, EXAMPLES / "straggler.py", "ddp", "0.02", **CPU_RANKS
+    )
     assert [syncprof.load(tmp_path / f"p.rank{rank}.json").rank for rank in (0, 1)] == [0, 1]
     assert [straggler["rank"] for straggler in result.profile["stragglers"]] == [1] and not result.codes
     assert result.done.stderr.count("Top lines") == 1 and "wait for rank 1" in result.report
 
 
 def test_accelerate_launch_as_typed_and_stop(tmp_path):
-    script = write(tmp_path, gpu_program("import syncprof\nwhile True:\n    torch.cuda._sleep(5 * MS)  # works\n    x.sum().item()\n    syncprof.step()"))
+    script = write(
+        tmp_path,
+        gpu_program(
+            "import syncprof\nwhile True:\n    torch.cuda._sleep(5 * MS)  # works\n    x.sum().item()\n    syncprof.step()"
+        ),
+    )
     flags = "--skip=2", "--steps=10", "--stop", "-o", "p.json"
-    result = installed(tmp_path, "run", *flags, "accelerate", "launch", script, prefix=launcher(), HF_HOME=str(tmp_path))
+    result = installed(
+        tmp_path, "run", *flags, "accelerate", "launch", script, prefix=launcher(), HF_HOME=str(tmp_path)
+    )
     assert (result.profile["step_count"], result.profile["verdict"], result.codes) == (10, "gpu-bound", set())
     assert result.line("# works")["hits"] == 10
 
@@ -148,7 +157,11 @@ def test_attaching_to_a_training_job_twice(tmp_path):
             assert job.stdout.readline() == "ready\n"
             for _ in range(2):
                 result = cli(tmp_path, "attach", job.pid, "--steps=20", "-o", "p.json")
-                assert (result.profile["step_count"], result.profile["gpu_mode"], result.codes) == (20, "kernels", set())
+                assert (result.profile["step_count"], result.profile["gpu_mode"], result.codes) == (
+                    20,
+                    "kernels",
+                    set(),
+                )
                 assert result.sync("# waits")["waited_on"][0]["line"] == result.line("# works")["line"]
                 assert line_of(result.profile["children"][0], "# loads")["hits"] >= 19
             (tmp_path / "end").touch()

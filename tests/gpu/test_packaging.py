@@ -13,7 +13,9 @@ PIP = "-m", "pip", "-q", "install", "--no-deps", "--no-build-isolation", "--no-i
 
 def copy_of_the_project(folder):
     project = folder / "project"
-    shutil.copytree(TESTS.parent / "syncprof", project / "syncprof", ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    shutil.copytree(
+        TESTS.parent / "syncprof", project / "syncprof", ignore=shutil.ignore_patterns("*.so", "__pycache__")
+    )
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(TESTS.parent / name, project)
     return project
@@ -40,7 +42,10 @@ def test_a_manylinux_wheel_built_from_the_source_package(tmp_path):
 
 
 def test_a_git_url(tmp_path):
-    project, git = copy_of_the_project(tmp_path), ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    project, git = (
+        copy_of_the_project(tmp_path),
+        ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"],
+    )
     for command in (["init"], ["add", "."], ["commit", "-m", "test"]):
         subprocess.run([*git, *command], cwd=project, check=True, capture_output=True)
     environment = install_and_profile(tmp_path, f"git+{project.as_uri()}")

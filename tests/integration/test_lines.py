@@ -358,3 +358,28 @@ def test_other_tools_work_beside_it_or_it_says_so(tmp_path, recorder):
     )
     result = python(tmp_path, debugged)
     assert result.line("# body")["hits"] == 2 or "tracer-conflict" in result.codes
+
+
+def test_each_function_is_classified_once(tmp_path, recorder):
+    """Doing it at every call gives the same figures, and takes many times as long."""
+    source = """
+    import json, syncprof
+    from syncprof.recording.lines.selection import Selection
+
+    seen, classify = [], Selection.classify
+    Selection.classify = lambda self, code, frame: seen.append(code.co_name) or classify(self, code, frame)
+
+    def numbers():
+        yield 1
+
+    @syncprof(quiet=True)
+    def chosen():
+        return json.dumps(list(numbers()))
+
+    chosen()
+    seen.clear()
+    for _ in range(50):
+        chosen()
+    print([name for name in seen if name in ("chosen", "numbers", "dumps")])
+    """
+    assert python(tmp_path, write(tmp_path, source)).done.stdout == "[]\n"

@@ -26,7 +26,10 @@ def test_each_test_gets_a_profile_and_keeps_its_outcome(tmp_path, flags):
     result = python(tmp_path, "-m", "pytest", "--syncprof", write(tmp_path, TESTS, "test_it.py"), *flags, status=1)
     assert "1 failed, 2 passed" in result.report and "saved 3 profiles" in result.report
     profiles = [syncprof.load(path) for path in sorted(tmp_path.glob("syncprof-profiles/*"))]
-    assert [{function.name for function in profile.functions} for profile in profiles] == [{"test_fails"}, *[{"helper", "test_naps"}] * 2]
+    assert [{function.name for function in profile.functions} for profile in profiles] == [
+        {"test_fails"},
+        *[{"helper", "test_naps"}] * 2,
+    ]
     assert profiles[1].functions[0].adjusted_s >= 0.05 and not any(profile.warnings for profile in profiles)
 
 
@@ -42,7 +45,14 @@ def test_a_folder_that_cannot_be_written(tmp_path):
 
 
 def test_file_names_are_plain_and_distinct():
-    ids = ["a/test_x.py::test", "a/test_x.py::test[A]", "a/test_x.py::test[a]", "a/test_x.py::test[é/..]", "x" * 300, "x" * 301]
+    ids = [
+        "a/test_x.py::test",
+        "a/test_x.py::test[A]",
+        "a/test_x.py::test[a]",
+        "a/test_x.py::test[é/..]",
+        "x" * 300,
+        "x" * 301,
+    ]
     names = [file_name(test) for test in ids]
     assert names[0] == "a.test_x.test.json" and len({name.lower() for name in names}) == len(ids)
     assert all(name.isascii() and "/" not in name and len(name) < 150 for name in names)

@@ -38,7 +38,9 @@ ONLY_LINUX = "os.memfd_create os.sched_getaffinity os.sched_setscheduler signal.
 ONLY_POSIX = "os.posix_spawn os.fork os.register_at_fork os.uname os.sysconf os.geteuid signal.SIGHUP signal.SIGURG signal.pthread_sigmask mmap.MAP_PRIVATE time.clock_gettime"
 
 
-@pytest.mark.parametrize(("missing", "recorder"), [(ONLY_LINUX, "c"), (f"{ONLY_LINUX} {ONLY_POSIX}", "python")], ids=["macOS", "Windows"])
+@pytest.mark.parametrize(
+    ("missing", "recorder"), [(ONLY_LINUX, "c"), (f"{ONLY_LINUX} {ONLY_POSIX}", "python")], ids=["macOS", "Windows"]
+)
 def test_other_systems_get_line_timing_or_a_message(tmp_path, missing, recorder):
     launcher = f"""
     import builtins, mmap, os, random, signal, subprocess, sys, time
@@ -51,7 +53,9 @@ def test_other_systems_get_line_timing_or_a_message(tmp_path, missing, recorder)
     sys.exit(__import__("syncprof.cli").cli.main())
     """
     command = write(tmp_path, launcher, "site-packages/launcher.py")
-    program = write(tmp_path, f"import subprocess, time\ntime.sleep(0.05)  # naps\nsubprocess.run([{sys.executable!r}, '-V'])")
+    program = write(
+        tmp_path, f"import subprocess, time\ntime.sleep(0.05)  # naps\nsubprocess.run([{sys.executable!r}, '-V'])"
+    )
     result = python(tmp_path, command, "run", "-o", "p.json", program, SYNCPROF_RECORDER=recorder)
     assert result.line("# naps")["wall_s"] >= 0.05 and "children are followed only on Linux" in result.report
     assert "only on Linux" in python(tmp_path, command, "attach", "1", status=2).report

@@ -115,7 +115,7 @@ static inline int move_to(Recorder *self, Thread *thread, int32_t node, int64_t 
 /* A code object's class is kept in the object itself, so none is held on to. */
 static int set_class(Recorder *self, PyObject *code, Class class) {
     if (class.id >> 20 || !know_code(self, class.id)) return give_up(self);
-    uint64_t offset = class.first_offset + 1 > 8191 ? 8191 : class.first_offset + 1;
+    uint64_t offset = class.first_offset >= 8190 ? 8191 : class.first_offset + 1;
     return set_extra(code, self->generation << 42 | offset << 29 | (uint64_t)class.id << 9 | class.probe << 3 | class.kind);
 }
 

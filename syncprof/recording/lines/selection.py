@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable
@@ -35,6 +36,9 @@ def first_offset(code: CodeType) -> int:
     if not code.co_flags & _RESUMABLE:
         return NOT_RESUMABLE
     return max(2 * code.co_code[::2].find(opmap["RESUME"]), -1) if "RESUME" in opmap else -1
+
+
+_real_path = functools.lru_cache(4096)(os.path.realpath)
 
 
 def resolved(pattern: str) -> str:
@@ -130,7 +134,7 @@ class Selection:
         module = getattr(spec, "name", None) or frame.f_globals.get("__name__")
         if not isinstance(module, str) or (code.co_filename.startswith("<") and not is_users_file(code.co_filename)):
             return False, False
-        path, name = os.path.realpath(absolute(code.co_filename)), self._name(code)
+        path, name = _real_path(absolute(code.co_filename)), self._name(code)
         stem = os.path.splitext(os.path.basename(path))[0]
         names = [f"{module}.{name}.", f"{module}.__init__."] if stem == "__init__" else [f"{module}.{name}."]
         if module == "__main__":
