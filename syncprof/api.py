@@ -113,8 +113,8 @@ def start_run(session: Session, patterns: list[str]) -> None:
     _is_run = True
     family.claim(None)
     family.withdraw()
-    if running := conductor.current():  # as a child of another run, this process may have joined that one
-        running.on_leaving()
+    if (running := conductor.current()) and running.guest:  # of another run, whose child this one is
+        running.guest.leave()
     if is_enabled() and not _is_left_out(session.options) and (running := _conductor()):
         _take_everything(running, session.options)
         running.selection.choose_patterns(patterns)
@@ -146,7 +146,7 @@ def join_job(job: family.Job, may_lead: bool, parents: Selection | None = None) 
         selection.take_everything(True)
         selection.follows_libraries = options.libraries
         selection.choose_patterns(job.patterns)
-        _choose_own_command(selection)
+        selection.command = "" if family.is_of_multiprocessing() else family.command()
     for (_, _, name), code in _decorated.items():
         selection.choose(code, name)
     if parents and parents.follows_libraries:  # under a trainer's callback, which cannot name the dataset's code
@@ -161,14 +161,6 @@ def join_job(job: family.Job, may_lead: bool, parents: Selection | None = None) 
         family.claim(None) if _is_run else None
         family.announce(announced._replace(rank=running.rank.apparent))
     _join(running, _main)
-
-
-def _choose_own_command(selection: Selection) -> None:
-    outermost = sys._getframe()
-    while outermost.f_back:
-        outermost = outermost.f_back
-    if outermost.f_code.co_filename == "<string>" and family.command() and not family.is_of_multiprocessing():
-        selection.choose_command(outermost.f_code, family.command())
 
 
 def _follow_fork(parents: Conductor, sessions: list[Session]) -> None:
@@ -194,7 +186,7 @@ def choose(functions: Iterable[tuple[CodeType, str]], options: Options) -> None:
     if not _is_recorded_here() and family.is_child(functions[0][0].co_filename):
         if not any(plug_in.reports_here() for plug_in in _loaded_plug_ins()):
             if _main is None and (job := family.announced()):
-                join_job(job, not family.is_of_multiprocessing())
+                join_job(job, family.may_lead())
             if not _is_recorded_here():
                 return
     is_recorded_here = _is_recorded_here()
@@ -236,8 +228,6 @@ def _select(running: Conductor, functions: list[tuple[CodeType, str]]) -> None:
 
 def _reconfigure(running: Conductor, session: Session, options: Options, narrows: bool, has_new: bool) -> None:
     merged, conflicts = session.options.merged(options)
-    if running.guest and running.guest.is_loader_worker:
-        merged, conflicts = session.options, []
     if conflicts:
         session.warn("options-conflict", f"one process has one {', '.join(conflicts)}; the first one given is used")
     if "kernprof" in session.terms:

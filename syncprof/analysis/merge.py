@@ -154,6 +154,8 @@ class Merger:
             ("outside", profile.outside),
             ("evidence", profile.evidence),
             ("loop", profile.loop),
+            ("set_up", profile.loop and profile.loop.set_up),
+            ("tail", profile.loop and profile.loop.tail),
         ):
             if item is not None:
                 self._mean(table, None, item)
@@ -252,6 +254,8 @@ class Merger:
             if self._means["loop"] and self._means["loop"][None].count == count
             else None
         )
+        if merged.loop:
+            merged.loop.set_up, merged.loop.tail = (self._means[name][None].result() for name in ("set_up", "tail"))
         merged.gpu_mode = next(iter(dict(self._measured_modes.most_common())), merged.gpu_mode)
         for table in _JOINED_BY:
             setattr(

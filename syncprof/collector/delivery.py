@@ -145,8 +145,8 @@ def publish(result: Result, recording: Recording, own: Result | None = None) -> 
         )
         advise_merged(merged)
         for worker in workers if len(workers) > 1 and is_published else ():
-            own = [path_for_rank(path, worker.rank) for path in terms["outputs"] if ending_of(path) == ".json"]
-            saved += _write(result._replace(profile=worker), own, terms)[0]
+            its = [path_for_rank(path, worker.rank) for path in terms["outputs"] if ending_of(path) == ".json"]
+            saved += _write(result._replace(profile=worker), its, terms)[0]
         result, paths, is_printer = result._replace(profile=merged), list(terms["outputs"]), True
     profile = result.profile
     if is_published:

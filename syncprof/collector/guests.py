@@ -22,6 +22,7 @@ from syncprof.collector.attending import NAP_S, Presence, attend, stand_back, st
 from syncprof.collector.host import Host
 from syncprof.collector.job import Job
 from syncprof.collector.result import Result
+from syncprof.model.ownership import COMMAND_FILE
 from syncprof.profile import LOADER_WORKER, Child
 from syncprof.stream import door, layout, processes
 
@@ -69,8 +70,13 @@ class Guest:
         functions, header = result.profile.functions, self.header
         if header[layout.IS_LOADER_WORKER]:
             return [Child(LOADER_WORKER, 1, functions, header[layout.SAMPLES], header[layout.LOADING_NS] / 1e9)]
+        in_command = [function.file == COMMAND_FILE for function in functions]
+        if all(in_command):
+            job.add_if_users(self.presence.pid, as_child(result.profile))
+            return []
         # multiprocessing imports the script into each of its processes, its own helpers too.
-        return as_child(result.profile) if self.may_lead or any(f.name != "<module>" for f in functions) else []
+        has_worked = self.may_lead or any(in_command) or any(function.name != "<module>" for function in functions)
+        return as_child(result.profile) if has_worked else []
 
     def fork_collector(self) -> None:
         self.pipe, theirs = Pipe()

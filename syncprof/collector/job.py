@@ -13,6 +13,7 @@ from syncprof.collector.result import Result
 from syncprof.model.text import counted
 from syncprof.profile import PARENT, SNAPSHOT, Child, Notice, Profile, parse
 
+MOST_COMMANDS = 1000
 MOST_KEPT = 8  # of finished processes that are no ranks; the others cannot lead, and are only added up
 _OF_THE_WHOLE_JOB = "incomplete", "internal-error", "collector-failed", "not-saved"
 
@@ -28,6 +29,7 @@ class Job:
         self._analysed: dict[object, Result] = {}
         self._finished: set[object] = set()
         self._added: list[Child] = []
+        self._commands: dict[int, list[Child]] = {}
         self._matched: set[str] = set()
         self._started: dict[int, str] = {}
 
@@ -40,7 +42,12 @@ class Job:
 
     def note(self, result: Result) -> None:
         self._matched |= result.matched
-        self._started = {pid: name for pid, name in (self._started | result.started).items() if pid not in self.greeted}
+        self._started |= result.started
+
+    def add_if_users(self, pid: int, children: list[Child]) -> None:
+        """A Python that ran only a -c command. Its parent says, perhaps later, whether the user's code started it."""
+        if children and len(self._commands) < MOST_COMMANDS:
+            self._commands[pid] = children
 
     def add_analysed(self, key: object, result: Result, is_final: bool) -> None:
         """It replaces that process's snapshot."""
@@ -95,6 +102,7 @@ class Job:
         if own and (not terms.get("may_yield") or (is_own_chosen and not lead.profile.functions)):
             lead, candidates = own, [own, *self._analysed.values()]
         beside = [as_child(other.profile, PARENT * (other is own)) for other in candidates if other is not lead]
+        beside += [children for pid, children in self._commands.items() if pid in self._started]
         profile = replace(lead.profile, is_of_child=bool(own) and lead is not own and not lead.profile.ranks)
         profile.children = added_up([*self._added, *running, *(child for children in beside for child in children)])
         warnings = [*profile.warnings, *self._notices(terms)]

@@ -22,9 +22,10 @@ class _Lookout:
         self._job, self._is_searching = job, False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if self._is_searching or name.partition(".")[0] in (*sys.stdlib_module_names, "syncprof"):
+        package = name.partition(".")[0]
+        if self._is_searching or package in sys.stdlib_module_names or torch_internals.is_being_imported():
             return
-        if path is None or name.count(".") == 1 and not getattr(sys.modules.get(name.split(".")[0]), "__file__", 1):
+        if path is None or not getattr(sys.modules.get(package), "__file__", None):  # a folder without __init__.py
             self._is_searching = True
             try:
                 spec = importlib.util.find_spec(name) if name not in sys.modules else None
@@ -54,7 +55,7 @@ def _join(job: family.Job) -> None:
     if job.stands_by:
         import_ours("syncprof.joining.standby").stand_by(job)
     else:
-        import_ours("syncprof.api").join_job(job, not family.is_of_multiprocessing())
+        import_ours("syncprof.api").join_job(job, family.may_lead())
 
 
 def wait() -> None:
@@ -62,7 +63,10 @@ def wait() -> None:
         return
     script = sys.argv[0] if sys.argv[0] not in ("", "-", "-c", "-m") else ""
     is_worker = family.is_of_multiprocessing() and "resource_tracker" not in family.command()
-    if (is_worker and job.pid == os.getppid()) or (script and owner_of(os.path.abspath(script)) == USER):
+    # Nothing here tells who wrote a command, so the collector drops those of libraries.
+    is_command = bool(family.command()) and not family.is_of_multiprocessing()
+    is_users = bool(script) and owner_of(os.path.abspath(script)) == USER
+    if is_users or is_command or (is_worker and job.pid == os.getppid()):
         _join(job)
     else:
         lookout = _Lookout(job)

@@ -24,21 +24,21 @@ _job = family.Job()
 
 def _can_begin() -> bool:
     """If not, `attach` asks again."""
-    is_importing = torch_internals.find("torch", "__spec__", "_initializing")
-    return not is_importing and not torch_internals.stream_is_capturing()
+    return not torch_internals.is_being_imported() and not torch_internals.stream_is_capturing()
 
 
 def _answer() -> None:
     with contextlib.suppress(OSError):  # it has given up
-        if running := conductor.current():
-            running.leave_if_dismissed()
+        # A process that is blocked in a wait gives no tick by itself.
+        if (running := conductor.current()) and running.guest and running.guest.is_free_to_leave:
+            running.aside(running.on_tick)
         if conductor.current():
             door.knock(door.name_for_attach(os.getpid()), door.BUSY, awaits_answer=True)
         elif _can_begin() and (terms := door.knock(door.name_for_attach(os.getpid()), door.HELLO, awaits_answer=True)):
             job = family.Job.decode(terms.decode())
             is_rank = not torch_internals.is_loader_worker()
             rank = job.rank if is_rank else Rank().apparent
-            may_lead = is_rank and (job.pid == os.getpid() or not family.is_of_multiprocessing())
+            may_lead = is_rank and (job.pid == os.getpid() or family.may_lead())
             api.join_job(job._replace(patterns=job.patterns or _job.patterns, rank=rank), may_lead)
 
 

@@ -10,7 +10,6 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from time import monotonic_ns
 from typing import Any
 
@@ -85,11 +84,11 @@ class Conductor:
         self.sessions: list[Session] = []
         self.link, self.guard = Link(is_brief, job.door if job else "", may_lead), Guard(self._fail)
         self.send = self.link.send
-        self.guest = Guest(self.link.shared.header) if job else None
+        self.guest = Guest(self.link.shared, self, may_lead) if job else None
         self._activities, self.rank = Activities(), environment.Rank((job or family.Job()).rank)
         self._probes = Probes(self._activities, self.send, self)
         listeners = Listeners(
-            self._probes.number_of, self._probes.on_probe, self._on_tick, self._on_boundary, self._on_call
+            self._probes.number_of, self._probes.on_probe, self.on_tick, self._on_boundary, self._on_call
         )
         self.tracer = self._probes.tracer = Tracer(self.link.shared, self.send, self.guard, self.warn, listeners)
         self.tracer.may_learn = lambda: not self._activities.is_in(layout.IMPORT, layout.COMPILE)
@@ -168,10 +167,8 @@ class Conductor:
             self.send("facts", environment.describe(is_final), self.rank.number, self.rank.world_size)
 
     def _ask_for_analysis(self) -> None:
-        """Until then, only a guest's counters are read."""
-        if self.guest and not self.guest.is_analysed:
+        if self.guest:
             self.guest.ask_for_analysis()
-            self.on_signal_handler()
 
     def _on_cuda_start(self) -> None:
         self._ask_for_analysis()
@@ -224,6 +221,8 @@ class Conductor:
     def configure(self, session: Session, discards: bool = False) -> None:
         """After a change to it or to the selection. `discards` drops what it has recorded so far."""
         window = session.window
+        if self.guest:
+            self.guest.hold_back_window(session)
         if session.options.has_window and self.selection.has_picked:
             # A window must not close on the first few passes inside a function that the user meant for the step.
             window.steps.sources = [source for source in window.steps.sources if source not in ("backward", "module")]
@@ -247,7 +246,6 @@ class Conductor:
 
     def update(self) -> None:
         """Bring everything into line with the sessions' windows."""
-        leads = not self.guest or self.guest.is_analysed
         with self._lock, self.pause():
             wanted, ended, provisional = list[Any](), list[Any](), list[Any]()
             for session in self.sessions:
@@ -257,7 +255,7 @@ class Conductor:
                 wanted += [session] * (change.records and not session.is_suspended)
                 (provisional if change.is_provisional else ended).extend([session] * change.has_ended)
             self._rest([session for session in self.sessions if session not in wanted])
-            stops = leads and any(session.options.stop for session in ended)
+            stops = any(session.options.stop for session in ended)
             if stops and self.guest:
                 self.guest.note_stop()
             for session in ended:
@@ -350,15 +348,15 @@ class Conductor:
 
     # What the tracer and the probes report
 
-    def _on_tick(self) -> None:
+    def on_tick(self) -> None:
         now = monotonic_ns()
         self._recorder.deadline = now + TICK_NS
         if self._lock.acquire(blocking=False):
             try:
                 self._gpu.tick(now)
-                if self.guest and self.guest.is_dismissed(now) and not self._activities.forbids_cuda_calls():
-                    self.on_leaving()
-                elif now - self._tended_at > TEND_NS and not self._activities.is_capturing:
+                if self.guest and not self._activities.forbids_cuda_calls():
+                    self.guest.tick(now)
+                if _current is self and now - self._tended_at > TEND_NS and not self._activities.is_capturing:
                     self._tended_at = now
                     self._tell_facts()
                     self.link.tend()
@@ -373,8 +371,8 @@ class Conductor:
         windowed = [s for s in self.sessions if s.options.has_window and not s.is_suspended]
         for session in windowed:
             session.window.steps.add(key, 1, nanoseconds, is_picked)
-            if self.guest and session.is_guest:
-                self.guest.count_steps(session.window.steps.count)
+        if windowed and self.guest:
+            self.guest.count_steps()
         if windowed and any(s.window.wants_change for s in windowed) and not self._activities.forbids_cuda_calls():
             self.update()
 
@@ -395,7 +393,7 @@ class Conductor:
             self._recorder.step(key, start)
         self._count(key, monotonic_ns() - start if start else 0)
         if not start and monotonic_ns() >= self._recorder.deadline:  # the loop may have no profiled line
-            self._on_tick()
+            self.on_tick()
 
     def on_mark(self, tag: str) -> None:
         if self._gpu.source:
@@ -422,30 +420,3 @@ class Conductor:
         for session in self.sessions:
             for callback in session.before_finish:
                 callback(session)
-
-    def on_leaving(self) -> None:
-        """It is dismissed, or multiprocessing is about to end it without running its exit handlers."""
-        for session in [session for session in self.sessions if session.is_guest]:
-            self.finish(session)
-
-    def leave_if_dismissed(self) -> None:
-        """From a signal handler, for a process that is blocked and gives no tick. It may have interrupted us."""
-        shared = self.link.shared
-        used = shared.threads[: shared.header[layout.THREAD_COUNT] * layout.THREAD_WORDS]
-        if (
-            not any(used[layout.IN_CALLBACK :: layout.THREAD_WORDS])
-            and self.guest
-            and self.guest.is_dismissed(monotonic_ns())
-        ):
-            self.aside(self._on_tick)
-
-    def on_batch(self, size: int | None) -> None:
-        """A loader's worker begins a batch, or with None, has loaded it."""
-        if self.guest and size is None:
-            self.guest.end_batch()
-        elif self.guest and size is not None:
-            for session in [] if self.guest.is_loader_worker else [s for s in self.sessions if s.is_guest]:
-                # It has no steps, and its own start is no part of a sample's cost.
-                session.options = replace(session.options, skip=0, steps=None, stop=False, ops=False, gpu="off")
-                self.configure(session, discards=True)
-            self.guest.begin_batch(size)

@@ -95,6 +95,11 @@ def is_of_multiprocessing() -> bool:
     return "from multiprocessing." in command()
 
 
+def may_lead() -> bool:
+    """It is a program in its own right."""
+    return not is_of_multiprocessing() and not command()
+
+
 def command() -> str:
     """The code that this Python was given with -c."""
     for flag, value in zip(sys.orig_argv[1:], sys.orig_argv[2:]):

@@ -5,6 +5,7 @@ The recorder reports their outermost calls as it does any other, so nothing is p
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from typing import Any, Protocol
 from syncprof.model import steps
 from syncprof.recording import children, torch_internals
 from syncprof.recording.activities import Activities, python_threads
+from syncprof.recording.guest import Guest
 from syncprof.recording.lines.compiled import Compiles
 from syncprof.recording.lines.kinds import LIBRARY_IMPORT, USER_IMPORT
 from syncprof.recording.lines.libraries import users_line
@@ -69,6 +71,7 @@ _WATCHED: dict[str, list[str]] = {
     "wrapper": ["torch._inductor.output_code:CompiledFxGraph.post_compile"],
     "signal": ["signal:signal"],
     "farewell": [],
+    "early_launch": ["torch.cuda:_sleep"],
     "fetch": [f"torch.utils.data._utils.fetch:_{kind}DatasetFetcher.fetch" for kind in ("Map", "Iterable")],
     "child": ["subprocess:Popen._execute_child", "multiprocessing.process:BaseProcess.start"],
     "leaving": ["multiprocessing.process:BaseProcess._bootstrap"],
@@ -97,6 +100,8 @@ def _code_of(function: Any) -> CodeType | None:
 class Audience(Protocol):
     """Who hears of it."""
 
+    guest: Guest | None
+
     def on_step(self, key: int, start: int = 0) -> None: ...
     def on_mark(self, tag: str) -> None: ...
     def on_pass(self, is_backward: bool) -> None: ...
@@ -104,8 +109,6 @@ class Audience(Protocol):
     def on_collective(self) -> bool: ...
     def on_signal_handler(self) -> None: ...
     def on_farewell(self) -> None: ...
-    def on_leaving(self) -> None: ...
-    def on_batch(self, size: int | None) -> None: ...
 
 
 class Probes:
@@ -134,7 +137,8 @@ class Probes:
         elif name == "wrapper" and code.co_filename == torch_internals.find("torch.optim.optimizer", "__file__"):
             return _NUMBERS["optimizer"] if "profile_name" in code.co_varnames else 0
         for number, module_name, path in _BY_NAME.get(name, ()):
-            if _code_of(torch_internals.find(module_name, *path)) is code:
+            is_moot = number == _NUMBERS["early_launch"] and torch_internals.cuda_is_started()
+            if not is_moot and _code_of(torch_internals.find(module_name, *path)) is code:
                 return number
         return _NUMBERS["closure"] if self._closures.get(code) else 0
 
@@ -329,20 +333,29 @@ class Probes:
         if entering:
             self._audience.on_farewell()
 
+    def _on_early_launch(self, entering: bool, frame: FrameType) -> None:
+        """It starts the driver without telling torch, and its kernel would come before our recording."""
+        if entering and not torch_internals.cuda_is_started():
+            with contextlib.suppress(RuntimeError, AssertionError):  # the program is about to meet its own
+                torch_internals.torch().cuda.init()
+        elif not entering:
+            self.tracer.reselect([frame.f_code])
+
     def _on_fetch(self, entering: bool, frame: FrameType) -> None:
-        if not torch_internals.is_loader_worker():
+        if not (guest := self._audience.guest) or not torch_internals.is_loader_worker():
             return
         if entering:
             fetcher, indices = frame.f_locals["self"], frame.f_locals["possibly_batched_index"]
             self.tracer.follow_dataset(fetcher.dataset, frame)
-            self._audience.on_batch(len(indices) if fetcher.auto_collation and type(indices) is list else 1)
+            guest.begin_batch(len(indices) if fetcher.auto_collation and type(indices) is list else 1)
         else:
-            self._audience.on_batch(None)
+            guest.end_batch()
 
     def _on_child(self, entering: bool, frame: FrameType) -> None:
         if not entering and (started := children.users_python(frame)):
             self._send("started", *started)
 
     def _on_leaving(self, entering: bool, frame: FrameType) -> None:
-        if not entering:
-            self._audience.on_leaving()
+        """multiprocessing ends a forked child without running its exit handlers."""
+        if not entering and self._audience.guest:
+            self._audience.guest.leave()

@@ -33,6 +33,10 @@ def find(module: str, *path: str) -> Any:
     return found
 
 
+def is_being_imported() -> bool:
+    return bool(find("torch", "__spec__", "_initializing"))
+
+
 def module_call_code() -> CodeType | None:
     """What every call of an nn.Module runs."""
     return getattr(find("torch.nn.modules.module", "Module", "_call_impl"), "__code__", None)

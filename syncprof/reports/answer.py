@@ -243,8 +243,9 @@ def _period(view: View, name: str, period: Period) -> str:
     if top and top.seconds > 0.5 * period.seconds:
         statement = view.at.get((top.file, top.line))
         is_import = statement and statement.is_import
-        words = statement.text.split() if statement else []
-        where = f", most of it {'import ' + words[1].rstrip(',') if is_import else view.place(top.file, top.line)}"
+        text = statement.text.partition("#")[0].strip() if statement else ""
+        imported = f"import {text.split()[1]}" if text.startswith("from ") else text[:60]
+        where = f", most of it {imported if is_import else view.place(top.file, top.line)}"
     return f" {name} took {duration(period.seconds)}{where}."
 
 

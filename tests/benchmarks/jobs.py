@@ -96,4 +96,5 @@ elif sys.argv[1:2] == ["--train"]:
     train_when_told()
 else:
     rows = [row for row in (loader, epochs, standby) if row.__name__ in (sys.argv[1:] or [row.__name__])]
-    sys.exit(not all([is_met for row in rows for is_met in row()]))
+    results = [is_met for row in rows for is_met in row()]
+    sys.exit(not all(results))

@@ -102,7 +102,7 @@ def test_the_no_syncs_marker(tmp_path):
 def test_a_notebook_through_a_real_kernel(tmp_path):
     cells = [
         "%load_ext syncprof\nimport syncprof, torch\nx = torch.ones(4, device='cuda')",
-        "%%syncprof\ntorch.cuda._sleep(50_000_000)\nx.sum().item()",
+        "%%syncprof\ntorch.cuda._sleep(50_000_000)\nx.sum().item() * 0 + 4",
         "with syncprof() as block:\n    x.sum().item()",
         "block.profile",
         "@syncprof\ndef step():\n    torch.cuda._sleep(50_000_000)\n    return x.sum().item()",

@@ -78,7 +78,7 @@ def test_torchrun_as_typed(tmp_path):
     )
     assert [syncprof.load(tmp_path / f"p.rank{rank}.json").rank for rank in (0, 1)] == [0, 1]
     assert [straggler["rank"] for straggler in result.profile["stragglers"]] == [1] and not result.codes
-    assert result.done.stderr.count("Top lines") == 1 and "wait for rank 1" in result.report
+    assert result.done.stderr.count("recorded;") == 1 and "wait for rank 1" in result.report
 
 
 def test_accelerate_launch_as_typed_and_stop(tmp_path):
@@ -99,7 +99,7 @@ def test_accelerate_launch_as_typed_and_stop(tmp_path):
 def test_lightnings_ddp(tmp_path):
     result = run(tmp_path, PROCESSES / "lightning_ddp_rank_lost.py", **CPU_RANKS)
     assert [syncprof.load(tmp_path / f"p.rank{rank}.json").step_count for rank in (0, 1)] == [8, 8]
-    assert [rank["rank"] for rank in result.profile["ranks"]] == [0, 1] and result.done.stderr.count("Top lines") == 1
+    assert [rank["rank"] for rank in result.profile["ranks"]] == [0, 1] and result.done.stderr.count("recorded;") == 1
 
 
 def test_lightnings_ddp_with_the_callback(tmp_path):

@@ -182,6 +182,13 @@ def test_helpers_are_left_alone(tmp_path):
     assert (result.done.stdout, result.profile["children"], result.codes) == ("False None\n", [], set())
 
 
+def test_a_command_counts_if_the_users_code_gave_it(tmp_path):
+    call = "import subprocess, sys\nsubprocess.run([sys.executable, '-c', 'import time\\ntime.sleep(0.05)  # {}'])\n"
+    write(tmp_path, call.format("theirs"), "site-packages/tool.py")
+    result = run(tmp_path, call.format("mine") + "sys.path.append(sys.path[0] + '/site-packages')\nimport tool")
+    assert child(result)["count"] == 1 and line_of(child(result), "# mine")["wall_s"] >= 0.05
+
+
 def test_a_run_inside_a_run_reports_for_itself(tmp_path):
     write(tmp_path, WORK + "work()", "helper.py")
     command = Path(sysconfig.get_path("scripts"), "syncprof")

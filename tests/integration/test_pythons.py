@@ -43,10 +43,11 @@ ONLY_POSIX = "os.posix_spawn os.fork os.register_at_fork os.uname os.sysconf os.
 )
 def test_other_systems_get_line_timing_or_a_message(tmp_path, missing, recorder):
     launcher = f"""
-    import builtins, mmap, os, random, signal, subprocess, sys, time
+    import builtins, mmap, numpy, os, random, signal, subprocess, sys, time
     for module, name in (path.split(".") for path in {missing.split()}):
         delattr(sys.modules[module], name)
-    real_open = builtins.open
+    real_open, exists = builtins.open, os.path.exists
+    os.path.exists = lambda path: exists(path) and not str(path).startswith('/proc/')
     builtins.open = lambda file, *rest, **more: real_open(str(file).replace("/proc/", "/none/") if isinstance(file, str) else file, *rest, **more)
     import syncprof.stream.door
     syncprof.stream.door.EXISTS = False

@@ -61,6 +61,7 @@ class Selection:
         self._matched: set[str] = set()
         self.follows_libraries = False
         self.is_guests = False  # the process may run a library alone, as a serving engine does
+        self.command = ""  # what a child was given with -c
         self.left_out: ByIdentity[bool] = ByIdentity()  # running code that is only the way to what is profiled
         self.followed: ByIdentity[tuple[str, int]] = ByIdentity()  # with the user's line that leads there
         self._everything = False
@@ -107,11 +108,13 @@ class Selection:
         self.take_everything(parents.everything)
         self.follows_libraries, self.has_picked = parents.follows_libraries, parents.has_picked
         self._patterns, self._chosen, self._names = parents._patterns, parents._chosen, parents._names
-        self.left_out = parents.left_out
+        self.left_out, self._in_command, self.command = parents.left_out, parents._in_command, parents.command
+        if self.command:
+            self.sources.give(COMMAND_FILE, self.command)
 
-    def choose_command(self, code: CodeType, text: str) -> None:
+    def _take_as_command(self, code: CodeType) -> None:
         """Python calls the code of -c "<string>", as it does any generated code."""
-        self.sources.give(COMMAND_FILE, text)
+        self.sources.give(COMMAND_FILE, self.command)
         for inner in (codes := [code]):
             self._in_command.set(inner, True)
             codes += nested_code(inner)
@@ -164,6 +167,8 @@ class Selection:
             return IGNORED, 0
         if code.co_name.startswith(("call", "partition_")) and is_generated(code.co_filename):
             return BODY, self._register_generated(code)
+        if self.command and code.co_filename == "<string>" and code.co_name == "<module>" and not frame.f_back:
+            self._take_as_command(code)
         original = torch_internals.code_before_compiling(code)
         source = original or code
         if not hasattr(source, "co_qualname"):
