@@ -155,6 +155,7 @@ def join_job(job: family.Job, may_lead: bool, parents: Selection | None = None) 
     _main = Session(options)
     _main.is_guest, _main.terms["publishes"] = True, "if-asked" if job.is_attach else "if-rank"
     if job.is_attach:  # which leaves the process as it was
+        running.tracer.look_for_steps_inside_callers()
         running.at_end(lambda: globals().update(_main=before))
     elif announced := family.announced():
         _is_run = announced.is_run

@@ -31,21 +31,27 @@ def make_way_for(folder: str) -> None:
     forget(shadowed_by(folder) - _ALWAYS_LOADED)
 
 
+class AsideFromProgram:
+    """Within it, the modules in the program's folder that bear the names of others are out of sight."""
+
+    def __enter__(self) -> None:
+        folder = sys.path[0] if sys.path and isinstance(sys.path[0], str) else None
+        self._shadowed = set() if folder is None else shadowed_by(folder)
+        if self._shadowed:
+            self._programs, self._path = forget(self._shadowed), sys.path
+            sys.path = [entry for entry in self._path if entry != folder]
+
+    def __exit__(self, *_: object) -> None:
+        if self._shadowed:
+            sys.path = self._path
+            forget(self._shadowed)
+            sys.modules.update(self._programs)
+
+
 def import_ours(name: str) -> ModuleType:
     if module := sys.modules.get(name):
         if not getattr(module.__spec__, "_initializing", False):
             return module
-    folder = sys.path[0] if sys.path and isinstance(sys.path[0], str) else None
-    shadowed = set() if folder is None else shadowed_by(folder)
-    if not shadowed:
+    with AsideFromProgram():
         __import__(name)
         return sys.modules[name]
-    programs, path = forget(shadowed), sys.path
-    sys.path = [entry for entry in path if entry != folder]
-    try:
-        __import__(name)
-        return sys.modules[name]
-    finally:
-        sys.path = path
-        forget(shadowed)
-        sys.modules.update(programs)

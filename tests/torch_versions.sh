@@ -9,12 +9,18 @@ for version in "$@"; do
   python=${PYTHON:-python3}
   venv=${ENVIRONMENTS:-$PWD/.venv/torch}/$version-$("$python" -c 'import sys; print("%d.%d" % sys.version_info[:2])')
   [ -x "$venv/bin/pip" ] || "$python" -m venv "$venv"
+  # NVIDIA's libraries are most of the download, and the same for every Python.
+  if [ -d "$(echo .venv/lib/*/site-packages/torch-"$version".dist-info)" ]; then
+    ln -sf "$PWD"/.venv/lib/*/site-packages/nvidia* "$venv"/lib/python*/site-packages/
+  fi
   "$venv/bin/pip" install -qq "torch==$version" -r tests/requirements-light.txt
   # The simulated device needs the compiler's headers of the same CUDA.
   cuda=$("$venv/bin/python" -c 'import torch; print(torch.version.cuda)')
   [[ $cuda = 12.* ]] && headers=nvidia-cuda-nvcc-cu12 || headers=nvidia-cuda-crt
   "$venv/bin/pip" install -qq "$headers==$cuda.*"
-  "$venv/bin/pip" install -qq --no-deps -e .
+  "$venv/bin/pip" install -qq --no-deps --no-build-isolation -e .
+  "$venv/bin/python" -m compileall -q syncprof
+  [ -z "${INSTALL_ONLY:-}" ] || continue
   echo "torch $version on $("$venv/bin/python" -V)"
   "$venv/bin/python" -m pytest -q -n 2 tests/gpu/test_accuracy.py tests/gpu/test_syncs.py tests/gpu/test_harm_on_gpu.py \
     -k "${ONLY:-(default_mode or known_work or test_syncs or test_harm) and not (gpt2 or resnet or saving_is)}" || status=1

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import errno
-import os
 import signal
-import sys
 import time
 from collections.abc import Iterator
 
@@ -18,115 +15,18 @@ from syncprof.cli.arguments import Parser, Start, recording_options, split_patte
 from syncprof.cli.report import deliver
 from syncprof.collector.guests import Guests
 from syncprof.errors import SyncprofError
-from syncprof.joining import remote, standby
+from syncprof.joining.caller import Caller, check_process
 from syncprof.options import Options
 from syncprof.recording import console
 from syncprof.recording.family import Job
 from syncprof.recording.lines.selection import resolved
-from syncprof.stream import door, layout, processes
+from syncprof.stream import door, layout
 
 DEFAULT_S = 10.0
 ANSWER_S = 5.0  # for the first process to answer
 SILENCE_S = 10.0  # without a line or a step in any of them
 OVERDUE_S = 3.0  # after the steps are there, for a window that waits to see whether better steps turn up
 ROUND_S, ASK_S = 0.05, 0.4
-
-
-def _has_mapping(pid: int, name: str) -> bool:
-    return f"memfd:{name}".encode() in processes.read(pid, "maps")
-
-
-def _is_python(pid: int) -> bool:
-    maps = processes.read(pid, "maps")
-    return b"libpython" in maps or b"/python" in maps.partition(b"\n")[0]
-
-
-def _check(pid: int) -> None:
-    if not door.EXISTS:
-        raise SyncprofError("attach works only on Linux")
-    if not 0 < pid < 2**31 or not processes.is_running(pid):
-        raise SyncprofError(f"there is no process {pid}")
-    if os.stat(f"/proc/{pid}").st_uid != os.geteuid():
-        raise SyncprofError(f"process {pid} belongs to another user, and only a job's own user can attach to it")
-
-
-class Caller:
-    """Asks the job's processes to record, new ones too, and tells those that answer how."""
-
-    def __init__(self, pid: int, job: Job, follows_children: bool) -> None:
-        self._pid, self._terms, self._follows_children = pid, job.encode().encode(), follows_children
-        self._doors: dict[int, door.Door] = {}
-        self._done: set[int] = {os.getpid()}
-        self._refusal = ""
-        self.answered: set[int] = set()
-
-    def _ask(self, pid: int) -> bool:
-        """Says whether it can be asked at all."""
-        if _has_mapping(pid, standby.MARK):
-            os.kill(pid, standby.SIGNAL)
-        elif not hasattr(sys, "remote_exec") or not _is_python(pid):
-            return False
-        else:
-            try:
-                sys.remote_exec(pid, remote.__file__)
-            except (RuntimeError, PermissionError) as error:
-                self._refusal = f" ({error})"
-                return False
-        return True
-
-    def call(self, joined: set[int]) -> None:
-        pids = processes.with_descendants(self._pid) if self._follows_children else [self._pid]
-        for pid in (pid for pid in pids if pid not in self._done | joined):
-            try:
-                if pid not in self._doors:
-                    self._doors[pid] = door.open_door(door.name_for_attach(pid))
-                if not self._ask(pid):
-                    self._doors.pop(pid).close()
-            except ProcessLookupError:
-                self._done.add(pid)
-            except OSError as error:
-                if error.errno == errno.EADDRINUSE:
-                    raise SyncprofError(f"another `syncprof attach` is recording process {pid}") from None
-        for pid in self._doors.keys() - set(pids):
-            self._doors.pop(pid).close()
-        if not self._doors and not self.answered:
-            raise SyncprofError(self._why_not())
-
-    def _why_not(self) -> str:
-        if not processes.is_running(self._pid):
-            return f"process {self._pid} has ended"
-        if _has_mapping(self._pid, "syncprof"):
-            return _already_recorded(self._pid)
-        other_way = f"attaching unprepared failed{self._refusal}" if self._refusal else "Python 3.14 needs no preparing"
-        return (
-            f"process {self._pid} is not prepared: start it with `syncprof run --standby`, "
-            f"or with SYNCPROF_STANDBY=1 if it imports syncprof; {other_way}"
-        )
-
-    def listen(self) -> None:
-        for pid, entrance in self._doors.items():
-            for visit in door.visits(entrance, self._terms):
-                if visit.words == door.BUSY and not self.answered:
-                    raise SyncprofError(_already_recorded(pid))
-                self._done.add(pid)
-                self.answered.add(pid)
-
-    def silent(self, joined: set[int]) -> list[int]:
-        """Those that stand by and have not answered."""
-        return [pid for pid in self._doors.keys() - self.answered - joined if _has_mapping(pid, standby.MARK)]
-
-    def hang_up(self, guests: Guests) -> None:
-        """One that is blocked in a wait hears that it is dismissed only if it is woken."""
-        while self._doors:
-            self._doors.popitem()[1].close()
-        guests.dismiss()
-        for pid in (guest.presence.pid for guest in (*guests.counted, *guests.analysed)):
-            with contextlib.suppress(OSError):
-                self._ask(pid)
-
-
-def _already_recorded(pid: int) -> str:
-    return f"process {pid} is being recorded already; `syncprof report --watch FILE` shows a run in progress"
 
 
 def _progress(guests: Guests, steps: int | None, seconds: float, began: float) -> tuple[float, str]:
@@ -168,8 +68,8 @@ def _record(pid: int, caller: Caller, guests: Guests, steps: int | None, seconds
                 return
             if steps and now - max(began, *(g.header[layout.TICKED_AT] / 1e9 for g in present)) > SILENCE_S:
                 raise SyncprofError(
-                    f"process {pid} has run no profiled line for {SILENCE_S:g} s, after {text}; "
-                    "it may be hung, and --seconds shows on which line"
+                    f"process {pid} has shown no sign of a step for {SILENCE_S:g} s, after {text}; "
+                    "--seconds needs no steps, and shows the line on which a job is stuck"
                 )
         time.sleep(ROUND_S)
 
@@ -191,14 +91,14 @@ def _attach(parsed: argparse.Namespace, options: Options) -> int:
                     console.say(f"recording {text.partition(' of ')[2]} of process {pid}")
                 bar.update(task, completed=share, description=text, refresh=bar.console.is_terminal)
         guests.job.unseen |= {other: f"process {other}" for other in caller.silent(guests.job.greeted)}
-        caller.hang_up(guests)
+        caller.hang_up(guests.dismiss())
         terms = {"ranks": None, "may_yield": True, "expects_children": "there was no answer"}
         result = guests.joined(None, terms | {"patterns": {resolved(given): given for given in patterns}}, True, True)
     except KeyboardInterrupt:
         console.say(f"interrupted; process {pid} goes on as it was")
         raise
     finally:
-        caller.hang_up(guests)
+        caller.hang_up(guests.dismiss())
     if result is None:
         raise SyncprofError(f"process {pid} recorded nothing: it has ended, or none of the chosen ranks is in it")
 
@@ -223,5 +123,5 @@ def prepare(arguments: list[str]) -> Start:
     parsed.seconds = parsed.seconds or DEFAULT_S
     window = {"skip": parsed.skip or int(bool(parsed.steps))}
     options = Options.checked(**recording_options(parsed) | window, output=parsed.output)
-    _check(parsed.pid)
+    check_process(parsed.pid)
     return lambda: _attach(parsed, options)

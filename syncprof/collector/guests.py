@@ -213,9 +213,11 @@ class Guests:
             time.sleep(NAP_S)
             self.serve()
 
-    def dismiss(self) -> None:
-        for guest in (*self.counted, *self.analysed):
+    def dismiss(self) -> list[int]:
+        """Returns their process ids."""
+        for guest in (present := [*self.counted, *self.analysed]):
             guest.header[layout.DISMISSED] = guest.header[layout.DISMISSED] or layout.ASKED_TO_FINISH
+        return [guest.presence.pid for guest in present]
 
     def joined(self, own: Result | None, terms: dict[str, Any], is_last: bool, wants_leader: bool) -> Result | None:
         """With `is_last`, nothing more is recorded, so the guests are finished first."""

@@ -31,9 +31,7 @@ def file_name(test: str) -> str:
     """A test's id may hold anything. Where that is lost, a checksum keeps two tests apart."""
     plain = test.replace(".py::", ".").replace("::", ".").replace("/", ".")
     name = re.sub(r"[^a-z0-9_.-]+", "_", plain, flags=re.IGNORECASE | re.ASCII).strip("._")[-LONGEST_NAME:]
-    return (
-        f"{name}.json" if name == plain and "[" not in test else f"{name}-{zlib.crc32(ascii(test).encode()):08x}.json"
-    )
+    return f"{name}.json" if name == plain else f"{name}-{zlib.crc32(ascii(test).encode()):08x}.json"
 
 
 class _Profiling:

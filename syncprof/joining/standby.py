@@ -30,10 +30,10 @@ def _can_begin() -> bool:
 def _answer() -> None:
     with contextlib.suppress(OSError):  # it has given up
         # A process that is blocked in a wait gives no tick by itself.
-        if (running := conductor.current()) and running.guest and running.guest.is_free_to_leave:
+        if (running := conductor.current()) and running.guest and running.guest.is_outside_callbacks:
             running.aside(running.on_tick)
         if conductor.current():
-            door.knock(door.name_for_attach(os.getpid()), door.BUSY, awaits_answer=True)
+            door.knock(door.name_for_attach(os.getpid()), door.BUSY)
         elif _can_begin() and (terms := door.knock(door.name_for_attach(os.getpid()), door.HELLO, awaits_answer=True)):
             job = family.Job.decode(terms.decode())
             is_rank = not torch_internals.is_loader_worker()

@@ -379,6 +379,8 @@ class Conductor:
     def _on_call(self, code_id: int, nanoseconds: int) -> None:
         if nanoseconds >= 0:
             self._count(steps.FIRST_CALL_KEY + code_id, nanoseconds, code_id in self.selection.picked)
+        if self._recorder.counting_only and monotonic_ns() >= self._recorder.deadline:  # no line gives a tick
+            self.on_tick()
         for session in self.sessions:
             if session.on_call:
                 session.on_call()

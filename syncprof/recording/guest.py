@@ -62,10 +62,10 @@ class Guest:
             self.leave()
 
     @property
-    def is_free_to_leave(self) -> bool:
+    def is_outside_callbacks(self) -> bool:
         """For a signal handler, which may have interrupted one of our callbacks."""
         used = self._shared.threads[: self._header[layout.THREAD_COUNT] * layout.THREAD_WORDS]
-        return bool(self._header[layout.DISMISSED]) and not any(used[layout.IN_CALLBACK :: layout.THREAD_WORDS])
+        return not any(used[layout.IN_CALLBACK :: layout.THREAD_WORDS])
 
     def leave(self) -> None:
         for session in self._sessions:

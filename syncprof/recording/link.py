@@ -13,7 +13,7 @@ from collections.abc import Callable
 from threading import RLock
 from typing import Any
 
-from syncprof.importing import import_ours
+from syncprof.importing import AsideFromProgram, import_ours
 from syncprof.model.ownership import PACKAGE
 from syncprof.stream import door, layout, processes
 from syncprof.stream.ring import Inbox, Outbox
@@ -27,11 +27,12 @@ os.closerange(5, 1 << 16)
 if collector := os.fork():
     os.pwrite(3, collector.to_bytes(8, sys.byteorder), 0)
     os._exit(0)
+os.setsid()
 sys.path[:] = sys.argv[2:]
 from syncprof.collector.process import main
 main(3, 4, int(sys.argv[1]))
 """
-_MAP_FIXED = 0x10
+_MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
 
 
 class CollectorLost(Exception):
@@ -51,10 +52,12 @@ def _map(address: int | None, flags: int, descriptor: int, size: int = layout.SI
     return mapped
 
 
-def _nameless_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("syncprof")
-    path = os.path.join(os.environ.get("TMPDIR", "/tmp"), f"syncprof-{os.urandom(8).hex()}")
+def _nameless_file(name: str = "syncprof") -> int:
+    """In memory where the system can, since a write to a mapped file on a full disk kills the process."""
+    create = getattr(ctypes.CDLL(None), "memfd_create", None) if door.EXISTS else None  # conda's os module lacks it
+    if create and (descriptor := create(name.encode(), _MFD_CLOEXEC)) >= 0:
+        return descriptor
+    path = os.path.join(os.environ.get("TMPDIR", "/tmp"), f"memfd:{name}-{os.urandom(8).hex()}")
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     os.unlink(path)
     return descriptor
@@ -62,7 +65,7 @@ def _nameless_file() -> int:
 
 def leave_mark(name: str) -> None:
     """An empty mapping, whose name shows in /proc."""
-    descriptor = os.memfd_create(name)
+    descriptor = _nameless_file(name)
     try:
         _map(None, mmap.MAP_PRIVATE, descriptor, 1)
     finally:
@@ -84,7 +87,8 @@ def _launch(descriptor: int, entrance: int) -> None:
     actions: list[Any] = [(os.POSIX_SPAWN_DUP2, *pair) for pair in ((entrance, spare), (descriptor, 3), (spare, 4))]
     actions += [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(3)]
     command = [sys.executable, "-S", "-Wignore", "-c", _LAUNCHER, str(os.getpid()), *paths]
-    launcher = os.posix_spawn(sys.executable, command, environment, file_actions=actions, setsid=True)
+    # A group of its own keeps a Ctrl-C away. conda's Pythons cannot ask for a session here.
+    launcher = os.posix_spawn(sys.executable, command, environment, file_actions=actions, setpgroup=0)
     with contextlib.suppress(ChildProcessError):  # SIGCHLD is ignored, or a handler has reaped it
         os.waitpid(launcher, 0)
 
@@ -166,7 +170,8 @@ class Link:
         self._is_serving = True  # a finalizer can run the program's lines, and so tick, in the middle of this
         try:
             self._host = self._host or import_ours("syncprof.collector.host").Host(self.shared)
-            self._host.serve()
+            with AsideFromProgram():  # it imports more as it goes
+                self._host.serve()
         finally:
             self._is_serving = False
 

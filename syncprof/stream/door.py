@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 EXISTS = sys.platform == "linux"
 PATIENCE_S = 1.0
-# What a visitor says. The start-up hook says the first two itself, in any Python.
-HELLO, FOREIGN, GUEST, GUEST_THAT_MAY_LEAD, BUSY = b"hello", b"foreign", b"guest", b"guest that may lead", b"busy"
+# What a visitor says. The scripts in joining/ that run before syncprof is imported say the first three themselves.
+HELLO, FOREIGN, WHERE = b"hello", b"foreign", b"where"
+GUEST, GUEST_THAT_MAY_LEAD, BUSY = b"guest", b"guest that may lead", b"busy"
 
 
 Door = _socket.socket
@@ -71,7 +72,7 @@ def knock(name: str, words: bytes, descriptor: int | None = None, awaits_answer:
         connection.close()
 
 
-def visits(door: Door, answer: bytes = b"") -> Iterator[Visit]:
+def visits(door: Door, answers: dict[bytes, bytes] | None = None) -> Iterator[Visit]:
     """Those that are waiting."""
     while True:
         try:
@@ -82,8 +83,8 @@ def visits(door: Door, answer: bytes = b"") -> Iterator[Visit]:
             pid = _peer(connection)
             connection.settimeout(PATIENCE_S)
             words, rights, *_ = connection.recvmsg(256, _socket.CMSG_SPACE(4), _socket.MSG_CMSG_CLOEXEC)
-            if answer:
-                connection.send(answer, _socket.MSG_NOSIGNAL)
+            if answers and words in answers:
+                connection.send(answers[words], _socket.MSG_NOSIGNAL)
         except OSError:
             continue
         finally:

@@ -34,7 +34,7 @@ def read(pid: int, what: str) -> bytes:
 def has_replaced_itself(pid: int) -> bool:
     """After exec(), the process goes on without the shared memory."""
     maps = read(pid, "maps")
-    return hasattr(os, "memfd_create") and bool(maps) and b"memfd:syncprof" not in maps
+    return bool(maps) and b"memfd:syncprof" not in maps
 
 
 def with_descendants(pid: int) -> list[int]:

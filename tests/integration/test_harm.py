@@ -17,6 +17,7 @@ KILL_COLLECTOR = """
 import os, signal, time
 from syncprof.recording import conductor
 header = conductor.current().link.shared.header
+assert conductor.current().link.is_remote
 while not header[0]:
     time.sleep(0.01)
 os.kill(header[0], signal.SIGKILL)

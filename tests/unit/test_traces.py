@@ -161,7 +161,7 @@ def test_a_file_cut_short_gives_what_it_holds(tmp_path, pack):
         ("a.json", b'{"traceEvents": []}', "holds no"),
         ("a.json", b"[1, 2]", "damaged"),
         ("a.json", b'{"format": "syncprof"}', "syncprof report"),
-        ("a.json", b'[{"args": {"a": ' + b"[" * 100_000, "nests deeper"),
+        pytest.param("a.json", b'[{"args": {"a": ' + b"[" * 3_000_000, "nests deeper", id="deep"),
         ("a.json", TEXT.replace('"dur"', "dur", 1).encode(), "damaged"),
         ("a.nsys-rep", b"NVIDIA Tegra Profiler Report", "nsys export"),
         ("a.sqlite", b"SQLite format 3\0" + b"x" * 5000, "damaged"),

@@ -14,10 +14,11 @@ from syncprof.importing import import_ours
 from syncprof.recording import native, torch_internals
 from syncprof.recording.guard import Guard
 from syncprof.recording.lines.hook import DISABLE, hook_for
-from syncprof.recording.lines.kinds import IGNORED, MODULE, UNRECORDED, CodeClass
+from syncprof.recording.lines.kinds import BODY, FUNCTION, IGNORED, MODULE, UNRECORDED, CodeClass
 from syncprof.recording.lines.libraries import Libraries
 from syncprof.recording.lines.modules import Modules
 from syncprof.recording.lines.selection import Selection, first_offset
+from syncprof.recording.lines.weak import ByIdentity
 from syncprof.stream.layout import MODULE_CODE, Shared
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ class Tracer:
         self.hook = hook_for(self.recorder, warn)
         self.is_attached = False
         self._records_modules = True
+        self._around_steps: ByIdentity[bool] = ByIdentity()
         # The twin has none: a Ctrl-C that lands in a Python callback of the collector is lost.
         self._on_gc = getattr(self.recorder, "on_gc", None)
 
@@ -107,6 +109,11 @@ class Tracer:
         for frame in _outwards(sys._getframe()):
             self.selection.left_out.set(frame.f_code, True)
 
+    def look_for_steps_inside_callers(self) -> None:
+        """In a job that is under way, a call that has begun already cannot be a step, and must not hide those in it."""
+        for frame in _outwards(sys._getframe()):
+            self._around_steps.set(frame.f_code, True)
+
     def _class_of(self, code: CodeType, frame: FrameType) -> CodeClass:
         kind, code_id = self.selection.classify(code, frame)
         if (
@@ -131,6 +138,7 @@ class Tracer:
             self.hook.watch_running(frame, found)
             if kind != IGNORED and not _is_starting_or_ending(frame):
                 line = self._modules.numbers.get(id(frame.f_locals["self"]), 0) if kind == MODULE else frame.f_lineno
+                kind = BODY if kind == FUNCTION and self._around_steps.get(frame.f_code) else kind
                 adopted.append((frame.f_code, kind, code_id, int(line or 0)))
         self.recorder.adopt(adopted)
 
