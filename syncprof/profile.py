@@ -327,6 +327,12 @@ class Child(Struct):
     samples: Count | None = None
     loading_s: Seconds | None = None
     gpu_busy_s: Seconds | None = None
+    wall_s: Seconds | None = None
+
+    @property
+    def keeps_up(self) -> bool:
+        """Workers that hold the loop up are loading for most of their time."""
+        return self.loading_s is not None and self.loading_s < 0.3 * (self.wall_s or 0)
 
 
 class Profile(Struct, kw_only=True):

@@ -1,6 +1,7 @@
 """Made-up traces and profiles. Times are microseconds."""
 
 import json
+import sqlite3
 
 from syncprof.profile import Function, Line, Profile, Share, Sync
 from syncprof.traces import import_traces
@@ -102,3 +103,25 @@ def check_account(profile):
     for item in profile.advice:
         assert 0 <= item.least_s <= item.most_s <= span + slack
         assert item.code in KERNEL_ADVICE or item.most_s <= idle + slack, item
+
+
+def nsight(path, without=()):
+    tables = {
+        "StringIds(id, value)": [(1, "cudaLaunchKernel_v7000"), (2, "cudaDeviceSynchronize_v3020"), (3, "gemm"), (4, "cudaGraphLaunch_v10000")],
+        "CUPTI_ACTIVITY_KIND_RUNTIME(start, end, globalTid, correlationId, nameId)": [
+            (10_000, 15_000, 5 << 24 | 5, 1, 1), (100_000, 10_029_000, 5 << 24 | 5, 2, 2), (11_000_000, 11_005_000, 6 << 24 | 6, 1, 4),
+        ],
+        "CUPTI_ACTIVITY_KIND_KERNEL(start, end, deviceId, streamId, correlationId, globalPid, demangledName)": [(20_000, 10_020_000, 0, 7, 1, 5 << 24, 3)],
+        "CUPTI_ACTIVITY_KIND_GRAPH_TRACE(start, end, deviceId, streamId, correlationId, globalPid)": [(11_010_000, 12_010_000, 0, 7, 1, 6 << 24)],
+        "NVTX_EVENTS(start, end, eventType, text, textId, globalTid)": [
+            (9000, 16_000, 60, "train.py:2 in step:1", None, 5 << 24 | 5), (99_000, 10_030_000, 60, "train.py:3 in step:1", None, 5 << 24 | 5),
+        ],
+    }  # fmt: skip
+    connection = sqlite3.connect(path)
+    for table, rows in tables.items():
+        if not table.startswith(without):
+            connection.execute(f"CREATE TABLE {table}")
+            connection.executemany(f"INSERT INTO {table.split('(')[0]} VALUES ({','.join('?' * len(rows[0]))})", rows)
+    connection.commit()
+    connection.close()
+    return path.read_bytes()

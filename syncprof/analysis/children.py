@@ -46,7 +46,7 @@ def added_up(children: Iterable[Child]) -> list[Child]:
         total = totals.setdefault(child.role, Child(child.role, 0))
         total.count += child.count
         total.functions = _added_functions([*total.functions, *child.functions])
-        for name in ("samples", "loading_s", "gpu_busy_s"):
+        for name in ("samples", "loading_s", "gpu_busy_s", "wall_s"):
             setattr(total, name, _plus(getattr(total, name), getattr(child, name)))
     return list(totals.values())
 
@@ -56,7 +56,15 @@ def as_child(profile: Profile, role: str = "") -> list[Child]:
     if not profile.gpu_busy_s and not any(line.hits for _, line in profile.all_lines()):
         return []
     role = role or (GPU_CHILD if profile.gpu_busy_s else OTHER_CHILD)
-    return [Child(role, max(len(profile.ranks), 1), profile.functions, gpu_busy_s=profile.gpu_busy_s or None)]
+    return [
+        Child(
+            role,
+            max(len(profile.ranks), 1),
+            profile.functions,
+            gpu_busy_s=profile.gpu_busy_s or None,
+            wall_s=profile.wall_s,
+        )
+    ]
 
 
 def claim_to_lead(profile: Profile) -> tuple[float, bool, bool, bool]:

@@ -69,7 +69,8 @@ class Guest:
         job.note(result)
         functions, header = result.profile.functions, self.header
         if header[layout.IS_LOADER_WORKER]:
-            return [Child(LOADER_WORKER, 1, functions, header[layout.SAMPLES], header[layout.LOADING_NS] / 1e9)]
+            samples, loading_s = header[layout.SAMPLES], header[layout.LOADING_NS] / 1e9
+            return [Child(LOADER_WORKER, 1, functions, samples, loading_s, wall_s=result.profile.wall_s)]
         in_command = [function.file == COMMAND_FILE for function in functions]
         if all(in_command):
             job.add_if_users(self.presence.pid, as_child(result.profile))

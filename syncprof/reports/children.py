@@ -33,7 +33,7 @@ def _table(child: Child, job: View, most: int) -> Table:
     ]
     title = title_of(child) + (", added up" if child.count > 1 else "")
     if child.samples:
-        title = f"A sample takes {duration(whole / samples)} in {title_of(child).lower()}"
+        title = f"A sample takes {duration(whole / samples)} in the loader's workers"
     elif child.gpu_busy_s:
         title += f", with {duration(child.gpu_busy_s)} of GPU work"
     rows = rows or [["", "", "", "outside profiled code", ""]] * bool(child.gpu_busy_s)
@@ -42,7 +42,8 @@ def _table(child: Child, job: View, most: int) -> Table:
 
 def tables(view: View, most: int, details: bool) -> Iterator[Table]:
     """A parent only waits, and workers matter little while they keep up."""
-    keeps_up = bool(view.budget) and view.budget.get("input", 0) < 0.02 * view.span_s
+    is_fed = bool(view.budget) and view.budget.get("input", 0) < 0.02 * view.span_s
     for child in view.profile.children:
-        if details or not (child.role == PARENT and not child.gpu_busy_s or child.role == LOADER_WORKER and keeps_up):
+        is_idle = is_fed or child.keeps_up if child.role == LOADER_WORKER else child.role == PARENT
+        if details or child.gpu_busy_s or not is_idle:
             yield _table(child, view, most)

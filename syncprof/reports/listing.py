@@ -167,7 +167,9 @@ def listings(view: View, width: int, details: bool, colour: bool) -> Iterator[Te
     hot = [
         s
         for s in view.ranked[:HOT_LINES]
-        if view.fraction(s) >= 0.05 and s.texts and not (chosen and s.function.is_followed)
+        if view.fraction(s) >= (0.25 if s.function.is_followed else 0.05)
+        and s.texts
+        and not (chosen and s.function.is_followed)
     ]
     hot = [statement for statement in hot if statement.function is hot[0].function]
     for function, listing in every:

@@ -100,7 +100,7 @@ def modules(view: View, most: int, least: float) -> Table:
         " Limit",
         " Module",
     ]
-    return _table("Modules" + _per_step(view), headers, rows)
+    return _table("Modules" + _per_step(view), headers, rows if len(rows) > 1 else [])
 
 
 def kernels(view: View, most: int) -> Table:
@@ -152,9 +152,9 @@ def syncs(view: View, chosen: list[Sync], explained: int, title: str = "Syncs") 
     rows, notes = [], {}
     advised = {item.change for item in view.profile.advice[:3]}
     for number, sync in enumerate(chosen):
-        count = (
-            f"{sync.per_step:g}" if view.steps and sync.per_step is not None else f"{sync.loop_count or sync.count:,}"
-        )
+        count = f"{sync.loop_count or sync.count:,}"
+        if view.steps and sync.per_step is not None:  # which is of a typical step
+            count = "rare" if sync.loop_count and not sync.per_step else f"{sync.per_step:g}"
         figures = [count, view.time(view.waited(sync)), view.time(view.saving(sync))]
         if sync.loop_count == 0:
             figures = [f"{sync.count:,} in all", f"{duration(sync.blocked_s)} in all", DASH]

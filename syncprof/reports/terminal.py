@@ -65,6 +65,7 @@ def _worth_showing(view: View) -> list[Sync]:
     """Those that cost next to nothing are shown only while they are few."""
     syncs = tables.in_the_loop(view, view.profile.syncs)
     costly = [sync for sync in syncs if view.waited(sync) + (view.saving(sync) or 0) >= 0.01 * view.span_s]
+    costly = [sync for sync in costly if sync.per_step != 0 or sync is costly[0]]  # a checkpoint's has its advice
     return syncs if len(syncs) <= SHOWN_SYNCS else costly[:SHOWN_SYNCS] or syncs[:1]
 
 

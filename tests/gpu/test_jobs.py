@@ -71,6 +71,20 @@ def test_workers_of_every_epoch_are_added_up_and_never_touch_cuda(tmp_path, meth
     assert all(not log.read_text() for log in tmp_path.glob("truth.jsonl.*"))
 
 
+def test_workers_that_keep_up_are_not_blamed(tmp_path):
+    program = """
+    import time, torch
+    x = torch.ones(1, device="cuda")
+    loader = torch.utils.data.DataLoader(range(3), num_workers=1, worker_init_fn=lambda _: time.sleep(0.1))
+    for epoch in range(6):
+        for batch in loader:
+            torch.cuda._sleep(20_000_000)
+            x.item()
+    """
+    advice = run_on_gpu(tmp_path, program).advice["loader"]
+    assert "persistent_workers=True" in advice["change"] and "6 were started" in advice["evidence"]
+
+
 def test_torchrun_as_typed(tmp_path):
     flags = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     result = installed(

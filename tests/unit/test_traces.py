@@ -4,11 +4,10 @@ import codecs
 import gzip
 import json
 import random
-import sqlite3
 
 import pytest
 
-from made_up import Trace, by_line, hotspot
+from made_up import Trace, by_line, hotspot, nsight
 from syncprof import SyncprofError
 from syncprof.cli import main
 from syncprof.reports.terminal import plain
@@ -95,28 +94,6 @@ def test_exact_lines_from_call_stacks(tmp_path):
     )
     trace.add("Operator", "aten::item", 90, 10_040, **{"Call stack": "a.py(13): step;a.py(30): <module>"})
     assert by_line(trace.profile(tmp_path), "caused_s") == {12: 9920, 13: 9, 30: 9929}
-
-
-def nsight(path, without=()):
-    tables = {
-        "StringIds(id, value)": [(1, "cudaLaunchKernel_v7000"), (2, "cudaDeviceSynchronize_v3020"), (3, "gemm"), (4, "cudaGraphLaunch_v10000")],
-        "CUPTI_ACTIVITY_KIND_RUNTIME(start, end, globalTid, correlationId, nameId)": [
-            (10_000, 15_000, 5 << 24 | 5, 1, 1), (100_000, 10_029_000, 5 << 24 | 5, 2, 2), (11_000_000, 11_005_000, 6 << 24 | 6, 1, 4),
-        ],
-        "CUPTI_ACTIVITY_KIND_KERNEL(start, end, deviceId, streamId, correlationId, globalPid, demangledName)": [(20_000, 10_020_000, 0, 7, 1, 5 << 24, 3)],
-        "CUPTI_ACTIVITY_KIND_GRAPH_TRACE(start, end, deviceId, streamId, correlationId, globalPid)": [(11_010_000, 12_010_000, 0, 7, 1, 6 << 24)],
-        "NVTX_EVENTS(start, end, eventType, text, textId, globalTid)": [
-            (9000, 16_000, 60, "train.py:2 in step:1", None, 5 << 24 | 5), (99_000, 10_030_000, 60, "train.py:3 in step:1", None, 5 << 24 | 5),
-        ],
-    }  # fmt: skip
-    connection = sqlite3.connect(path)
-    for table, rows in tables.items():
-        if not table.startswith(without):
-            connection.execute(f"CREATE TABLE {table}")
-            connection.executemany(f"INSERT INTO {table.split('(')[0]} VALUES ({','.join('?' * len(rows[0]))})", rows)
-    connection.commit()
-    connection.close()
-    return path.read_bytes()
 
 
 def test_nsight_export_by_line(tmp_path):
