@@ -2,7 +2,7 @@
 
 import textwrap
 
-from support import gpu_program, run_on_gpu
+from support import gpu_program, launcher, python, run_on_gpu, write
 
 FRAME = """
 import gc, os, tempfile
@@ -13,6 +13,7 @@ steps = range(34)
 {set_up}
 for step, _ in enumerate(steps):
     if step == 4:
+        torch.cuda.synchronize()
         start = time.perf_counter()
 {body}
     optimizer.step()
@@ -53,7 +54,7 @@ REMEDIES = {
         "with torch.autocast('cuda', torch.bfloat16, FOLLOWED):\n    a @ w, a @ w, a @ w\ntorch.cuda._sleep(2 * MS)",
     ),
     "attention": (
-        "q = torch.ones(16, 8, 1024, 64, device='cuda', dtype=torch.half)",
+        "q = torch.ones(64, 8, 1024, 64, device='cuda', dtype=torch.half)",
         "if FOLLOWED:\n    F.scaled_dot_product_attention(q, q, q)\nelse:\n    (q @ q.transpose(-1, -2) / 8).softmax(-1) @ q",
     ),
     "fuse": (
@@ -79,10 +80,17 @@ REMEDIES = {
 }
 
 
-def try_remedy(folder, code, followed):
-    """The run, and the seconds that its step took."""
+def _program(code, followed):
     set_up, body = REMEDIES[code]
     source = gpu_program(FRAME.format(set_up=set_up, body=textwrap.indent(body, "    ")))
-    settings = {"SIMGPU_TENSOR_CORES": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    run = run_on_gpu(folder, source, "--skip", "4", FOLLOWED="1" * followed, **settings)
-    return run, float(run.done.stdout)
+    return source, {"SIMGPU_TENSOR_CORES": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1", "FOLLOWED": "1" * followed}
+
+
+def profiled(folder, code, followed):
+    source, settings = _program(code, followed)
+    return run_on_gpu(folder, source, "--skip", "4", **settings)
+
+
+def bare_step_seconds(folder, code, followed):
+    source, settings = _program(code, followed)
+    return float(python(folder, write(folder, source), prefix=launcher(True), **settings).done.stdout)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
 
 from syncprof.analysis.findings import Findings, Place
@@ -68,6 +69,13 @@ class Case:
 
     def share(self, seconds: float) -> str:
         return percent(min(seconds / self.span_s, 1))
+
+    def at_best(self, idle: float, places: Iterable[Place]) -> float:
+        """Without that host work the host may run ahead, which hides other idle time too, up to the work's length."""
+        places = set(places)
+        work = sum(line.loop_wall_s or 0 for f, line in self.profile.all_lines() if (f.file, line.line) in places)
+        busy = sum(self.budget.get(key, 0) for key in ("compute", "transfer", "communication"))
+        return max(idle, min(work, self.span_s - busy))
 
     def top(self, times: Counter[Place]) -> Place:
         return max((place for place in times if place[0]), key=times.__getitem__, default=NOWHERE)

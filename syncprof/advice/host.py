@@ -42,7 +42,9 @@ def loader(case: Case) -> Iterator[Advice]:
         and not workers
     ):
         evidence += f", and this line is {min(at[place] / idle, 1):.0%} of that"
-    yield case.advice("loader", case.users_place(place), f"{evidence}.", change, (0.6 * idle, idle))
+    yield case.advice(
+        "loader", case.users_place(place), f"{evidence}.", change, (0.6 * idle, case.at_best(idle, [place]))
+    )
 
 
 def transfer(case: Case) -> Iterator[Advice]:
@@ -89,8 +91,9 @@ def checkpoint(case: Case) -> Iterator[Advice]:
             "Save checkpoints less often, or in the background with Trainer(plugins=[AsyncCheckpointIO()]).",
         )
         evidence = f"The GPU idles for {case.share(idle)} of the loop while a checkpoint is saved or loaded."
-        place = case.users_place(case.top(case.findings.idle_at["checkpoint"]))
-        yield case.advice("checkpoint", place, evidence, change, (0.4 * cost, cost))
+        place = case.top(case.findings.idle_at["checkpoint"])
+        saving = 0.4 * cost, cost - idle + case.at_best(idle, [place])
+        yield case.advice("checkpoint", case.users_place(place), evidence, change, saving)
 
 
 def compiling(case: Case) -> Iterator[Advice]:
@@ -103,7 +106,8 @@ def compiling(case: Case) -> Iterator[Advice]:
             if "size" in again.reason
             else "Pass that value as a tensor, or keep it out of the compiled function."
         )
-        yield case.advice("recompile", (again.file, again.line), evidence, change, (0.4 * idle, idle))
+        saving = 0.4 * idle, case.at_best(idle, [case.top(case.findings.idle_at["compile"])])
+        yield case.advice("recompile", (again.file, again.line), evidence, change, saving)
     elif idle:
         evidence = f"The GPU idles for {duration(idle)} of one-off module loading or compiling."
         change = "Warm up before recording: a long run pays this once." + " --skip leaves the first steps out." * (
@@ -173,7 +177,8 @@ def host_line(case: Case) -> Iterator[Advice]:
                     evidence.replace("this line's", f"{case.short(place)}'s"),
                     "Make the call that leads there less often, or give each step more GPU work.",
                 )
-            yield case.advice("host-line", case.users_place(place), evidence, change, (0.4 * saving, idle))
+            most = case.at_best(idle, [place])
+            yield case.advice("host-line", case.users_place(place), evidence, change, (0.4 * saving, most))
 
 
 RULES = loader, transfer, garbage, checkpoint, compiling, launch_overhead, graph_break, host_line

@@ -78,6 +78,16 @@ class Builder:
         hits: Counter[Any] = Counter()
         for stack, count in counters.hits.items():
             hits[stacks.modules[stack] or stacks.leaves[stack]] += round(count)
+        # A module inside compiled code is never called, and runs whenever its region does.
+        regions = {
+            (level, stacks.region_of(sharer))
+            for stack in (counters.wall if any(f and f.scope.kind == "compiled" for f in stacks.leaves) else ())
+            for sharer in stacks.sharers(stack)
+            for level in stacks.levels(sharer)
+            if isinstance(level, int) and level > 0 and not hits[level]
+        }
+        for number, region in regions:
+            hits[number] += round(counters.hits.get(region, 0))
         cpu, cpu_wall, gc = (spread(table).whole for table in (counters.cpu, counters.cpu_wall, self.figures.gc))
         # A line in a compiled function or a graph has GPU work and no host time.
         for level in [
@@ -98,7 +108,7 @@ class Builder:
         for lines in (
             lines for kernel in stacks.fused.values() for lines in kernel if lines and lines[-1] in self.lines
         ):
-            self.lines[lines[-1]].is_fused = True
+            self.lines[lines[-1]].is_fused = True  # type: ignore[index]
         for leaf, seconds in spread(self.figures.peer_wait).own.items():
             if leaf in self.lines:
                 self.lines[leaf].collective_wait_s = min(seconds, own_wall[leaf])

@@ -156,8 +156,11 @@ def with_compiled_backward(sample: Sample, gpu: ByStack, stacks: Stacks) -> Samp
     sample.backward_gpu = defaultdict(
         float, {pair: value for pair, value in sample.backward_gpu.items() if pair[0] not in known}
     )
-    for stack, makers in known.items():
+    for stack, lines in known.items():
         sample.gpu[stack] = gpu[stack]
-        for maker in makers:
-            sample.backward_gpu[stack, maker] += gpu[stack] / len(makers)
+        for makers in lines:  # the layers share a line's backward time as they do its forward time
+            forward = sum(gpu.get(maker, 0) for maker in makers)
+            for maker in makers:
+                share = gpu.get(maker, 0) / forward if forward else 1 / len(makers)
+                sample.backward_gpu[stack, maker] += gpu[stack] * share / len(lines)
     return sample

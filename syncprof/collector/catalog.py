@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from syncprof.collector.generated import Chain, Generated
+from syncprof.collector.generated import Chain, Generated, Origin
 from syncprof.collector.sites import describe_site
 from syncprof.collector.texts import Texts
 from syncprof.model.ownership import RUNTIME, USER, owner_of
@@ -33,7 +33,8 @@ class Catalog:
         self.generated = Generated()
         self.wrappers: dict[int, str] = {}  # code id: file
         self._compiled_scopes: set[Scope] = set()
-        self._forward_stacks: dict[tuple[Location, ...], int] = {}
+        self._forward_stacks: dict[tuple[Location, ...], list[int]] = {}  # one for each layer that runs the lines
+        self._module_numbers: dict[tuple[str, str], int] = {}
         self._kernel_numbers: dict[object, int] = {}
         self._stacks_of_nodes = np.zeros(1, np.int64)
 
@@ -51,8 +52,8 @@ class Catalog:
     def on_inline(self, code_id: int, owner: int, moved: dict[int, int]) -> None:
         self.scopes[code_id], self.inlines[code_id] = self.scopes[owner], moved
 
-    def on_graph(self, traces: dict[str, str]) -> None:
-        self.generated.add_graph(traces)
+    def on_graph(self, traces: dict[str, str], modules: dict[str, tuple[int, ...]], caller: int) -> None:
+        self.generated.add_graph(traces, modules, caller)
 
     def on_wrapper(self, file: str, source: str, graph: str, is_backward: bool) -> None:
         self.generated.add_wrapper(file, source, graph, is_backward)
@@ -69,7 +70,7 @@ class Catalog:
         self._takes_everything = is_on
 
     def on_module(self, number: int, root: str, name: str, kind: str) -> None:
-        self.modules[number] = root, name, kind
+        self.modules[number], self._module_numbers[root, name] = (root, name, kind), number
 
     def on_range(self, number: int, name: str) -> None:
         self.range_names[number] = name
@@ -136,26 +137,38 @@ class Catalog:
                     self.wanted.add(scope)
         return tuple(lines)
 
+    def _modules_of(self, origin: Origin, parent: int) -> list[int]:
+        """Layers that are compiled one by one share their code, which names the first one's modules."""
+        called = next((at for at in reversed(self.stacks.levels(parent)) if at in self.modules), 0)
+        if origin.caller in (0, called) or not isinstance(called, int) or not called:
+            return list(origin.modules)
+        (_, then, _), (root, now, _) = self.modules[origin.caller], self.modules[called]
+        inside = (self.modules[number][1].removeprefix(then).lstrip(".") for number in origin.modules)
+        numbers = (self._module_numbers.get((root, ".".join(filter(None, (now, name))))) for name in inside)
+        return list(filter(None, numbers))
+
     def _generated_stack(self, parent: int, file: str, line: int) -> int:
-        """The source lines that a wrapper's line stands for, under whatever called it."""
+        """The modules and source lines that a wrapper's line stands for, under whatever called it."""
         stacks, caller = self.stacks, self.stacks.leaves[parent]
         self.has_unknown_wrapper |= file not in self.generated.lines
         is_wanted = bool(caller and caller.scope.kind == "compiled" and caller.scope in self.wanted)
-        chains = [
-            lines
-            for chain in self.generated.lines.get(file, {}).get(line, ())
-            if (lines := self._source_lines(chain, is_wanted))
-        ]
-        chains, is_backward = list(dict.fromkeys(chains)), file in self.generated.backward_files
-        if not is_backward:
-            self._forward_stacks |= {lines: stacks.under(parent, lines) for lines in chains}
-        if not chains or (len(chains) == 1 and not is_backward):
-            return stacks.under(parent, chains[0] if chains else ())
-        number = self._kernel_numbers.setdefault((is_backward, *chains), -1 - len(self._kernel_numbers))
+        levels: dict[tuple[Location, ...], list[Location | int]] = {
+            lines: [*self._modules_of(origin, parent), *lines]
+            for origin in self.generated.lines.get(file, {}).get(line, ())
+            if (lines := self._source_lines(origin.chain, is_wanted))
+        }
+        is_backward = file in self.generated.backward_files
+        for lines, own in () if is_backward else levels.items():
+            known = self._forward_stacks.setdefault(lines, [])
+            known += {stacks.under(parent, own)} - set(known)
+        if not levels or (len(levels) == 1 and not is_backward):
+            return stacks.under(parent, next(iter(levels.values()), ()))
+        key = is_backward, *map(tuple, levels.values())
+        number = self._kernel_numbers.setdefault(key, -1 - len(self._kernel_numbers))
         if is_backward:
-            stacks.backward_of[number] = [self._forward_stacks.get(lines) or stacks.under(0, lines) for lines in chains]
+            stacks.backward_of[number] = [self._forward_stacks.get(at) or [stacks.under(0, at)] for at in levels]
         else:
-            stacks.fused[number] = list(map(list, chains))
+            stacks.fused[number] = list(levels.values())
         return stacks.child(parent, number)
 
     def stacks_of(self, nodes: Ints) -> Ints:

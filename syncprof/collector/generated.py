@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from typing import NamedTuple
 
 Frame = tuple[str, int, str]  # file, line, function
 Chain = tuple[Frame, ...]  # outermost first
@@ -18,23 +19,30 @@ _SOURCE_NODES = re.compile(r"\s*# (?:Topologically Sorted |Unsorted )?Source Nod
 _LAUNCH = re.compile(r"\s*(?:\w+ = )?(?:(\w+)\.run\(|extern_kernels\.|torch\.ops\.|aten\.)")
 
 
+class Origin(NamedTuple):
+    chain: Chain
+    modules: tuple[int, ...] = ()  # the nn.Modules around it, outermost first
+    caller: int = 0  # the module that was being called when it was compiled
+
+
 class Generated:
     def __init__(self) -> None:
-        self.lines: dict[str, dict[int, list[Chain]]] = {}  # by a wrapper's file and line
+        self.lines: dict[str, dict[int, list[Origin]]] = {}  # by a wrapper's file and line
         self.backward_files: set[str] = set()
         self.has_unplaced = False
-        self._latest: dict[str, Chain] = {}  # by the name of a node in Dynamo's latest graph
+        self._latest: dict[str, Origin] = {}  # by the name of a node in Dynamo's latest graph
         self._by_text: dict[tuple[str, str], dict[Frame, Chain]] = defaultdict(dict)
 
-    def add_graph(self, traces: dict[str, str]) -> None:
+    def add_graph(self, traces: dict[str, str], modules: dict[str, tuple[int, ...]], caller: int) -> None:
         self._latest = {}
         for name, trace in traces.items():
             if frames := _FRAME.findall(trace):
-                chain = self._latest[name] = tuple((file, int(line), function) for file, line, function, _ in frames)
+                chain = tuple((file, int(line), function) for file, line, function, _ in frames)
+                self._latest[name] = Origin(chain, modules.get(name, ()), caller)
                 self._by_text[frames[-1][2], frames[-1][3].strip()].setdefault(chain[-1], chain)
 
-    def _repaired(self, graph: str) -> dict[str, Chain]:
-        """By the name of a node in Inductor's graph."""
+    def _repaired(self, graph: str) -> dict[str, Origin]:
+        """By the name of a node in Inductor's graph. Text does not tell one layer from the next."""
         places, place = {}, None
         for text in graph.split("\n"):
             if found := _PLACE.match(text):
@@ -54,7 +62,7 @@ class Generated:
                 chains[file, line] = fresh[sorted(fresh)[cached.index((file, line))]]
             elif (file, line, function) in fresh:
                 chains[file, line] = fresh[file, line, function]
-        return {name: chains[place[:2]] for name, place in places.items() if place[:2] in chains}
+        return {name: Origin(chains[place[:2]]) for name, place in places.items() if place[:2] in chains}
 
     def add_wrapper(self, file: str, source: str, graph: str, is_backward: bool) -> None:
         nodes, found = self._repaired(graph), {}
@@ -73,8 +81,8 @@ class Generated:
                     (nodes if is_backward else self._latest).get(name) for name in (named if launch[1] else named[-1:])
                 ]
                 # Layers share kernels, and a kernel's own comment speaks of its first use, so that comes second.
-                chains = list(filter(None, by_name)) or list(filter(None, map(nodes.get, members.get(launch[1], ()))))
-                found[number], named = list({chain[-1]: chain for chain in chains}.values()), []
+                origins = [*filter(None, by_name)] or [*filter(None, map(nodes.get, members.get(launch[1], ())))]
+                found[number], named = list({origin.chain[-1]: origin for origin in origins}.values()), []
         if not any(found.values()) or (not nodes and " File: " in graph):
             self.has_unplaced |= bool(found)
         self.lines[file] = found

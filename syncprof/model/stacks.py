@@ -33,9 +33,9 @@ class Stacks:
         # A grafted stack has no host time of its own: it runs as often as the caller that it was put under.
         self.origins: dict[int, int] = {}
         # A fused kernel's stack is a level of its own, with a number below zero, for the lines that share its time.
-        self.fused: dict[int, list[list[Location]]] = {}
-        # So is a compiled backward kernel's, for the forward lines that it belongs to.
-        self.backward_of: dict[int, list[int]] = {}
+        self.fused: dict[int, list[list[Location | int]]] = {}
+        # So is a compiled backward kernel's, for the forward lines that it belongs to, in each layer that runs them.
+        self.backward_of: dict[int, list[list[int]]] = {}
         self.own_stacks: dict[int, int] = {}  # the stack that it was copied from
 
     def __len__(self) -> int:
@@ -71,6 +71,12 @@ class Stacks:
     def sharers(self, stack: int) -> list[int]:
         """The stacks among which its time is shared equally: itself, unless it is a fused kernel's."""
         return [self.under(self.parents[stack], lines) for lines in self.fused.get(self.modules[stack], ())] or [stack]
+
+    def region_of(self, stack: int) -> int:
+        """The innermost compiled region that it is in, or 0."""
+        while (leaf := self.leaves[stack]) and (leaf.scope.kind != "compiled" or self.modules[stack]):
+            stack = self.parents[stack]
+        return stack if leaf else 0
 
     def chosen_leaf(self, stack: int) -> Location | None:
         """The innermost line that is not a followed library's: where a sync is said to be."""

@@ -22,7 +22,7 @@ from syncprof.recording.lines.compiled import Compiles
 from syncprof.recording.lines.kinds import LIBRARY_IMPORT, USER_IMPORT
 from syncprof.recording.lines.libraries import users_line
 from syncprof.recording.lines.targets import is_users_file
-from syncprof.recording.lines.tracer import Tracer
+from syncprof.recording.lines.tracer import Tracer, modules_being_called
 from syncprof.recording.lines.weak import ByIdentity
 from syncprof.stream import layout
 
@@ -297,7 +297,7 @@ class Probes:
 
     def _on_graph(self, entering: bool, frame: FrameType) -> None:
         if entering:
-            self._compiles.on_graph(frame)
+            self._compiles.on_graph(frame, self.tracer.modules, modules_being_called(frame))
 
     def _on_wrapper(self, entering: bool, frame: FrameType) -> None:
         if entering:

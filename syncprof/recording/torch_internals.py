@@ -84,6 +84,16 @@ def node_traces(frame: FrameType) -> dict[str, str]:
     }
 
 
+def node_modules(frame: FrameType) -> dict[str, list[tuple[int, object]]]:
+    """The id and class of the nn.Modules around each node of that graph, outermost first."""
+    nodes = getattr(getattr(frame.f_locals.get("model_"), "graph", None), "nodes", ())
+    stacks = ((node.name, node.meta.get("nn_module_stack") or {}) for node in nodes)
+    return {
+        name: [(int(key.partition("@")[0]), entry[1]) for key, entry in stack.items() if re.fullmatch(r"[\d@]+", key)]
+        for name, stack in stacks
+    }
+
+
 def generated_wrapper(frame: FrameType) -> tuple[str, str, str, bool] | None:
     """The file, text and graph of the CompiledFxGraph that is being made ready, and whether it is a backward pass."""
     graph = frame.f_locals.get("self")

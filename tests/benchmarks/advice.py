@@ -6,13 +6,14 @@ from pathlib import Path
 
 import common  # noqa: F401  (puts the tests' helpers on the path)
 
-from remedies import REMEDIES, try_remedy
+from remedies import REMEDIES, bare_step_seconds, profiled
 
 print("| Advice | Step | Predicted saving | Measured saving | |\n|---|--:|--:|--:|---|")
 results = []
 for code in sys.argv[1:] or REMEDIES:
     with tempfile.TemporaryDirectory() as folder:
-        (_, after), (run, before) = (try_remedy(Path(folder), code, followed) for followed in (True, False))
+        run = profiled(Path(folder), code, False)
+        before, after = (bare_step_seconds(Path(folder), code, followed) for followed in (False, True))
         advice, saved = run.advice.get(code, {"least_s": 0, "most_s": 0}), 1 - after / before
         least, most = (advice[end] / run.profile["loop"]["seconds"] for end in ("least_s", "most_s"))
     results.append(round(least, 2) <= round(saved, 2) <= round(most, 2))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from remedies import REMEDIES, try_remedy
+from remedies import REMEDIES, profiled
 from support import FAULTS, cli, run_on_gpu
 
 ADVICE = FAULTS / "advice"
@@ -10,10 +10,10 @@ ADVICE = FAULTS / "advice"
 
 @pytest.mark.parametrize("code", REMEDIES)
 def test_advice_ends_once_it_is_followed(tmp_path, code):
-    before = try_remedy(tmp_path, code, False)[0]
+    before = profiled(tmp_path, code, False)
     assert before.advice[code]["source"] and before.advice[code]["change"]
     (tmp_path / "p.json").rename(tmp_path / "before.json")
-    assert code not in try_remedy(tmp_path, code, True)[0].advice
+    assert code not in profiled(tmp_path, code, True).advice
     assert f"Resolved: {code}" in cli(tmp_path, "diff", "before.json", "p.json").report
 
 

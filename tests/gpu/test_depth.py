@@ -82,9 +82,60 @@ def test_compiled_lines_cold_warm_and_moved(tmp_path):
         # The products' arithmetic is as two to one, and the first needs no gradient of its input.
         assert up["gpu_s"] == pytest.approx(2 * down["gpu_s"], rel=0.2) and down["gpu_s"]
         assert [up["backward_s"], down["backward_s"]] == pytest.approx([up["gpu_s"], 2 * down["gpu_s"]], rel=0.25)
+        modules = {module["name"].removeprefix("_orig_mod."): module for module in run.profile["modules"]}
+        assert [modules["up"][name] for name in ("gpu_s", "backward_s")] == pytest.approx(
+            [up["gpu_s"], up["backward_s"]], rel=0.02
+        )
+        assert modules["down"]["calls"] == 20
         assert run.line("torch.relu")["is_fused"] and "compiled-lines-unknown" not in run.codes
         assert not any("cache" in function["file"] for function in run.profile["functions"])
         assert run.profile["loop"]["set_up"]["seconds"] > run.profile["loop"]["seconds"]
+
+
+@pytest.mark.parametrize(
+    "how", ["for layer in model:\n    layer.compile()", "step = torch.compile(step)"], ids=["layers", "function"]
+)
+def test_compiled_layers_are_told_apart(tmp_path, how):
+    program = gpu_program("""
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = torch.nn.Linear(2048, 2048, bias=False)
+
+        def forward(self, x):
+            return self.inner(x)
+
+    model = torch.nn.Sequential(Layer(), Layer()).cuda()
+    step = lambda x: model(x)
+    """)
+    loop = "\nfor _ in range(5):\n    step(torch.ones(1024, 2048, device='cuda', requires_grad=True)).sum().backward()"
+    run = run_on_gpu(tmp_path, program + how + loop, TORCHINDUCTOR_COMPILE_THREADS="1")
+    first, second = (next(m for m in run.profile["modules"] if m["name"] == f"{n}.inner") for n in (0, 1))
+    assert first["gpu_s"] == pytest.approx(second["gpu_s"], rel=0.1) and first["gpu_s"] and first["calls"] == 5
+    assert [first["backward_s"], second["backward_s"]] == pytest.approx([2 * first["gpu_s"]] * 2, rel=0.2)
+
+
+def test_modules_under_activation_checkpointing(tmp_path):
+    program = gpu_program("""
+    from torch.utils.checkpoint import checkpoint
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.kept = torch.nn.Linear(2048, 2048, bias=False)
+            self.redone = torch.nn.Sequential(torch.nn.Linear(2048, 2048, bias=False), torch.nn.Tanh())
+
+        def forward(self, x):
+            return checkpoint(self.redone, self.kept(x), use_reentrant=False)
+
+    model = Model().cuda()
+    for _ in range(10):
+        model(torch.ones(1024, 2048, device="cuda", requires_grad=True)).sum().backward()
+    """)
+    modules = {module["name"]: module for module in run_on_gpu(tmp_path, program).profile["modules"]}
+    assert set(modules) == {"", "kept", "redone", "redone.0", "redone.1"}
+    assert modules["redone.0"]["gpu_s"] == pytest.approx(2 * modules["kept"]["gpu_s"], rel=0.1)
+    assert modules["kept"]["backward_s"] == pytest.approx(2 * modules["kept"]["gpu_s"], rel=0.2)
 
 
 def test_code_compiled_before_recording_stays_one_row(tmp_path):

@@ -33,6 +33,7 @@ def test_a_planted_delay_is_the_first_straggler(tmp_path, wrapper, delay):
     assert [(profile.rank, profile.world_size, profile.host) for profile in ranks] == [
         (n, 2, socket.gethostname()) for n in (0, 1)
     ]
+    assert sum(module.type.endswith("Linear") and module.calls == 30 for module in ranks[0].modules) >= 2
     planted = next(n for n, text in enumerate(example.read_text().splitlines(), 1) if "time.sleep" in text)
     found = [(straggler.rank, straggler.line) for straggler in merged(tmp_path).stragglers]
     assert found == ([] if delay == "0" else [(1, planted)])

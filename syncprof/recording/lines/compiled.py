@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from types import CodeType, FrameType
+from typing import Any
 
 from syncprof.model.ownership import RUNTIME
 from syncprof.recording import torch_internals
+from syncprof.recording.lines.modules import Modules
 from syncprof.recording.lines.sources import Sources
 from syncprof.recording.lines.targets import absolute, owner_of_file
 
@@ -33,13 +35,17 @@ class Compiles:
             breaks = [(*place, failure)]
         self._send("compiled", [(*place, reason, seconds)], breaks)
 
-    def on_graph(self, frame: FrameType) -> None:
+    def on_graph(self, frame: FrameType, modules: Modules, callers: list[Any]) -> None:
         """`frame` is Inductor's, as it takes Dynamo's graph. Only that graph is sure to name this run's files."""
         if traces := torch_internals.node_traces(frame):
             for file in {file for trace in traces.values() for file in re.findall(r'File "(.+)", line', trace)}:
                 if owner_of_file(file) != RUNTIME:
                     self._sources.read_file(file)
-            self._send("graph", traces)
+            around = torch_internals.node_modules(frame)
+            distinct = dict.fromkeys(module for stack in around.values() for module in stack)
+            known = {module: modules.number_at(*module, callers) for module in distinct}
+            numbers = {name: tuple(filter(None, map(known.get, stack))) for name, stack in around.items()}
+            self._send("graph", traces, numbers, int(modules.numbers.get(id(callers[0]), 0)) if callers else 0)
 
     def on_wrapper(self, frame: FrameType) -> None:
         if wrapper := torch_internals.generated_wrapper(frame):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -43,6 +44,13 @@ class Modules:
             self._send("module", int(number), *full_name)
         entry = self.numbers[id(module)] = _Number(number)
         entry.reference = weakref.ref(module, partial(self.numbers.pop, id(module)))
+
+    def number_at(self, address: int, kind: object, callers: list[Any]) -> int:
+        """Dynamo names a module by its id. A model that only compiled code calls is looked for on the heap, once."""
+        if address not in self.numbers:
+            for module in (found for found in gc.get_referrers(kind) if id(found) == address):
+                self.add(module, callers)
+        return int(self.numbers.get(address, 0))
 
     def add(self, module: Any, callers: list[Any]) -> list[Any]:
         """`callers` are the modules whose calls are under way, innermost first. Returns those that were added."""

@@ -40,6 +40,12 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def modules_being_called(frame: FrameType | None) -> list[Any]:
+    """Innermost first."""
+    code = torch_internals.module_call_code()
+    return [at.f_locals["self"] for at in _outwards(frame) if at.f_code is code]
+
+
 def _is_starting_or_ending(frame: FrameType) -> bool:
     """Only the frame for which the recorder has called us can be at its first instruction, or at a return."""
     code, offset = frame.f_code, frame.f_lasti
@@ -48,7 +54,7 @@ def _is_starting_or_ending(frame: FrameType) -> bool:
 
 class Tracer:
     def __init__(self, shared: Shared, send: Callable[..., None], guard: Guard, warn: Warn, to: Listeners) -> None:
-        self.selection, self._modules = Selection(send), Modules(send)
+        self.selection, self.modules = Selection(send), Modules(send)
         self._libraries, self._probe_number = Libraries(self.selection), to.probe_number
         self.may_learn: Callable[[], bool] = lambda: True
         callbacks = (
@@ -58,7 +64,7 @@ class Tracer:
         )
         views = shared.header, shared.threads, shared.nodes, shared.lines.view, shared.marks.view, shared.steps.view
         twin = native.extension("lines._recorder") or import_ours("syncprof.recording.lines.python_recorder")
-        self.recorder: Recorder = twin.Recorder((*callbacks, self._modules.numbers, DISABLE), views)
+        self.recorder: Recorder = twin.Recorder((*callbacks, self.modules.numbers, DISABLE), views)
         self.hook = hook_for(self.recorder, warn)
         self.is_attached = False
         self._records_modules = True
@@ -137,7 +143,7 @@ class Tracer:
             kind, code_id, _, _ = found = self._class_of(frame.f_code, frame)
             self.hook.watch_running(frame, found)
             if kind != IGNORED and not _is_starting_or_ending(frame):
-                line = self._modules.numbers.get(id(frame.f_locals["self"]), 0) if kind == MODULE else frame.f_lineno
+                line = self.modules.numbers.get(id(frame.f_locals["self"]), 0) if kind == MODULE else frame.f_lineno
                 kind = BODY if kind == FUNCTION and self._around_steps.get(frame.f_code) else kind
                 adopted.append((frame.f_code, kind, code_id, int(line or 0)))
         self.recorder.adopt(adopted)
@@ -149,13 +155,13 @@ class Tracer:
                 self.hook.watch_running(frame, self._class_of(frame.f_code, frame))
 
     def _on_module(self, module: Any, frame: FrameType) -> int:
-        callers = [at.f_locals["self"] for at in _outwards(frame.f_back) if at.f_code is frame.f_code]
+        callers = modules_being_called(frame.f_back)
         if not self.may_learn() or not hasattr(module, "_modules"):
             return 0
-        added = self._modules.add(module, callers)
+        added = self.modules.add(module, callers)
         if self.selection.follows_libraries:
             self.reselect(self._libraries.forwards_of(added, frame))
-        return self._modules.numbers[id(module)]
+        return self.modules.numbers[id(module)]
 
     def learn_the_way_to(self, frame: FrameType, is_new: bool = False) -> None:
         if self.selection.follows_libraries and (is_new or self._libraries.is_time_to_look()) and self.may_learn():
