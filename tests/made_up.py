@@ -68,6 +68,34 @@ def hotspot():
     return trace
 
 
+def steps_of(actions, count=12, slow=()):
+    """`actions` are (line, kind, µs), done in each step by a host that runs ahead of one stream."""
+    trace, now, free_at = Trace(), 100, 0
+    for step in range(count):
+        began = now
+        for line, kind, length in [*actions, *[(9, "host", 50_000)] * (step in slow)]:
+            now += 3
+            if kind == "host":
+                trace.line(line, now, now := now + length)
+            elif kind == "loader":
+                trace.add(
+                    "user_annotation", "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", now, now + length
+                )
+                trace.line(line, now, now := now + length)
+            elif kind == "sync":
+                trace.sync(line, now, now := max(free_at + 9, now + 2))
+            else:
+                where = {
+                    "kernel": {},
+                    "upload": {"name": "Memcpy HtoD (Pinned -> Device)", "category": "gpu_memcpy"},
+                }.get(kind, {"name": kind})
+                start = max(now + 6, free_at + 1)
+                trace.launch(line, now, start, free_at := start + length, **where)
+                now += 6
+        trace.add("user_annotation", f"ProfilerStep#{step}", began, now := now + 2)
+    return trace
+
+
 def by_line(profile, figure):
     """In microseconds."""
     return {line.line: round(getattr(line, figure) * 1e6) for _, line in profile.all_lines()}

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from support import cli, line_of, write
+from support import cli, line_of, python, write
 from syncprof.stream import door
 
 SYNCPROF = [sys.executable, "-m", "syncprof"]
@@ -102,6 +102,12 @@ def test_a_loop_in_another_thread(tmp_path):
     )
     with running(tmp_path, STANDBY, text) as job:
         assert attach(tmp_path, job, "--steps", "5").line("# loops")["hits"] == 5
+
+
+def test_standby_from_another_thread_says_that_it_cannot(tmp_path):
+    text = "import threading\nthreading.Thread(target=lambda: print(__import__('syncprof').__name__)).start()"
+    done = python(tmp_path, write(tmp_path, text), SYNCPROF_STANDBY="1").done
+    assert done.stdout == "syncprof\n" and "[not-standing-by]" in done.stderr
 
 
 def test_an_unprepared_job(tmp_path):

@@ -46,6 +46,7 @@ def test_other_systems_get_line_timing_or_a_message(tmp_path, missing, recorder)
     import builtins, mmap, numpy, os, random, signal, subprocess, sys, time
     for module, name in (path.split(".") for path in {missing.split()}):
         vars(sys.modules[module]).pop(name, None)
+    subprocess._USE_POSIX_SPAWN &= hasattr(os, "posix_spawn")
     real_open, exists = builtins.open, os.path.exists
     os.path.exists = lambda path: exists(path) and not str(path).startswith('/proc/')
     builtins.open = lambda file, *rest, **more: real_open(str(file).replace("/proc/", "/none/") if isinstance(file, str) else file, *rest, **more)

@@ -1,0 +1,58 @@
+"""The advice that the simulated device cannot check, on made-up timelines before and after the change."""
+
+import pytest
+
+from made_up import Trace, steps_of
+from syncprof.advice import advise_merged
+from syncprof.analysis.merge import merge
+
+CONVOLUTION, ALL_REDUCE = (3, "sm80_xmma_fprop_implicit_gemm_f16f16", 6000), "ncclDevKernel_AllReduce"
+SYNC = 9, "sync", 0
+
+
+def advice(profile):
+    return {item.code: item for item in profile.advice}
+
+
+def check(code, line, before, after):
+    given = advice(before)[code]
+    assert given.line == line and code not in advice(after)
+    assert given.least_s <= before.loop.seconds - after.loop.seconds <= given.most_s * 1.01
+
+
+def test_channels_last(tmp_path):
+    before = steps_of([(2, "void cudnn::engines_precompiled::nchwToNhwcKernel<__half>", 2000), CONVOLUTION, SYNC])
+    check("channels-last", 2, before.profile(tmp_path), steps_of([CONVOLUTION, SYNC]).profile(tmp_path))
+
+
+def test_overlap(tmp_path):
+    def steps(is_beside):
+        trace, now = Trace(), 100
+        for step in range(12):
+            start = now + 40 + 6000 * (not is_beside)
+            end = max(start + 4000, now + 6020)
+            trace.launch(2, now + 10, now + 20, now + 6020)
+            trace.launch(3, now + 30, start, start + 4000, name=ALL_REDUCE, stream=8)
+            trace.sync(4, now + 50, end + 9, name="cudaDeviceSynchronize")
+            trace.add("user_annotation", f"ProfilerStep#{step}", now, now := end + 20)
+        return trace.profile(tmp_path)
+
+    check("overlap", 3, steps(False), steps(True))
+
+
+@pytest.mark.parametrize("late", [0, 2])
+def test_straggler(tmp_path, late):
+    def job(delay):
+        ranks = []
+        for rank in range(3):
+            own = delay * (rank == late)
+            actions = [(2, "host", 100 + own), (3, "kernel", 5000), (4, ALL_REDUCE, 50 + delay - own), SYNC]
+            ranks.append(steps_of(actions).profile(tmp_path))
+            ranks[-1].rank = rank
+        merged = merge(ranks)
+        advise_merged(merged)
+        return merged
+
+    before = job(8000)
+    check("straggler", 2, before, job(0))
+    assert f"Rank {late}" in advice(before)["straggler"].evidence and "overlap" not in advice(before)
