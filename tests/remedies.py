@@ -5,10 +5,9 @@ import textwrap
 from support import gpu_program, launcher, python, run_on_gpu, write
 
 FRAME = """
-import gc, os, tempfile
+import gc, os, syncprof, tempfile
 import torch.nn.functional as F
 FOLLOWED = bool(os.environ.get("FOLLOWED"))
-optimizer = torch.optim.SGD([torch.nn.Parameter(x)], lr=0.1)
 steps = range(34)
 {set_up}
 for step, _ in enumerate(steps):
@@ -16,7 +15,7 @@ for step, _ in enumerate(steps):
         torch.cuda.synchronize()
         start = time.perf_counter()
 {body}
-    optimizer.step()
+    syncprof.step()
 torch.cuda.synchronize()
 print((time.perf_counter() - start) / (step - 3))
 """
@@ -63,19 +62,19 @@ REMEDIES = {
         "chain(big)",
     ),
     "fused-optimizer": (
-        "weights = [torch.nn.Parameter(torch.ones(1 << 24, device='cuda')) for _ in range(16)]\n"
+        "weights = [torch.nn.Parameter(torch.ones(1 << 24, device='cuda')) for _ in range(4)]\n"
         "for weight in weights:\n    weight.grad = torch.ones_like(weight)\n"
         "optimizer = torch.optim.AdamW(weights, fused=True) if FOLLOWED else torch.optim.AdamW(weights)",
-        "torch.cuda._sleep(2 * MS)",
+        "torch.cuda._sleep(2 * MS)\noptimizer.step()",
     ),
     "recompile": (
         "scaled = torch.compile(lambda t, name: t * len(name), backend='eager')",
         "scaled(x, 'a' if FOLLOWED else 'a' * (step // 5))\ntorch.cuda._sleep(2 * MS)",
     ),
     "graph-break": (
-        "def inner(t):\n    for _ in range(3):\n        t = t + 1\n    FOLLOWED or torch._dynamo.graph_break()\n    return t * 2\n"
-        "inner = torch.compile(inner, backend='eager')",
-        "for _ in range(20):\n    inner(x)",
+        "def inner(t):\n    t = t + 1\n    FOLLOWED or torch._dynamo.graph_break()\n    return t * 2\n"
+        "inner = torch.compile(inner, backend='aot_eager')",
+        "for _ in range(200):\n    inner(x)",
     ),
 }
 

@@ -8,6 +8,9 @@ if ! command -v chromedriver >/dev/null || ! command -v chromium >/dev/null || !
   $as_root apt-get update -qq
   $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y g++ chromium chromium-driver fonts-dejavu-core >/dev/null
 fi
+# Python compiles the few modules that the tests import, and keeps them. pip would compile them all.
+unset PYTHONDONTWRITEBYTECODE
+export PIP_COMPILE=0
 [ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
 .venv/bin/pip install -qq -r tests/requirements.txt -e '.[ipython,lightning,transformers,wandb,ray]'
 .venv/bin/pip install -qq --no-deps HolisticTraceAnalysis
@@ -17,9 +20,6 @@ for cupti in 12.1.105 12.8.90; do
     "nvidia-cuda-cupti-cu12==$cupti" "nvidia-cuda-runtime-cu12==$cupti"
 done
 
-# pip compiles an installed copy, but not an editable one, and the tests start it a thousand times.
-.venv/bin/python -m compileall -q syncprof
-
 # Each process has a simulated device of its own, but they would share a real one.
 workers=$(command -v nvidia-smi >/dev/null && echo 0 || echo 2)
-exec .venv/bin/python -m pytest -n "$workers" --dist worksteal "$@"
+exec .venv/bin/python -m pytest -n "$workers" --dist loadgroup "$@"

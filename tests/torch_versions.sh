@@ -3,6 +3,8 @@
 # Usage: [PYTHON=python3.13] [ONLY=pytest-expression] tests/torch_versions.sh [VERSION...]
 set -euo pipefail
 cd "$(dirname "$0")/.."
+unset PYTHONDONTWRITEBYTECODE
+export PIP_COMPILE=0
 [ $# -gt 0 ] || set -- 2.4.1 2.8.0 2.14.1
 status=0
 for version in "$@"; do
@@ -19,7 +21,6 @@ for version in "$@"; do
   [[ $cuda = 12.* ]] && headers=nvidia-cuda-nvcc-cu12 || headers=nvidia-cuda-crt
   "$venv/bin/pip" install -qq "$headers==$cuda.*"
   "$venv/bin/pip" install -qq --no-deps --no-build-isolation -e .
-  "$venv/bin/python" -m compileall -q syncprof
   [ -z "${INSTALL_ONLY:-}" ] || continue
   echo "torch $version on $("$venv/bin/python" -V)"
   "$venv/bin/python" -m pytest -q -n 2 tests/gpu/test_accuracy.py tests/gpu/test_syncs.py tests/gpu/test_harm_on_gpu.py \

@@ -5,9 +5,9 @@ from __future__ import annotations
 from syncprof.advice import host, kernels, ranks, syncs, workers
 from syncprof.advice.case import Case
 from syncprof.analysis.findings import Findings
+from syncprof.analysis.verdict import WORTH_IT
 from syncprof.profile import Advice, Profile
 
-WORTH_IT = 0.02  # of the span
 RULES = (*syncs.RULES, *host.RULES, *kernels.RULES, *ranks.RULES)
 
 
@@ -27,7 +27,9 @@ def advise(profile: Profile, findings: Findings) -> None:
     case = Case(profile, findings)
     syncs.refine_fixes(case)
     if profile.budget:
-        profile.advice = _best_first([item for rule in RULES for item in rule(case)], case.span_s)
+        advice = [item for rule in RULES for item in rule(case)]
+        syncs.mark_alternatives(case, advice)
+        profile.advice = _best_first(advice, case.span_s)
 
 
 def advise_merged(profile: Profile) -> None:

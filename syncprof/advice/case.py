@@ -49,10 +49,6 @@ class Case:
         function = self.function_at(place)
         return (function.reached_from.file, function.reached_from.line) if function and function.reached_from else place
 
-    def uses(self, library: str) -> bool:
-        """Whether a function whose name starts with this was recorded, such as "Trainer."."""
-        return any(function.name.startswith(library) for function in self.profile.functions)
-
     @cached_property
     def under_transformers(self) -> bool:
         return any(f.file.replace("\\", "/").endswith("transformers/trainer.py") for f in self.profile.functions)

@@ -75,4 +75,13 @@ def sync(case: Case) -> Iterator[Advice]:
         )
 
 
+def mark_alternatives(case: Case, advice: list[Advice]) -> None:
+    """A sync that saves more than the budget's part for syncs does so by hiding the host's chores behind the GPU."""
+    hiding = [item for item in advice if item.code == "sync" and item.least_s > case.budget["sync"]]
+    chores = [item for item in advice if item.code in ("loader", "gc", "checkpoint")]
+    if hiding and chores:
+        for item in (*hiding, max(chores, key=lambda item: item.least_s)):
+            item.group = "syncs"
+
+
 RULES = (sync,)

@@ -74,7 +74,8 @@ def add_syncs(
         sync.loop_count, sync.loop_blocked_s = round(total(loop.sync_count)), total(loop.blocked) / 1e9
         if profile.step_count > 1:
             rate = total(loop.typical_count) / typical_steps if typical_steps else sync.count / profile.step_count
-            sync.per_step = float(f"{rate:.3g}")
+            digits = 3 if (profile.gpu_coverage or 1) > 0.995 else 2  # a scaled count is good to about 1%
+            sync.per_step = float(f"{rate:.{digits}g}")
         if key in figures.savings.of_sync and profile.gpu_mode != "sync":
             sync.saving_s = max(figures.savings.of_sync[key], 0) / 1e9
             sync.loop_saving_s = max(loop.savings.of_sync.get(key, 0), 0) / 1e9 * bool(sync.loop_count)

@@ -8,6 +8,7 @@ from syncprof.profile import Evidence
 
 GPU_BOUND = 0.78
 LIMITING = 0.14  # no smaller share is called a limit
+WORTH_IT = 0.02  # of the loop: a smaller saving is not mentioned
 HOST_KEYS = ("gc", "compile", "checkpoint", "launch", "host")
 
 

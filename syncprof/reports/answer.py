@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from statistics import mean, median
 
-from syncprof.analysis.verdict import HOST_KEYS
+from syncprof.analysis.verdict import HOST_KEYS, WORTH_IT
 from syncprof.model.text import clean, counted, duration, percent, size
 from syncprof.profile import Advice, Period, Sync
 from syncprof.reports.view import View
 
-WORTH_IT = 0.02  # of the loop
 _NAMES = {"gpu-bound": "GPU-bound"}
 _IDLE_BECAUSE = {
     "gc": "Python collects garbage",

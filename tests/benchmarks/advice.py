@@ -3,8 +3,9 @@
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
-import common  # noqa: F401  (puts the tests' helpers on the path)
+from common import ROUNDS
 
 from remedies import REMEDIES, bare_step_seconds, profiled
 
@@ -13,7 +14,8 @@ results = []
 for code in sys.argv[1:] or REMEDIES:
     with tempfile.TemporaryDirectory() as folder:
         run = profiled(Path(folder), code, False)
-        before, after = (bare_step_seconds(Path(folder), code, followed) for followed in (False, True))
+        runs = [[bare_step_seconds(Path(folder), code, followed) for followed in (False, True)] for _ in range(ROUNDS)]
+        before, after = map(median, zip(*runs))
         advice, saved = run.advice.get(code, {"least_s": 0, "most_s": 0}), 1 - after / before
         least, most = (advice[end] / run.profile["loop"]["seconds"] for end in ("least_s", "most_s"))
     results.append(round(least, 2) <= round(saved, 2) <= round(most, 2))

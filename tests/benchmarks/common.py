@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+ROUNDS = int(os.environ.get("ROUNDS", 3))
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent))
 

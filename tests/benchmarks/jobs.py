@@ -1,16 +1,13 @@
 """The targets for children and standby: python tests/benchmarks/jobs.py [ROW...]."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
 import time
 from statistics import median
 
-from common import both_processes, launcher, measure, verdict
-
-ROUNDS = int(os.environ.get("ROUNDS", 5))
+from common import ROUNDS, both_processes, launcher, measure, verdict
 
 
 def load(epochs, samples):

@@ -1,25 +1,23 @@
 """The speed targets: python tests/benchmarks/speed.py [ROW...]. Rows that need torch are left out without it."""
 
 import importlib.util
-import os
 import sys
 from statistics import median
 
-from common import measure, verdict
+from common import ROUNDS, measure, verdict
 from workloads import GPU_WORK
 
-ROUNDS = int(os.environ.get("ROUNDS", 5))
 HAS_MONITORING = sys.version_info >= (3, 12)
 
 
-def compare(work, count, *tools, figure="run", rounds=ROUNDS):
+def compare(work, count, *tools):
     """The median of whole runs, taken in turns so that a slow minute hits every tool."""
     runs = [
         [
-            measure("workloads.py", work, tool, count, gpu=work in GPU_WORK, under_run=tool == "run")[figure]
+            measure("workloads.py", work, tool, count, gpu=work in GPU_WORK, under_run=tool == "run")["run"]
             for tool in tools
         ]
-        for _ in range(min(rounds, ROUNDS))
+        for _ in range(ROUNDS)
     ]
     return [median(times) for times in zip(*runs)]
 
@@ -36,7 +34,7 @@ def lines():
 
 def dispatch(steps=300):
     peer, target = ("bare", 1.10) if HAS_MONITORING else ("line_profiler", 0.95)
-    theirs, ours = compare("dispatch", steps, peer, "auto", rounds=3 if steps > 1000 else ROUNDS)
+    theirs, ours = compare("dispatch", steps, peer, "auto")
     yield verdict(
         f"Dispatch-bound, {steps:,} steps / {peer}", ours / theirs, target, f"{ours:.2f} s against {theirs:.2f} s"
     )
@@ -47,18 +45,18 @@ def long_dispatch():
 
 
 def events():
-    bare, ours = compare("dispatch", 1000, "bare", "events", rounds=3)
+    bare, ours = compare("dispatch", 1000, "bare", "events")
     yield verdict("Dispatch-bound, events / bare", ours / bare, 1.25, f"{ours:.2f} s against {bare:.2f} s")
 
 
 def gpu():
-    bare, ours = compare("gpu", 400, "bare", "auto", rounds=3)
+    bare, ours = compare("gpu", 400, "bare", "auto")
     yield verdict("GPU-bound / bare", ours / bare, 1.005, f"400 steps, {bare:.1f} s")
 
 
 def transformer():
     peer, target = ("bare", 1.15) if HAS_MONITORING else ("torch.profiler with stacks", 1)
-    theirs, ours = compare("transformer", 200, peer, "run", rounds=3)
+    theirs, ours = compare("transformer", 200, peer, "run")
     yield verdict(f"Transformers step, no flag / {peer}", ours / theirs, target, f"{ours:.2f} s against {theirs:.2f} s")
 
 
@@ -78,7 +76,7 @@ def pause():
 
 
 def main(chosen):
-    print(f"Python {sys.version.split()[0]}, median of up to {ROUNDS} runs")
+    print(f"Python {sys.version.split()[0]}, median of {ROUNDS} runs")
     rows = [lines]
     if importlib.util.find_spec("torch"):
         rows += [dispatch, long_dispatch, events, gpu, transformer, collector, pause]

@@ -22,7 +22,11 @@ def test_default_mode(tmp_path, program):
     assert run.profile["gpu_coverage"] == 1
 
 
-@pytest.mark.parametrize("program", BRACKETED, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "program",
+    [pytest.param(path, marks=[pytest.mark.alone] * (path.stem == "deep_queue")) for path in BRACKETED],
+    ids=lambda path: path.stem,
+)
 def test_events_mode(tmp_path, program):
     run = score(tmp_path, program, {"adjusted": 0.15 if program.stem in INFERRED else 0.05}, "--gpu", "events")
     assert run.profile["gpu_mode"] == "events"

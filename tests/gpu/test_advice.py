@@ -1,5 +1,7 @@
 """Each piece of advice is given where it applies, and no longer once it has been followed."""
 
+import re
+
 import pytest
 
 from remedies import REMEDIES, profiled
@@ -29,7 +31,8 @@ def test_a_list_index_gets_a_slice(tmp_path):
 
 def test_a_loader_is_offered_once(tmp_path):
     run = run_on_gpu(tmp_path, ADVICE / "loader_gets_compile_advice.py")
-    assert [item["code"] for item in run.profile["advice"] if "DataLoader" in item["source"]] == ["loader"]
+    about_loading = [item for item in run.profile["advice"] if re.search(r"DataLoader|0\.045", item["source"])]
+    assert [(item["code"], item["source"]) for item in about_loading] == [("loader", "time.sleep(0.045)")]
     assert "a sample takes" in run.report and "lines are not seen" not in run.report
 
 

@@ -56,3 +56,10 @@ def test_straggler(tmp_path, late):
     before = job(8000)
     check("straggler", 2, before, job(0))
     assert f"Rank {late}" in advice(before)["straggler"].evidence and "overlap" not in advice(before)
+
+
+@pytest.mark.parametrize(("loading", "other_work", "group"), [(5000, 1, "syncs"), (1000, 6000, None)])
+def test_a_sync_that_exposes_the_loader_is_an_alternative_to_it(tmp_path, loading, other_work, group):
+    actions = [(2, "loader", loading), (3, "host", other_work), (4, "kernel", 9000), SYNC]
+    given = advice(steps_of(actions).profile(tmp_path))
+    assert given["sync"].group == given["loader"].group == group
