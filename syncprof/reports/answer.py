@@ -97,7 +97,8 @@ def _hotspot(view: View) -> list[str]:
         ]
     else:
         sentences = [f"{waiter} waits {amount} for {cause}."]
-    cheaper, saving = "that work" if is_own or not file else cause, view.saving(sync)
+    is_editable = (launcher := view.at.get((file, line))) and not launcher.function.is_followed
+    cheaper, saving = cause if is_editable and not is_own else "that work", view.saving(sync)
     if sync.kind == "full-queue":
         sentences.append(f"The launch queue is full, so there is no sync to remove: make {cheaper} cheaper.")
     elif saving is not None and saving < 0.1 * view.span_s and view.profile.verdict == "gpu-bound":

@@ -55,6 +55,7 @@ def test_a_library_model_with_no_flag(trained):
     followed = [(f, row) for f, row in rows(trained) if f["is_followed"] and f["name"].endswith(".forward")]
     assert followed and all(f["reached_from"]["file"].endswith("program.py") for f, _ in followed)
     assert not any("/torch/nn/" in f["file"] for f, _ in rows(trained))
+    assert not any("def forward(self, *args, **kwargs)" in f["source"] for f, _ in followed)
     true = truth.true_lines(trained.folder / "truth.jsonl")
     pairs = [(row["gpu_s"], true[truth.absolute(f["file"]), row["line"]].gpu_s) for f, row in followed]
     assert sum(abs(ours - right) for ours, right in pairs) <= 0.02 * sum(right for _, right in pairs) > 0

@@ -8,7 +8,7 @@ from typing import Any
 
 from syncprof.model.ownership import LIBRARY, USER
 from syncprof.recording.lines.selection import ANONYMOUS, IS_FUNCTION, Selection
-from syncprof.recording.lines.targets import absolute, functions_of, owner_of_file
+from syncprof.recording.lines.targets import absolute, functions_of, hidden_by, owner_of_file
 
 EAGER_LOOKS, LATER_ONE_IN = 200, 37  # after the last find; a prime, so that no step's rhythm hides a caller
 MAX_FOLLOWED, MAX_DATASETS = 500, 32
@@ -63,7 +63,8 @@ class Libraries:
 
     def _methods_of(self, instances: Iterable[Any], names: Iterable[str], frame: FrameType) -> list[CodeType]:
         methods = (getattr(owner, name, None) for owner in dict.fromkeys(map(type, instances)) for name in names)
-        codes = [function.__code__ for method in methods if callable(method) for function in functions_of(method)]
+        functions = (function for method in methods if callable(method) for function in functions_of(method))
+        codes = [inner.__code__ for function in functions for inner in hidden_by(function) or [function]]
         return [code for code in codes if owner_of_file(code.co_filename) == LIBRARY and self._follow(code, frame)]
 
     def forwards_of(self, modules: Iterable[Any], frame: FrameType) -> list[CodeType]:

@@ -58,7 +58,7 @@ def _wrapped_by(target: object) -> list[object]:
     return [attributes[name] for name in _WRAPPED if attributes.get(name) is not None][:1]
 
 
-def _hidden_by(function: FunctionType) -> list[FunctionType]:
+def hidden_by(function: FunctionType) -> list[FunctionType]:
     """What a decorator without functools.wraps holds in its closure."""
     if "<locals>" not in function.__qualname__ or not function.__code__.co_flags & 0x0C:  # *args, **kwargs
         return []
@@ -86,7 +86,7 @@ def _find(target: object, seen: set[int]) -> list[FunctionType]:
         return [function for value in own if callable(value) for function in _find(value, seen)]
     inner = [function for wrapped in _wrapped_by(target) for function in _find(wrapped, seen)]
     if isinstance(target, FunctionType) and not inner:
-        hidden = [function for value in _hidden_by(target) for function in _find(value, seen)]
+        hidden = [function for value in hidden_by(target) for function in _find(value, seen)]
         hidden = [function for function in hidden if is_users_file(function.__code__.co_filename)]
         return hidden + [target] if is_users_file(target.__code__.co_filename) else hidden or [target]
     call = vars(type(target)).get("__call__")
