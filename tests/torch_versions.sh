@@ -21,6 +21,8 @@ for version in "$@"; do
   [[ $cuda = 12.* ]] && headers=nvidia-cuda-nvcc-cu12 || headers=nvidia-cuda-crt
   "$venv/bin/pip" install -qq "$headers==$cuda.*"
   "$venv/bin/pip" install -qq --no-deps --no-build-isolation -e .
+  # This builds the simulated device once, and not in each worker.
+  "$venv/bin/python" tests/simgpu/simgpu "$venv/bin/python" -c "import torch"
   [ -z "${INSTALL_ONLY:-}" ] || continue
   echo "torch $version on $("$venv/bin/python" -V)"
   "$venv/bin/python" -m pytest -q -n 2 tests/gpu/test_accuracy.py tests/gpu/test_syncs.py tests/gpu/test_harm_on_gpu.py \

@@ -73,9 +73,12 @@ def add_syncs(
         )
         sync.loop_count, sync.loop_blocked_s = round(total(loop.sync_count)), total(loop.blocked) / 1e9
         if profile.step_count > 1:
-            rate = total(loop.typical_count) / typical_steps if typical_steps else sync.count / profile.step_count
-            digits = 3 if (profile.gpu_coverage or 1) > 0.995 else 2  # a scaled count is good to about 1%
-            sync.per_step = float(f"{rate:.{digits}g}")
+            # Slow steps gather where a recording is cut, so a scaled count of the others comes out too low.
+            is_scaled = bool(figures.unrecorded.span)
+            typical = total(loop.typical_count)
+            has_typical = typical_steps and not (is_scaled and typical > 0.9 * sync.count)
+            rate = typical / typical_steps if has_typical else sync.count / profile.step_count
+            sync.per_step = float(f"{rate:.{2 if is_scaled else 3}g}")
         if key in figures.savings.of_sync and profile.gpu_mode != "sync":
             sync.saving_s = max(figures.savings.of_sync[key], 0) / 1e9
             sync.loop_saving_s = max(loop.savings.of_sync.get(key, 0), 0) / 1e9 * bool(sync.loop_count)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import _thread
 import contextlib
-import gc
 import os
 import re
 import sys
@@ -15,6 +14,8 @@ import time
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
+
+from syncprof.recording.heap import instances_of
 
 
 class Unavailable(Exception):
@@ -271,8 +272,7 @@ def program_is_profiling() -> bool:
 
 def program_has_prepared_a_profiler() -> bool:
     """One that is warming up already records, and no flag says so. This looks through the heap, so it is slow."""
-    kind = find("torch.autograd.profiler", "profile")
-    profilers = (found for found in gc.get_referrers(kind) if type(found) is kind)
+    profilers = instances_of(find("torch.autograd.profiler", "profile"))
     return any(getattr(one, "entered", False) and getattr(one, "kineto_results", 0) is None for one in profilers)
 
 

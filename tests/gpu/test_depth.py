@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from crowding import on_live_clocks
 from support import EXAMPLES, FAULTS, gpu_program, launcher, python, run_on_gpu, run_with_truth, truth, write
 
 MODELS = {
@@ -108,6 +109,7 @@ def test_compiled_layers_are_told_apart(tmp_path, how):
 
     model = torch.nn.Sequential(Layer(), Layer()).cuda()
     step = lambda x: model(x)
+    __import__("gc").freeze()
     """)
     loop = "\nfor _ in range(5):\n    step(torch.ones(1024, 2048, device='cuda', requires_grad=True)).sum().backward()"
     run = run_on_gpu(tmp_path, program + how + loop, TORCHINDUCTOR_COMPILE_THREADS="1")
@@ -142,10 +144,13 @@ def test_modules_under_activation_checkpointing(tmp_path):
 def test_code_compiled_before_recording_stays_one_row(tmp_path):
     program = (FAULTS / "depth/inductor_cache_counted_as_mine.py").read_text()
     cache = {"TORCHINDUCTOR_CACHE_DIR": "./cache", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    run = run_on_gpu(tmp_path, program, "--skip", "2", "--steps", "10", **cache)
-    assert [function["file"] for function in run.profile["functions"] if "cache" in function["file"]] == []
-    assert run.sync("item()")["waited_on"][0]["line"] == run.line("torch.compile(")["line"]
 
+    def check():
+        run = run_on_gpu(tmp_path, program, "--skip", "2", "--steps", "10", **cache)
+        assert [function["file"] for function in run.profile["functions"] if "cache" in function["file"]] == []
+        assert run.sync("item()")["waited_on"][0]["line"] == run.line("torch.compile(")["line"]
+
+    on_live_clocks(check)
     late = program.replace("import syncprof", "compiled(torch.zeros(2048, 2048, device='cuda'))\nimport syncprof")
     write(tmp_path, late + "with syncprof(output='p.json'):\n    compiled(x).sum().item()\n")
     run = python(tmp_path, "program.py", prefix=launcher(), **cache)

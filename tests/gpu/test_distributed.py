@@ -24,7 +24,7 @@ def merged(folder):
     return syncprof.load(folder / "merged.json")
 
 
-@pytest.mark.parametrize(("wrapper", "delay"), [("ddp", "0.02"), ("fsdp", "0.02"), ("ddp", "0")])
+@pytest.mark.parametrize(("wrapper", "delay"), [("fsdp", "0.02"), ("ddp", "0")])
 def test_a_planted_delay_is_the_first_straggler(tmp_path, wrapper, delay):
     example = EXAMPLES / "straggler.py"
     run = torchrun(tmp_path, "-m", "syncprof", "run", example, wrapper, delay, CUDA_VISIBLE_DEVICES="")

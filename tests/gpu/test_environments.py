@@ -31,6 +31,7 @@ THEIRS = {
     "before": "with profiler() as theirs:\n    syncprof(step)(); step()\nstep(); step()",
     "warming up": """
 with profiler(schedule=torch.profiler.schedule(wait=0, warmup=1, active=2, repeat=1)) as theirs:
+    __import__("gc").freeze()
     for _ in range(4):
         syncprof(step)(); theirs.step()""",
 }

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+from syncprof.recording.heap import instances_of
 
 MAX_MODULES = 50_000
 
@@ -48,7 +49,7 @@ class Modules:
     def number_at(self, address: int, kind: object, callers: list[Any]) -> int:
         """Dynamo names a module by its id. A model that only compiled code calls is looked for on the heap, once."""
         if address not in self.numbers:
-            for module in (found for found in gc.get_referrers(kind) if id(found) == address):
+            if (module := next((found for found in instances_of(kind) if id(found) == address), None)) is not None:
                 self.add(module, callers)
         return int(self.numbers.get(address, 0))
 
