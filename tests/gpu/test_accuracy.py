@@ -10,7 +10,12 @@ BRACKETED = [path for path in EVERY if path.stem != "asyncio_tasks"]
 INFERRED = {"full_queue", "deep_queue", "copies_and_frees"}  # waits that events mode can only infer
 
 
-@pytest.mark.parametrize("program", EVERY, ids=lambda path: path.stem)
+def each(programs, alone):
+    """`alone` is the one whose score a single stall of the machine can spoil."""
+    return [pytest.param(path, id=path.stem, marks=[pytest.mark.alone] * (path.stem == alone)) for path in programs]
+
+
+@pytest.mark.parametrize("program", each(EVERY, alone="asyncio_tasks"))
 def test_default_mode(tmp_path, program):
     run = score(tmp_path, program, {"adjusted": 0.02, "gpu": 0.01})
     assert run.profile["gpu_mode"] == "kernels"
@@ -22,11 +27,7 @@ def test_default_mode(tmp_path, program):
     assert run.profile["gpu_coverage"] == 1
 
 
-@pytest.mark.parametrize(
-    "program",
-    [pytest.param(path, marks=[pytest.mark.alone] * (path.stem == "deep_queue")) for path in BRACKETED],
-    ids=lambda path: path.stem,
-)
+@pytest.mark.parametrize("program", each(BRACKETED, alone="deep_queue"))
 def test_events_mode(tmp_path, program):
     run = score(tmp_path, program, {"adjusted": 0.15 if program.stem in INFERRED else 0.05}, "--gpu", "events")
     assert run.profile["gpu_mode"] == "events"

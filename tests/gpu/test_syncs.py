@@ -60,6 +60,8 @@ def table(request, tmp_path_factory):
 
 @pytest.mark.parametrize(("kind", "row"), [(kind, row) for kind, rows in ROWS.items() for row in rows])
 def test_row(table, kind, row):
+    if row == "dist.barrier()" and table.profile["environment"]["torch"].startswith("2.4."):
+        pytest.xfail("this torch does not announce the barrier's sync")
     line = table.line(f"    {row}  # row")["line"]
     found = {sync["kind"] for sync in table.profile["syncs"] if sync["line"] == line}
     if kind and table.profile["gpu_mode"] == "events" and row == "x[chosen]":
