@@ -162,6 +162,7 @@ class Guests:
             with contextlib.suppress(OSError):  # out of processes: the next round tries again
                 guest.fork_collector()
                 self.analysed.append(guest)
+                self.job.forget_command(guest.presence.pid)
                 return False
         if is_there:
             guest.trim()

@@ -49,6 +49,10 @@ class Job:
         if children and len(self._commands) < MOST_COMMANDS:
             self._commands[pid] = children
 
+    def forget_command(self, pid: int) -> None:
+        """A snapshot may have counted it before it got a collector of its own."""
+        self._commands.pop(pid, None)
+
     def add_analysed(self, key: object, result: Result, is_final: bool) -> None:
         """It replaces that process's snapshot."""
         self.note(result)

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from crowding import on_live_clocks
 from support import FAULTS, cli, launcher, python, run_on_gpu
 
 ACCOUNT = FAULTS / "account"
@@ -55,10 +56,12 @@ def test_garbage_collection_is_named(tmp_path):
 
 
 def test_code_that_runs_at_import_is_neither_step_nor_hotspot(tmp_path):
-    run = profiled(tmp_path, "import_time_code_ranked", "-p", "transformers")
-    assert run.profile["step_count"] == 20 and re.search(
-        "modeling_gpt2|pytorch_utils|activations|masking|sdpa|cache_utils", top_line(run)[1]
-    )
+    def check():
+        run = profiled(tmp_path, "import_time_code_ranked", "-p", "transformers")
+        assert run.profile["step_count"] == 20
+        assert re.search("modeling_gpt2|pytorch_utils|activations|masking|sdpa|cache_utils", top_line(run)[1])
+
+    on_live_clocks(check)
 
 
 def test_backward_calls_are_steps(tmp_path):

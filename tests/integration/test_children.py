@@ -223,3 +223,10 @@ def test_stop_also_ends_a_parent_that_waits_for_good(tmp_path):
 
 def test_stop_needs_steps(tmp_path):
     assert "needs steps" in run(tmp_path, "pass", "--stop", status=2).report
+
+
+def test_a_command_that_begins_to_train_after_a_snapshot_is_counted_once(tmp_path):
+    job = "import os, time, syncprof\nwhile not os.path.exists('p.json'): time.sleep(0.05)\n"
+    job += "for _ in range(3): time.sleep(0.05); syncprof.step()"
+    profile = run(tmp_path, f"import subprocess, sys\nsubprocess.run([sys.executable, '-c', {job!r}])").profile
+    assert profile["is_of_child"] and [child["role"] for child in profile["children"]] == ["parent"]
