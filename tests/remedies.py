@@ -74,7 +74,7 @@ REMEDIES = {
     "graph-break": (
         "def inner(t):\n    t = t + 1\n    FOLLOWED or torch._dynamo.graph_break()\n    return t * 2\n"
         "inner = torch.compile(inner, backend='aot_eager')",
-        "for _ in range(100):\n    inner(x)",
+        "for _ in range(200):\n    inner(x)",
     ),
 }
 
