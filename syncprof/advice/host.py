@@ -19,6 +19,8 @@ def loader(case: Case) -> Iterator[Advice]:
     if not idle:
         return
     workers, made_at = min(((workers, place) for (workers, _), place in loaders.items()), default=(None, ("", 0)))
+    if len({count for count, _ in loaders}) > 1:  # the idle time does not say which of them it is in
+        workers = None
     place = case.top(at)
     function = case.function_at(place)
     evidence = f"The GPU idles for {case.time(idle)} while a batch is loaded"

@@ -52,7 +52,8 @@ class Changes:
             has_softmax & (length > 0) & (length <= ATTENTION_KERNELS) & (run > 0) & (run < run.max(initial=0))
         )
         in_attention &= np.append(is_product, False)[np.minimum(np.searchsorted(run, run + 1), len(work))]
-        in_attention &= ~np.isin(run, run[family == "loss"])  # that softmax lies between two products too
+        # A loss's softmax lies between two products too, and so does one whose result is read back.
+        in_attention &= ~np.isin(run, run[(family == "loss") | (work.kind == tl.DOWNLOAD)])
         _, chain = _runs(is_simple & ~in_attention)
         factors = {
             "fused-optimizer": (in_optimizer & (family != "fused"), *FUSED_OPTIMIZER),

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from remedies import REMEDIES, profiled
-from support import FAULTS, cli, run_on_gpu
+from support import EXAMPLES, FAULTS, cli, run_on_gpu
 
 ADVICE = FAULTS / "advice"
 
@@ -34,6 +34,17 @@ def test_a_loader_is_offered_once(tmp_path):
     about_loading = [item for item in run.profile["advice"] if re.search(r"DataLoader|0\.045", item["source"])]
     assert [(item["code"], item["source"]) for item in about_loading] == [("loader", "time.sleep(0.045)")]
     assert "a sample takes" in run.report and "lines are not seen" not in run.report
+
+
+def test_an_evaluation_loaders_workers_are_not_taken_for_the_training_loaders(tmp_path):
+    program = (ADVICE / "loader_gets_compile_advice.py").read_text()
+    program = program.replace("optimizer = ", "next(iter(torch.utils.data.DataLoader(Slow())))\noptimizer = ")
+    advice = run_on_gpu(tmp_path, program).advice["loader"]
+    assert "num_workers=0" not in advice["evidence"] and "more workers" in advice["change"]
+
+
+def test_a_softmax_between_the_products_of_two_steps_is_not_attention(tmp_path):
+    assert "attention" not in run_on_gpu(tmp_path, EXAMPLES / "misleading_item.py").advice
 
 
 def test_a_librarys_sync_gets_its_switch(tmp_path):
