@@ -5,6 +5,7 @@ Importing this loads nothing else: the rest comes in when it is first used.
 
 from __future__ import annotations
 
+import _thread
 import os
 import sys
 from types import ModuleType
@@ -13,18 +14,36 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from syncprof.errors import SyncError, SyncprofError
 
 if TYPE_CHECKING:
-    from syncprof.api import Profiler
     from syncprof.profile import Profile
+    from syncprof.runtime.decorator import Profiler
 
 __version__ = "0.1.0"
 __all__ = ["SyncError", "SyncprofError", "from_torch_profiler", "load", "no_syncs", "step", "syncprof"]
 T = TypeVar("T")
 
+# Held while any of our modules is imported. A fork waits for it, or the child would
+# inherit a module's lock from a thread that it does not have.
+_import_lock: Any = _thread.RLock()
+
+
+def _release_import_lock() -> None:
+    if _import_lock._is_owned():
+        _import_lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _import_lock.acquire(timeout=10),
+        after_in_parent=_release_import_lock,
+        after_in_child=_release_import_lock,
+    )
+
 
 def _ours(name: str) -> Any:
     """The package's modules are built on one another, not on this one, which only passes calls on to them."""
-    __import__("syncprof.importing")
-    return sys.modules["syncprof.importing"].import_ours(f"syncprof.{name}")
+    with _import_lock:
+        __import__("syncprof.importing")
+        return sys.modules["syncprof.importing"].import_ours(f"syncprof.{name}")
 
 
 def is_enabled() -> bool:
@@ -36,14 +55,16 @@ def step() -> None:
     torch = sys.modules.get("torch")
     if torch is not None and torch.compiler.is_dynamo_compiling():
         return
-    if api := sys.modules.get("syncprof.api"):
-        api.step()
+    # Nothing records until that module has been imported, to its end.
+    mark_step = getattr(sys.modules.get("syncprof.runtime.decorator"), "step", None)
+    if mark_step:
+        mark_step()
 
 
 def no_syncs(gpu: str = "kernels") -> Profiler:
-    """A context manager that raises SyncError if its block makes the host wait for the GPU."""
-    api = _ours("api")
-    return api.NoSyncs(api.Options.checked(gpu=gpu, quiet=True))
+    """A context manager or decorator that raises SyncError if its code waits for the GPU."""
+    options = _ours("options").Options.checked(gpu=gpu, quiet=True)
+    return _ours("runtime.decorator").NoSyncs(options)
 
 
 def load(path: str | os.PathLike[str]) -> Profile:
@@ -74,8 +95,8 @@ class _Syncprof(ModuleType):
     def __call__(self, /, *targets: Any, **options: Any) -> Any:
         if targets and not is_enabled():
             return targets[0]
-        api = _ours("api")
-        profiler = api.Profiler(api.Options.checked(**options))
+        checked = _ours("options").Options.checked(**options)
+        profiler = _ours("runtime.decorator").Profiler(checked)
         return profiler(*targets) if targets else profiler
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -86,4 +107,4 @@ sys.modules[__name__].__class__ = _Syncprof
 syncprof: _Syncprof = sys.modules[__name__]  # type: ignore[assignment]
 
 if os.environ.get("SYNCPROF_STANDBY", "").strip().lower() not in ("", "0", "false", "off", "no") and is_enabled():
-    _ours("joining.standby").stand_by_for_variable()
+    _ours("multiprocess.standby").stand_by_for_variable()

@@ -28,23 +28,44 @@ def check_writable(path: str | os.PathLike[str]) -> None:
         raise SyncprofError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
-    partial = ""
+def _flush_directory(directory: str) -> None:
+    """Make a rename last. Not every system or file system can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _replace(target: str, content: bytes, backup: str | None) -> None:
+    directory = os.path.dirname(target)
+    os.makedirs(directory, exist_ok=True)
+    partial = os.path.join(directory, f".syncprof-{os.getpid()}-{os.urandom(4).hex()}.partial")
     try:
-        target = os.path.realpath(path)
-        folder = os.path.dirname(target)
-        # A pipe or a device must not be replaced.
-        if not os.path.exists(target) or os.path.isfile(target) or os.path.isdir(target):
-            partial = os.path.join(folder, f".syncprof-{os.getpid()}-{os.urandom(4).hex()}.partial")
-            os.makedirs(folder, exist_ok=True)
-        with open(partial or target, "wb") as file:
+        with open(partial, "wb") as file:
             file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
         if os.path.isfile(target):
             os.chmod(partial, stat.S_IMODE(os.stat(target).st_mode))
-        if partial:
-            os.replace(partial, target)
-    except OSError as error:
-        raise SyncprofError(f"cannot write {path}: {error.strerror or error}") from None
+            if backup:
+                os.replace(target, backup)
+        os.replace(partial, target)
     finally:
         with contextlib.suppress(OSError):
             os.unlink(partial)
+    _flush_directory(directory)
+
+
+def write_atomically(path: str | os.PathLike[str], content: bytes, backup: str | None = None) -> None:
+    """Write a file, and flush it to disk. The one that it replaces is renamed to `backup`."""
+    try:
+        target = os.path.realpath(path)
+        if not os.path.exists(target) or os.path.isfile(target) or os.path.isdir(target):
+            _replace(target, content, backup)
+        else:  # a pipe or a device must not be replaced
+            with open(target, "wb") as file:
+                file.write(content)
+    except OSError as error:
+        raise SyncprofError(f"cannot write {path}: {error.strerror or error}") from None

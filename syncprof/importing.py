@@ -6,6 +6,8 @@ import os
 import sys
 from types import ModuleType
 
+from syncprof.unpatched import system
+
 _DEPENDENCIES = {"numpy", "msgspec", "rich", "jinja2", "markupsafe", "pygments", "line_profiler"}
 _ALWAYS_LOADED = set("os abc codecs encodings io site stat posixpath genericpath zipimport importlib runpy".split())
 
@@ -15,7 +17,7 @@ def shadowed_by(folder: str) -> set[str]:
     if os.path.basename(folder) in ("site-packages", "dist-packages") or folder == os.path.dirname(os.__file__):
         return set()
     try:
-        names = {name.removesuffix(".py"): name for name in os.listdir(folder or ".")}
+        names = {name.removesuffix(".py"): name for name in system.listdir(folder or ".")}
     except OSError:
         return set()
     met = names.keys() & (sys.stdlib_module_names | _DEPENDENCIES) - set(sys.builtin_module_names)
@@ -52,6 +54,6 @@ def import_ours(name: str) -> ModuleType:
     if module := sys.modules.get(name):
         if not getattr(module.__spec__, "_initializing", False):
             return module
-    with AsideFromProgram():
+    with sys.modules["syncprof"]._import_lock, AsideFromProgram():
         __import__(name)
         return sys.modules[name]

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from syncprof.errors import SyncprofError
 from syncprof.files import check_writable
 
 GPU_MODES = ("auto", "kernels", "events", "sync", "off")
+DEFAULT_ENDING = ".syncprof.json"
 TRACE_ENDING = ".pt.trace.json"
 ENDINGS = (TRACE_ENDING, ".speedscope.json", ".json", ".html", ".md", ".txt", ".csv", ".lprof")
 
@@ -19,23 +20,72 @@ def is_enabled() -> bool:
     return os.environ.get("SYNCPROF", "").strip().lower() not in ("0", "false", "off", "no")
 
 
-def default_output(program: str) -> str:
+def default_output(program: str, directory: str = "") -> str:
     stem = os.path.basename(program.rstrip("/\\")).removesuffix(".py")
-    return os.path.abspath(f"{stem if stem.strip('-.') else 'profile'}.syncprof.json")
+    name = (stem if stem.strip("-.") else "profile") + DEFAULT_ENDING
+    return os.path.abspath(os.path.join(directory, name))
+
+
+def split_ending(path: str) -> tuple[str, str]:
+    """The path without the ending that names its format, and that ending, if any."""
+    for ending in ENDINGS:
+        if path.lower().endswith(ending):
+            return path[: -len(ending)], path[-len(ending) :]
+    return path, ""
 
 
 def ending_of(path: str) -> str:
-    ending = next((ending for ending in ENDINGS if path.lower().endswith(ending)), None)
-    if ending is None:
+    ending = split_ending(path)[1].lower()
+    if not ending:
         raise SyncprofError(f"cannot tell the format of {path}: it must end in {', '.join(ENDINGS)}")
     return ending
+
+
+def is_profile_path(path: str) -> bool:
+    """Whether it gets the JSON, from which all the other formats can be made again."""
+    return split_ending(path)[1].lower() == ".json"
 
 
 def path_for_rank(path: str, rank: int | None) -> str:
     if rank is None:
         return path
-    stem = path[: len(path) - len(next((ending for ending in ENDINGS if path.lower().endswith(ending)), ""))]
-    return f"{stem}.rank{rank}{path[len(stem) :]}"
+    stem, ending = split_ending(path)
+    return f"{stem}.rank{rank}{ending}"
+
+
+class Files(NamedTuple):
+    """The files that a profile is saved to."""
+
+    paths: tuple[str, ...] = ()
+    default_path: str = ""  # the one that nobody named; earlier runs stay beside it
+    rank_path: str = ""  # the default for a rank, if there are no paths
+    details: bool = False
+    lprof_times: str = "adjusted"
+
+    def for_rank(self, rank: int | None) -> Files:
+        if rank is None:
+            return self
+        paths = self.paths
+        default_path = self.default_path
+        if not paths and self.rank_path:
+            paths = (self.rank_path,)
+            default_path = self.rank_path
+        return self._replace(
+            paths=tuple(path_for_rank(path, rank) for path in paths),
+            default_path=default_path and path_for_rank(default_path, rank),
+        )
+
+
+def with_profile(files: Files, program: str = "") -> Files:
+    """Add the JSON if it was not asked for, beside the first of the other files.
+
+    It is named after the program, or without one, after that file.
+    """
+    if any(map(is_profile_path, files.paths)):
+        return files
+    directory, name = os.path.split(files.paths[0]) if files.paths else ("", "")
+    default_path = default_output(program or split_ending(name)[0], directory)
+    return files._replace(paths=(default_path, *files.paths), default_path=default_path)
 
 
 def check_outputs(paths: Any) -> tuple[str, ...]:
@@ -107,9 +157,9 @@ class Options:
             raise SyncprofError("stop ends the program after a window of steps, so it needs steps")
         return options
 
-    def for_children(self) -> dict[str, Any]:
-        """As plain data. A schedule is a function, so it stays behind."""
-        return {**vars(self), "schedule": None, "quiet": True}
+    def as_plain_data(self) -> dict[str, Any]:
+        """For another process. A schedule is a function, so it stays behind."""
+        return {**vars(self), "schedule": None}
 
     def merged(self, later: Options) -> tuple[Options, list[str]]:
         """With `later` filling in what was left at its default, and the names on which the two differ."""

@@ -21,6 +21,7 @@ from syncprof.importing import import_ours
 VERSION = 1
 MAX_FILE_BYTES = 1 << 30
 SNAPSHOT = "this is a snapshot: the run was still going on"
+ENDINGS = ("ok", "running", "signal", "killed", "error")  # of a run, the worst last
 LOADER_WORKER, PARENT, GPU_CHILD, OTHER_CHILD = "loader-worker", "parent", "gpu-child", "child"  # roles
 Seconds = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
@@ -202,6 +203,7 @@ class OutOfMemory(Struct):
     place: Place | None
     requested_bytes: Count
     holders: list[tuple[Place, Count]]
+    rank: Rank | None = None  # in a merge
 
 
 class Excerpt(Struct):
@@ -335,9 +337,19 @@ class Child(Struct):
         return self.loading_s is not None and self.loading_s < 0.3 * (self.wall_s or 0)
 
 
+class Run(Struct, frozen=True):
+    """The run that a profile is of. The times are ISO 8601, in UTC."""
+
+    id: str  # shared by a job's ranks
+    started: str
+    ending: str  # one of ENDINGS
+    saved: str = ""
+
+
 class Profile(Struct, kw_only=True):
     format: str = "syncprof"
     version: int = VERSION
+    run: Run | None = None
     gpu_mode: str
     verdict: str | None = None
     wall_s: Seconds
@@ -382,6 +394,7 @@ class Profile(Struct, kw_only=True):
     children: list[Child] = []
     is_of_child: bool = False
     cells: dict[str, str] = {}
+    has_subgroups: bool = False
 
     @property
     def is_snapshot(self) -> bool:
@@ -422,10 +435,18 @@ class _Header(Struct):
     version: int = 0
 
 
-def parse(content: bytes, name: str) -> Profile:
+class _RunOnly(Struct):
+    run: Run | None = None
+
+
+def _as_utf8(content: bytes) -> bytes:
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell redirects it
         content = content.decode("utf-16", errors="replace").encode()
-    content = content.removeprefix(codecs.BOM_UTF8)
+    return content.removeprefix(codecs.BOM_UTF8)
+
+
+def parse(content: bytes, name: str) -> Profile:
+    content = _as_utf8(content)
     if not content.strip():
         raise SyncprofError(f"{name} is empty")
     foreign = f"{name} is not a syncprof profile"
@@ -448,7 +469,7 @@ def parse(content: bytes, name: str) -> Profile:
         raise SyncprofError(f"{name} is damaged: {error}" if is_ours else foreign) from None
 
 
-def load(path: str | os.PathLike[str]) -> Profile:
+def _read(path: str | os.PathLike[str]) -> bytes:
     try:
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
@@ -457,4 +478,18 @@ def load(path: str | os.PathLike[str]) -> Profile:
         raise SyncprofError(f"cannot read {path}: {error.strerror}") from None
     if max(size, len(content)) > MAX_FILE_BYTES:
         raise SyncprofError(f"{path} is larger than the 1 GiB limit for a profile")
-    return parse(content, os.fspath(path))
+    return content
+
+
+def load(path: str | os.PathLike[str]) -> Profile:
+    return parse(_read(path), os.fspath(path))
+
+
+def run_in(path: str) -> Run | None:
+    """The run that a file names, if it can be read. This is much quicker than loading it."""
+    if not os.path.isfile(path):  # a pipe can be read only once
+        return None
+    try:
+        return msgspec.json.decode(_as_utf8(_read(path)), type=_RunOnly).run
+    except (SyncprofError, msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
+        return None

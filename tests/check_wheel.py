@@ -10,13 +10,13 @@ from pathlib import Path
 import syncprof
 
 EXTENSIONS = {
-    "linux": ["lines._recorder", "_signals", "device._relay", "device._cupti"],
-    "darwin": ["lines._recorder", "_signals"],
+    "linux": ["tracing._recorder", "_signals", "gpu._relay", "gpu._cupti"],
+    "darwin": ["tracing._recorder", "_signals"],
 }
 
 assert not Path(syncprof.__file__).is_relative_to(Path(__file__).parents[1]), "this is the checkout, not a wheel"
 for name in EXTENSIONS.get(sys.platform, ()):
-    importlib.import_module(f"syncprof.recording.{name}")
+    importlib.import_module(f"syncprof.runtime.{name}")
 with tempfile.TemporaryDirectory() as folder:
     Path(folder, "naps.py").write_text("import time\nfor _ in range(5):\n    time.sleep(0.02)\n")
     subprocess.run(

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import json
+import linecache
 import os
 import subprocess
 import sys
@@ -72,11 +73,15 @@ class Run:
 
 
 def line_of(profile, text):
-    """The figures of the first recorded line that holds this text."""
+    """The figures of the first recorded line that holds this text.
+
+    A profile lacks the text of lines that cost nothing, so those are read from the file.
+    """
     for function in profile["functions"]:
-        source = function["source"].split("\n")
+        kept = dict(enumerate(function["source"].split("\n"), function["first_line"]))
         for row in function["lines"]:
-            if text in source[row["line"] - function["first_line"]]:
+            linecache.checkcache(function["file"])
+            if text in (kept.get(row["line"]) or linecache.getline(function["file"], row["line"])):
                 return {**row, "file": function["file"]}
     raise AssertionError(f"no recorded line holds {text!r}")
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from syncprof.advice import host, kernels, ranks, syncs, workers
 from syncprof.advice.case import Case
 from syncprof.analysis.findings import Findings
 from syncprof.analysis.verdict import WORTH_IT
-from syncprof.profile import Advice, Profile
+from syncprof.errors import describe_error
+from syncprof.profile import Advice, Notice, Profile
 
 RULES = (*syncs.RULES, *host.RULES, *kernels.RULES, *ranks.RULES)
 
@@ -22,25 +26,46 @@ def _best_first(advice: list[Advice], span_s: float) -> list[Advice]:
     return sorted(kept, key=lambda item: -item.least_s - item.most_s)
 
 
+@contextmanager
+def _failing_alone(profile: Profile) -> Iterator[None]:
+    """A rule that fails costs its own advice, and nothing else."""
+    try:
+        yield
+    except Exception as error:
+        if all(notice.code != "advice-failed" for notice in profile.warnings):
+            message = f"a recommendation may be missing, since its rule failed: {describe_error(error)}"
+            profile.warnings.append(Notice("advice-failed", message))
+
+
 def advise(profile: Profile, findings: Findings) -> None:
-    """Also gives each sync the fix for its own expression."""
+    """Add the recommendations, and give each sync the fix for its own expression."""
     case = Case(profile, findings)
-    syncs.refine_fixes(case)
-    if profile.budget:
-        advice = [item for rule in RULES for item in rule(case)]
+    with _failing_alone(profile):
+        syncs.refine_fixes(case)
+    if not profile.budget:
+        return
+    advice: list[Advice] = []
+    for rule in RULES:
+        with _failing_alone(profile):
+            advice += rule(case)
+    with _failing_alone(profile):
         syncs.mark_alternatives(case, advice)
-        profile.advice = _best_first(advice, case.span_s)
+    profile.advice = _best_first(advice, case.span_s)
 
 
 def advise_merged(profile: Profile) -> None:
     """The ranks' own advice stands. Only a merge shows who is late."""
     case = Case(profile, Findings())
-    late = list(ranks.straggler(case))
-    profile.advice = _best_first(
-        [item for item in profile.advice if not (late and item.code == "overlap")] + late, case.span_s
-    )
+    late: list[Advice] = []
+    with _failing_alone(profile):
+        late += ranks.straggler(case)
+    kept = [item for item in profile.advice if not (late and item.code == "overlap")]
+    profile.advice = _best_first(kept + late, case.span_s)
 
 
 def advise_with_workers(profile: Profile) -> None:
     """Only the whole job's profile shows what a sample costs."""
-    profile.advice = [workers.with_sample(item, profile) if item.code == "loader" else item for item in profile.advice]
+    with _failing_alone(profile):
+        profile.advice = [
+            workers.with_sample(item, profile) if item.code == "loader" else item for item in profile.advice
+        ]

@@ -13,7 +13,16 @@ from syncprof.analysis.join import callers
 from syncprof.analysis.sums import Account
 from syncprof.model import timeline as tl
 from syncprof.model.stacks import Stacks
-from syncprof.model.timeline import NONE, Coverage, Ints, Table, Timeline, Waits, Work, sums
+from syncprof.model.timeline import (
+    NONE,
+    Coverage,
+    Ints,
+    Table,
+    Timeline,
+    Waits,
+    Work,
+    sums,
+)
 
 BUSY_KEYS = ("compute", "communication", "transfer")
 KEYS = ("compute", "transfer", "communication", "input", "sync", "gc", "compile", "checkpoint", "launch", "host")

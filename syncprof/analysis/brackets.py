@@ -21,7 +21,12 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from syncprof.analysis import statements
-from syncprof.analysis.assumptions import COMMAND_NS, EMPTY_BRACKET_NS, QUEUE_DEPTH, WAKE_NS
+from syncprof.analysis.assumptions import (
+    COMMAND_NS,
+    EMPTY_BRACKET_NS,
+    QUEUE_DEPTH,
+    WAKE_NS,
+)
 from syncprof.model import timeline as tl
 from syncprof.model.timeline import NONE, Ranges, Site, Timeline, Waits, Work
 

@@ -17,7 +17,18 @@ from syncprof.analysis.sums import Counters
 from syncprof.analysis.sync_list import add_syncs
 from syncprof.model.source import function_source
 from syncprof.model.stacks import Location, Scope
-from syncprof.profile import Function, Kernel, Line, Module, Notice, Operator, Outside, Place, Profile, Range
+from syncprof.profile import (
+    Function,
+    Kernel,
+    Line,
+    Module,
+    Notice,
+    Operator,
+    Outside,
+    Place,
+    Profile,
+    Range,
+)
 
 TOP_KERNELS = 8
 CORES_FROM_NS = 10_000_000

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import reduce
 
 from msgspec.structs import replace
 
+from syncprof.model.source import combined_source
 from syncprof.model.steps import MARKED
 from syncprof.profile import GPU_CHILD, OTHER_CHILD, Child, Function, Line, Profile
 
@@ -31,7 +33,8 @@ def _added_functions(functions: Iterable[Function]) -> list[Function]:
         groups.setdefault((function.file, function.first_line, function.name, function.kind), []).append(function)
     return [
         replace(
-            max(group, key=lambda function: len(function.source)),  # a module's text ends at the last line that ran
+            group[0],
+            source=reduce(combined_source, (function.source for function in group)),
             calls=sum(function.calls for function in group),
             lines=_added_lines(line for function in group for line in function.lines),
         )

@@ -13,7 +13,16 @@ from syncprof.analysis.sums import Blame, Figures, SyncAt
 from syncprof.analysis.sync_kinds import kind_of
 from syncprof.model import timeline as tl
 from syncprof.model.stacks import Stacks
-from syncprof.model.timeline import NONE, Coverage, Ints, Ranges, Site, Timeline, Work, sums
+from syncprof.model.timeline import (
+    NONE,
+    Coverage,
+    Ints,
+    Ranges,
+    Site,
+    Timeline,
+    Work,
+    sums,
+)
 
 NO_SITE = Site("", 0)
 

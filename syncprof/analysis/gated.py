@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from syncprof.analysis.runs import failure_of
 from syncprof.profile import Profile, Sync
 
 NOT_THE_PROGRAMS = {"full-queue", "deliberate"}
 BLINDING = {
     "syncs-unseen", "gpu-failed", "internal-error", "tracer-conflict", "window-missed", "collector-failed",
-    "records-dropped", "incomplete", "trace-truncated", "ranks-missing",
+    "records-dropped", "incomplete", "trace-truncated", "ranks-missing", "gpu-unmeasured", "kernels-lost",
 }  # fmt: skip
 LEAST_COVERAGE = 0.99  # starting a source, and the cuts between torch.profiler's windows, take the rest
 
@@ -30,6 +31,9 @@ def gated_rate(profile: Profile) -> float | None:
 
 def blind_spot(profile: Profile) -> str | None:
     """Why syncs may have been missed."""
+    failure = failure_of(profile)
+    if failure:
+        return failure
     for notice in profile.warnings:
         if notice.code in BLINDING:
             return notice.message

@@ -57,7 +57,7 @@ def _correct_skew(work: Work, calls: Calls, call_rows: Ints) -> None:
 def _launch_times(work: Work, calls: Calls, call_rows: Ints, start: int) -> Ints:
     """Work whose launch is not on record was launched right after the work before it."""
     launched = np.where(call_rows != NONE, np.append(calls.start, 0)[call_rows], start)
-    for rows in tl.groups(work.device << 32 | work.stream).values():
+    for rows in tl.groups(work.device << 32 | work.stream & 0xFFFFFFFF).values():
         if (call_rows[rows] == NONE).all():  # nothing to go by, so it was never seen pending
             launched[rows] = np.maximum(work.start[rows], start)
         launched[rows] = np.where(call_rows[rows] != NONE, launched[rows], np.maximum.accumulate(launched[rows]))

@@ -12,7 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from syncprof.analysis.account import account_of, account_of_queue, caught_up, main_stream
+from syncprof.analysis.account import (
+    account_of,
+    account_of_queue,
+    caught_up,
+    main_stream,
+)
 from syncprof.analysis.changes import Changes
 from syncprof.analysis.figures import measure
 from syncprof.analysis.hardware import Device

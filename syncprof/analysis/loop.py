@@ -12,7 +12,19 @@ from syncprof.analysis.rollup import Context, Rollup
 from syncprof.analysis.sums import Account, ByStack, Counters, Figures, Sample
 from syncprof.analysis.verdict import verdict_of
 from syncprof.model.stacks import Location
-from syncprof.profile import Evidence, Frame, Line, Loop, Module, Period, Profile, Share, SlowStep, SpanKernel, Step
+from syncprof.profile import (
+    Evidence,
+    Frame,
+    Line,
+    Loop,
+    Module,
+    Period,
+    Profile,
+    Share,
+    SlowStep,
+    SpanKernel,
+    Step,
+)
 
 MOST_KERNELS, LINES_A_KERNEL, MOST_FRAMES = 200, 5, 3000
 

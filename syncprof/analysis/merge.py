@@ -18,15 +18,32 @@ import numpy as np
 
 from syncprof.analysis.children import added_up
 from syncprof.analysis.gated import gated_rate
+from syncprof.analysis.runs import merged_run
 from syncprof.analysis.stragglers import find_stragglers
 from syncprof.analysis.verdict import budget_of, verdict_of
 from syncprof.errors import SyncprofError
-from syncprof.profile import Child, Function, Line, Notice, Profile, RankSummary, Share, Spread, Sync
+from syncprof.model.source import combined_source, is_same_source
+from syncprof.profile import (
+    Child,
+    Function,
+    Line,
+    Loader,
+    Notice,
+    OutOfMemory,
+    Profile,
+    RankSummary,
+    Run,
+    Share,
+    Spread,
+    Sync,
+)
 
 _WAITS_FOR_PEERS = re.compile(r"\.wait\(\)|\b(dist|distributed)\.(barrier|all_|broadcast|reduce|gather|scatter|i?recv)")
 _NOT_AVERAGED = {"line", "index", "version", "rank", "world_size", "first_line", "peak_bytes"}
 # These are left out of a line that has none.
 _ABSENT_IS_ZERO = {"beside_s", "communication_s", "self_communication_s", "exposed_s", "collective_wait_s"}
+_TRUE_OF_ALL = {"allowed", "warm_up"}
+_ADDED_BY_NAME = {"kernels", "operators"}
 _CAUSES = "waited_on", "loop_waited_on"
 _JOINED_BY = {
     "steps": ["index"],
@@ -42,13 +59,17 @@ _JOINED_BY = {
 
 
 class Mean:
-    """Of the numeric fields of like structs. One that did not measure a field has no say in it."""
+    """Of the numeric fields of like structs. One that did not measure a field has no say in it.
+
+    Each of the other fields comes from the first that has it.
+    """
 
     def __init__(self, first: Any) -> None:
         self.first = first
         self.count = 0
         self._sums: dict[str, float] = {}
         self._unmeasured: dict[str, int] = {}
+        self._others: dict[str, Any] = {}
 
     def add(self, item: Any) -> None:
         self.count += 1
@@ -57,10 +78,19 @@ class Mean:
                 self._sums[name] = self._sums.get(name, 0) + value
             elif value is None and name not in _ABSENT_IS_ZERO:
                 self._unmeasured[name] = self._unmeasured.get(name, 0) + 1
+            elif name == "peak_bytes":
+                self._others[name] = max(value or 0, self._others.get(name, 0))
+            elif name in _TRUE_OF_ALL:
+                self._others[name] = value and self._others.get(name, True)
+            elif name in _ADDED_BY_NAME and value:
+                known = {entry.name: entry for entry in (*value, *self._others.get(name, ()))}
+                self._others[name] = list(known.values())
+            elif value and name not in _NOT_AVERAGED:
+                self._others.setdefault(name, value)
 
     def result(self, over: int | None = None) -> Any:
         """`over` may include ranks that never ran it, for which it is zero."""
-        means = {}
+        means = dict(self._others)
         for name, total in self._sums.items():
             mean = total / max(max(over or 0, self.count) - self._unmeasured.get(name, 0), 1)
             means[name] = max(round(mean), int(total > 0)) if isinstance(total, int) else mean
@@ -110,6 +140,10 @@ class Merger:
         self._notices: dict[str, tuple[str, list[int]]] = {}
         self._world_size = 0
         self._children: list[Child] = []
+        self._runs: list[Run] = []
+        self._loaders: list[Loader] = []
+        self._out_of_memory: OutOfMemory | None = None
+        self._has_subgroups = False
         self._budget: Counter[str] = Counter()
         self._measured_modes: Counter[str] = Counter()
 
@@ -136,6 +170,7 @@ class Merger:
         self._world_size = max(self._world_size, profile.world_size or 0)
         self._children = added_up([*self._children, *profile.children])
         files = self._add_functions(profile, rank)
+        self._add_observations(profile, rank, files)
         for table in ("syncs", "outside_syncs"):
             for sync in getattr(profile, table):
                 sync.file = files.get(sync.file, sync.file)
@@ -166,6 +201,18 @@ class Merger:
             self._notice(notice.code, notice.message, rank)
         self._add_summary(profile, rank)
 
+    def _add_observations(self, profile: Profile, rank: int, files: dict[str, str]) -> None:
+        """What holds for the job if any one rank has seen it."""
+        if profile.run:
+            self._runs.append(profile.run)
+        self._loaders += [loader for loader in profile.loaders if loader not in self._loaders]
+        self._has_subgroups |= profile.has_subgroups
+        if profile.out_of_memory and not self._out_of_memory:
+            self._out_of_memory = msgspec.structs.replace(profile.out_of_memory, rank=rank)
+            for place in (self._out_of_memory.place, *(place for place, _ in self._out_of_memory.holders)):
+                if place:
+                    place.file = files.get(place.file, place.file)
+
     def _add_functions(self, profile: Profile, rank: int) -> dict[str, str]:
         """Returns what each of its files is called in the merge: machines may keep the code in different folders."""
         position, files = len(self._summaries), {}
@@ -179,7 +226,7 @@ class Merger:
                 variant = Variant(Mean(function), function.source)
                 variants.append(variant)
             files[function.file] = variant.mean.first.file
-            variant.source = max(variant.source, function.source, key=len)
+            variant.source = combined_source(variant.source, function.source)
             variant.ranks.append(position)
             variant.mean.add(function)
             texts = function.source.split("\n")
@@ -197,10 +244,10 @@ class Merger:
 
     @staticmethod
     def _is_same(variant: Variant, function: Function) -> bool:
-        # A module's text ends at the last line that the rank ran.
-        shorter, longer = sorted((variant.source, function.source), key=len)
         first = variant.mean.first
-        return (first.first_line, first.kind) == (function.first_line, function.kind) and longer.startswith(shorter)
+        if (first.first_line, first.kind) != (function.first_line, function.kind):
+            return False
+        return is_same_source(variant.source, function.source)
 
     def _add_summary(self, profile: Profile, rank: int) -> None:
         summary = RankSummary(rank, profile.host, profile.wall_s, profile.blocked_s, profile.gpu_busy_s)
@@ -221,6 +268,11 @@ class Merger:
         if not self._collectives_match:
             self._notices["collectives-differ"] = (
                 "the ranks ran different collectives, so their time includes transfer",
+                [],
+            )
+        elif self._has_subgroups and len(self._quickest):
+            self._notices["collectives-differ"] = (
+                "the ranks are in different process groups, so their collectives' time includes transfer",
                 [],
             )
         elif len(self._quickest):
@@ -299,6 +351,9 @@ class Merger:
         merged.ranks = sorted(self._summaries, key=lambda summary: summary.rank)
         merged.rank, merged.host, merged.collectives_s = None, None, []
         merged.children = self._children
+        merged.run = merged_run(self._runs)
+        merged.loaders = self._loaders
+        merged.out_of_memory = self._out_of_memory
         merged.world_size = max(self._world_size, int(ranks.max()) + 1)
         if missing := [rank for rank in range(merged.world_size) if rank not in self._seen]:
             self._notices["ranks-missing"] = "no profile, so the merge goes without", missing
@@ -326,6 +381,8 @@ def merge(profiles: Iterable[Profile]) -> Profile:
 def combine(driver: Profile, workers: list[Profile]) -> tuple[list[Profile], Profile]:
     """Every process's profile under a rank of its own, and their merge."""
     profiles = [profile for profile in (*workers, driver) if profile.functions] or [driver]
+    for profile in profiles:
+        profile.run = driver.run
     taken: set[int] = set()
     for profile in sorted(profiles, key=lambda profile: profile.rank is None):
         if profile.rank is None or profile.rank in taken:  # tasks and actors have none

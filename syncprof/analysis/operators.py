@@ -14,7 +14,16 @@ from syncprof.analysis.streams import rows_by_correlation
 from syncprof.analysis.sums import ByStack, Sample
 from syncprof.model import timeline as tl
 from syncprof.model.stacks import Stacks
-from syncprof.model.timeline import NONE, Coverage, Ints, Mask, Operators, Timeline, Work, sums
+from syncprof.model.timeline import (
+    NONE,
+    Coverage,
+    Ints,
+    Mask,
+    Operators,
+    Timeline,
+    Work,
+    sums,
+)
 
 NODE_PREFIX = "autograd::engine::evaluate_function: "
 

@@ -6,7 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from syncprof.analysis.assumptions import DEEP_QUEUE, HANDOVER_NS, LONGEST_WAKE_NS, QUEUE_DEPTH, SHALLOWEST_QUEUE
+from syncprof.analysis.assumptions import (
+    DEEP_QUEUE,
+    HANDOVER_NS,
+    LONGEST_WAKE_NS,
+    QUEUE_DEPTH,
+    SHALLOWEST_QUEUE,
+)
 from syncprof.analysis.streams import Streams, rows_by_correlation
 from syncprof.model import timeline as tl
 from syncprof.model.timeline import NONE, Calls, Ints, Mask, Work

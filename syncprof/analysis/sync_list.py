@@ -9,7 +9,7 @@ from syncprof.analysis.operators import to_forward_lines
 from syncprof.analysis.rollup import Context, Rollup
 from syncprof.analysis.sums import ByStack, Figures, SyncAt, SyncKey
 from syncprof.analysis.sync_kinds import fix_for
-from syncprof.model.source import ALLOW
+from syncprof.model.source import allows_sync
 from syncprof.model.timeline import Site
 from syncprof.profile import Place, Profile, Share, Sync
 
@@ -67,8 +67,8 @@ def add_syncs(
         sync.waited_on, sync.loop_waited_on = (_shares(causes[key], rollup) for causes in (waited_on, loop_waited_on))
         # A caller's comment excuses the syncs under it.
         sync.allowed = all(
-            "allowed" in at.site.hints
-            or any(ALLOW.search(context.statement(line.scope.file, line.line)) for line in rollup.path(at.stack))
+            at.site.is_allowed
+            or any(allows_sync(context.statement(line.scope.file, line.line)) for line in rollup.path(at.stack))
             for at in stacks
         )
         sync.loop_count, sync.loop_blocked_s = round(total(loop.sync_count)), total(loop.blocked) / 1e9

@@ -9,7 +9,12 @@ from __future__ import annotations
 import numpy as np
 
 from syncprof.analysis import stalls
-from syncprof.analysis.assumptions import EARLY_NS, HANDOVER_NS, LONGEST_WAKE_NS, WAKE_NS
+from syncprof.analysis.assumptions import (
+    EARLY_NS,
+    HANDOVER_NS,
+    LONGEST_WAKE_NS,
+    WAKE_NS,
+)
 from syncprof.analysis.streams import Streams, rows_by_correlation
 from syncprof.model import timeline as tl
 from syncprof.model.timeline import NONE, Calls, Ints, Names, Waits, Work

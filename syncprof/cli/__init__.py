@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 from syncprof.errors import SyncprofError, describe_error
 from syncprof.importing import import_ours
-from syncprof.model.text import clean
 
 COMMANDS = {name: name for name in ("run", "attach", "report", "diff", "check", "doctor")} | {"import": "import_"}
 USAGE = """\
@@ -19,7 +18,7 @@ usage: syncprof COMMAND ...     (syncprof COMMAND --help lists its options)
   attach PID [--steps N | --seconds S]       profile a job that is already running
   report PROFILE... [--watch]                show, convert or merge saved profiles
   import TRACE...                            analyse a torch.profiler or Nsight Systems trace
-  diff BEFORE AFTER [--fail-over 10%]        compare two profiles per step
+  diff [BEFORE AFTER] [--fail-over 10%]      compare two profiles, or the latest two runs
   check PROFILE [--max-syncs N]              fail if a step has too many syncs
   doctor                                     the environment, and a self-test on this GPU
   -l -v script.py                            kernprof's command line
@@ -60,7 +59,7 @@ def _refuse(error: Exception) -> int:
         message = ": ".join(str(part) for part in (error.filename, error.strerror or error) if part)
     else:
         message = f"syncprof failed: {describe_error(error)}"
-    import_ours("syncprof.recording.console").say("error: " + "\n".join(map(clean, message.split("\n"))))
+    import_ours("syncprof.runtime.console").say(f"error: {message}")
     return 2
 
 

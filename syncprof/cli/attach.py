@@ -13,14 +13,15 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from syncprof.cli.arguments import Parser, Start, recording_options, split_patterns
 from syncprof.cli.report import deliver
-from syncprof.collector.guests import Guests
+from syncprof.collector.children import ChildRegistry
 from syncprof.errors import SyncprofError
-from syncprof.joining.caller import Caller, check_process
-from syncprof.options import Options
-from syncprof.recording import console
-from syncprof.recording.family import Job
-from syncprof.recording.lines.selection import resolved
-from syncprof.stream import door, layout
+from syncprof.ipc import handoff, layout
+from syncprof.ipc.settings import JobReport
+from syncprof.multiprocess.attach_client import AttachClient, check_process
+from syncprof.options import Files, Options
+from syncprof.runtime import console
+from syncprof.runtime.job_spec import JobSpec
+from syncprof.runtime.tracing.selection import resolved
 
 DEFAULT_S = 10.0
 ANSWER_S = 5.0  # for the first process to answer
@@ -29,29 +30,29 @@ OVERDUE_S = 3.0  # after the steps are there, for a window that waits to see whe
 ROUND_S, ASK_S = 0.05, 0.4
 
 
-def _progress(guests: Guests, steps: int | None, seconds: float, began: float) -> tuple[float, str]:
+def _progress(children: ChildRegistry, steps: int | None, seconds: float, began: float) -> tuple[float, str]:
     if not steps:
         elapsed = time.monotonic() - began
         return elapsed / seconds, f"{min(elapsed, seconds):.1f} of {seconds:g} s"
     # The step that was under way is left out.
-    counts = [max(guest.header[layout.STEPS_SEEN] - 1, 0) for guest in guests.analysed if guest.leads]
-    counts = counts or [max((guest.header[layout.STEPS_SEEN] - 1 for guest in guests.analysed), default=0)]
-    done = steps if guests.finished and not any(g.leads for g in guests.analysed) else max(min(counts), 0)
+    counts = [max(child.header[layout.STEPS_SEEN] - 1, 0) for child in children.analysed if child.leads]
+    counts = counts or [max((child.header[layout.STEPS_SEEN] - 1 for child in children.analysed), default=0)]
+    done = steps if children.finished and not any(g.leads for g in children.analysed) else max(min(counts), 0)
     return done / steps, f"{min(done, steps)} of {steps} steps"
 
 
-def _record(pid: int, caller: Caller, guests: Guests, steps: int | None, seconds: float) -> Iterator[tuple[float, str]]:
+def _record(pid: int, caller: AttachClient, children: ChildRegistry, steps: int | None, seconds: float) -> Iterator[tuple[float, str]]:
     """Yields how far it has come."""
     asked_at, started, began, reached_at = 0.0, time.monotonic(), 0.0, 0.0
     while True:
         now = time.monotonic()
         if now - asked_at > ASK_S:
             asked_at = now
-            caller.call(guests.job.greeted)
+            caller.call(children.job.greeted)
         caller.listen()
-        guests.serve(wants_leader=True)
-        present = [*guests.counted, *guests.analysed]
-        if not (began := began or now * bool(guests.job.greeted)):
+        children.serve(wants_leader=True)
+        present = children.present
+        if not (began := began or now * bool(children.job.greeted)):
             if now - started > ANSWER_S + SILENCE_S * bool(caller.answered):
                 raise SyncprofError(
                     f"process {pid} does not answer: its main thread has run no Python for {ANSWER_S:g} s, "
@@ -60,10 +61,10 @@ def _record(pid: int, caller: Caller, guests: Guests, steps: int | None, seconds
         elif not present:
             return
         else:
-            share, text = _progress(guests, steps, seconds, began)
+            share, text = _progress(children, steps, seconds, began)
             yield share, text
             reached_at = (reached_at or now) * (share >= 1)
-            is_waiting = steps and (not guests.finished or any(guest.leads for guest in guests.analysed))
+            is_waiting = steps and (not children.finished or any(child.leads for child in children.analysed))
             if reached_at and now - reached_at >= OVERDUE_S * bool(is_waiting):
                 return
             if steps and now - max(began, *(g.header[layout.TICKED_AT] / 1e9 for g in present)) > SILENCE_S:
@@ -75,10 +76,17 @@ def _record(pid: int, caller: Caller, guests: Guests, steps: int | None, seconds
 
 
 def _attach(parsed: argparse.Namespace, options: Options) -> int:
-    pid, name, patterns = parsed.pid, door.new_name(), split_patterns(parsed.prof_mod)
-    # The outputs only tell the guests' collectors whether to keep a timeline. They write no file.
-    job = Job(name, options.for_children(), tuple(map(resolved, patterns)), is_attach=True, pid=pid)
-    guests, caller = Guests(door.open_door(name)), Caller(pid, job, options.children)
+    pid, name, patterns = parsed.pid, handoff.new_address(), split_patterns(parsed.prof_mod)
+    # The outputs only tell the children's collectors whether to keep a timeline. They write no file.
+    job = JobSpec(
+        address=name,
+        options=options.as_plain_data(),
+        files=Files(options.output),
+        patterns=tuple(map(resolved, patterns)),
+        is_attach=True,
+        pid=pid,
+    )
+    children, caller = ChildRegistry(handoff.listen(name)), AttachClient(pid, job, options.children)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     columns = TextColumn("syncprof: recording {task.description}"), BarColumn()
@@ -86,19 +94,20 @@ def _attach(parsed: argparse.Namespace, options: Options) -> int:
     try:
         with bar if bar.console.is_terminal and not parsed.quiet else contextlib.nullcontext():
             task = bar.add_task("", total=1)
-            for count, (share, text) in enumerate(_record(pid, caller, guests, options.steps, parsed.seconds)):
+            for count, (share, text) in enumerate(_record(pid, caller, children, options.steps, parsed.seconds)):
                 if not count and not bar.console.is_terminal and not parsed.quiet:
                     console.say(f"recording {text.partition(' of ')[2]} of process {pid}")
                 bar.update(task, completed=share, description=text, refresh=bar.console.is_terminal)
-        guests.job.unseen |= {other: f"process {other}" for other in caller.silent(guests.job.greeted)}
-        caller.hang_up(guests.dismiss())
-        terms = {"ranks": None, "may_yield": True, "expects_children": "there was no answer"}
-        result = guests.joined(None, terms | {"patterns": {resolved(given): given for given in patterns}}, True, True)
+        children.job.unseen |= {other: f"process {other}" for other in caller.silent(children.job.greeted)}
+        caller.hang_up(children.dismiss())
+        typed = tuple((resolved(pattern), pattern) for pattern in patterns)
+        report = JobReport(child_may_lead=True, why_unseen="there was no answer", patterns=typed)
+        result = children.joined(None, report, is_last=True, wants_leader=True)
     except KeyboardInterrupt:
         console.say(f"interrupted; process {pid} goes on as it was")
         raise
     finally:
-        caller.hang_up(guests.dismiss())
+        caller.hang_up(children.dismiss())
     if result is None:
         raise SyncprofError(f"process {pid} recorded nothing: it has ended, or none of the chosen ranks is in it")
 
@@ -107,7 +116,7 @@ def _attach(parsed: argparse.Namespace, options: Options) -> int:
 
         return export(result.timelines, result.stacks, result.profile)
 
-    return deliver(result.profile, parsed, trace)
+    return deliver(result.profile, parsed, trace, adds_json=True)
 
 
 def prepare(arguments: list[str]) -> Start:

@@ -2,21 +2,42 @@
 
 from __future__ import annotations
 
+import glob
 import math
+import os
 import sys
 from collections.abc import Iterator
 
 from rich.text import Text
 
+from syncprof.analysis.runs import failure_of
 from syncprof.cli.arguments import Parser, Start
 from syncprof.cli.report import load_all
 from syncprof.errors import SyncprofError
 from syncprof.model.text import DASH, clean, duration, percent
+from syncprof.options import DEFAULT_ENDING
+from syncprof.profile import Profile
 from syncprof.reports.answer import saving_text
 from syncprof.reports.diff import Comparison, Pair, compare, resolved_advice
+from syncprof.reports.earlier_runs import earlier_runs
 from syncprof.reports.tables import Table
 from syncprof.reports.terminal import console_for, draw_table, wrapped, write
 from syncprof.reports.view import View
+from syncprof.runtime import console
+
+# Warnings that say that part of a run is missing from its profile.
+_LOSSES = {
+    "collector-failed",
+    "gpu-failed",
+    "incomplete",
+    "internal-error",
+    "kernels-lost",
+    "ranks-missing",
+    "records-dropped",
+    "trace-truncated",
+    "tracer-conflict",
+    "window-missed",
+}
 
 
 def _row(pair: Pair, before: View, after: View) -> list[str]:
@@ -74,38 +95,74 @@ def _lines(result: Comparison, before: View, after: View, width: int) -> Iterato
     yield from draw_table(Table(title, headers, [_row(pair, before, after) for pair in result.pairs[:15]], {}), width)
 
 
-def diff(before_path: str, after_path: str, limit: float | None) -> int:
-    before, after = View(load_all([before_path])), View(load_all([after_path]))
-    for path, view in ((before_path, before), (after_path, after)):
+def _latest_two_runs() -> tuple[str, str]:
+    """Of the program that was profiled last in this directory, under its default name."""
+    profiles = glob.glob(f"*{DEFAULT_ENDING}")
+    if not profiles:
+        raise SyncprofError(f"there is no *{DEFAULT_ENDING} here; give the two profiles to compare")
+    latest = max(profiles, key=os.path.getmtime)
+    earlier = earlier_runs(latest)
+    if not earlier:
+        raise SyncprofError(f"{latest} has no earlier run beside it; run it again, or give two profiles")
+    console.say(f"comparing {clean(earlier[0])} with {clean(latest)}")
+    return earlier[0], latest
+
+
+def _doubts(path: str, profile: Profile) -> Iterator[str]:
+    failure = failure_of(profile)
+    if failure:
+        yield f"{clean(path)}: {failure}"
+    for notice in profile.warnings:
+        yield f"{clean(path)}: warning [{clean(notice.code)}]: {clean(notice.message)}"
+
+
+def _judge(result: Comparison, views: dict[str, View], limit: float) -> int:
+    """A run that crashed or lost records never passes."""
+    is_slower = result.slowdown > limit
+    for path, view in views.items():
+        reason = failure_of(view.profile)
+        if not reason and not is_slower:
+            reason = next((n.message for n in view.profile.warnings if n.code in _LOSSES), None)
+        if reason:
+            raise SyncprofError(f"{path} is incomplete, so the gate cannot judge: {reason}")
+    print(f"\n{'FAIL' if is_slower else 'OK'}: {result.slowdown:+.1%}; the limit is +{limit * 100:g}%.")
+    return int(is_slower)
+
+
+def diff(paths: list[str], limit: float | None) -> int:
+    before_path, after_path = paths or _latest_two_runs()
+    before = View(load_all([before_path]))
+    after = View(load_all([after_path]))
+    views = {before_path: before, after_path: after}
+    for path, view in views.items():
         if not view.timed:
             raise SyncprofError(f"no profiled line ran in {path}, so there is nothing to compare")
-    result, console = compare(before, after), console_for(sys.stdout)
-    write(_lines(result, before, after, max(console.width, 60)), console)
+    result = compare(before, after)
+    terminal = console_for(sys.stdout)
+    width = max(terminal.width, 60)
+    lines = list(_lines(result, before, after, width))
+    for path, view in views.items():
+        for doubt in _doubts(path, view.profile):
+            lines += wrapped(doubt, width, style="yellow")
+    write(iter(lines), terminal)
     if limit is None:
         return 0
     if before.has_gpu and not after.has_gpu:
         raise SyncprofError(f"{after_path} has no GPU measurement and {before_path} has, so the gate cannot judge")
-    for path, view in ((before_path, before), (after_path, after)):
-        failure = next((n for n in view.profile.warnings if n.code in ("internal-error", "window-missed")), None)
-        failure = failure or next(
-            (n for n in view.profile.warnings if n.code == "incomplete" and not result.per_step), None
-        )
-        if failure and result.slowdown <= limit:
-            raise SyncprofError(f"{path} is incomplete, so the gate cannot judge: {failure.message}")
-    print(f"\n{'FAIL' if result.slowdown > limit else 'OK'}: {result.slowdown:+.1%}; the limit is +{limit * 100:g}%.")
-    return int(result.slowdown > limit)
+    return _judge(result, views, limit)
 
 
 def prepare(arguments: list[str]) -> Start:
-    parser = Parser("diff", "Compare two profiles per step.")
-    parser.add_argument("before", metavar="BEFORE")
-    parser.add_argument("after", metavar="AFTER")
+    parser = Parser("diff", "Compare two profiles per step.", "syncprof diff [BEFORE AFTER] [--fail-over PERCENT]")
+    parser.add_argument("paths", nargs="*", metavar="BEFORE AFTER", help="default: the latest two runs in this directory")
     parser.add_argument("--fail-over", metavar="PERCENT", help="exit 1 on a slowdown beyond this, such as 10%%")
-    parsed = parser.parse_args(arguments)
+    parsed = parser.parse_intermixed_args(arguments)
+    if len(parsed.paths) not in (0, 2):
+        parser.error("give two profiles, BEFORE and AFTER, or none")
     try:
         limit = None if parsed.fail_over is None else float(parsed.fail_over.strip().removesuffix("%")) / 100
     except ValueError:
         limit = math.nan
     if limit is not None and not 0 <= limit < math.inf:
         raise SyncprofError(f"--fail-over takes a percentage such as 10%, not {parsed.fail_over!r}")
-    return lambda: diff(parsed.before, parsed.after, limit)
+    return lambda: diff(parsed.paths, limit)

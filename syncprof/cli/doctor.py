@@ -13,7 +13,7 @@ from syncprof.cli.arguments import Parser, Start
 from syncprof.errors import describe_error
 from syncprof.files import check_writable, write_atomically
 from syncprof.model.text import DASH, clean
-from syncprof.recording import environment
+from syncprof.runtime import environment
 
 # The mode that uses each, and the most time on the wrong line.
 SOURCES = {

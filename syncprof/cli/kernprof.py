@@ -8,13 +8,14 @@ import os
 import runpy
 import sys
 
-from syncprof.cli.arguments import Parser, Start, protect_inputs, recording_options, split_patterns
+from syncprof.cli.arguments import Parser, Start, recording_options, split_patterns
 from syncprof.cli.program import Program
-from syncprof.cli.run import run
+from syncprof.cli.run import files_for, run
 from syncprof.errors import SyncprofError
 from syncprof.files import check_writable
+from syncprof.ipc.settings import Kernprof, Role
 from syncprof.options import Options
-from syncprof.recording.session import Session
+from syncprof.runtime.session import Session
 
 UNSUPPORTED = ("--config", "--no-config", "--preimports", "--no-preimports")
 
@@ -84,23 +85,25 @@ def prepare(arguments: list[str]) -> Start:
         raise SyncprofError(f"cannot read {parsed.setup}: no such file")
     options, path = Options.checked(**recording_options(parsed)), parsed.outfile or f"{program.name}.lprof"
     check_writable(path)
-    target = os.path.abspath(path)
-    protect_inputs([program.target] * (program.kind == "script"), [path])
+    session = Session(options, Role.RUN)
+    session.files = files_for(program, options, (os.path.abspath(path),))
+    session.kernprof = Kernprof(
+        path=os.path.abspath(path),
+        path_as_typed=path,
+        verbosity=parsed.view - parsed.quiet,
+        unit_s=parsed.unit,
+        skips_zero=parsed.skip_zero,
+        summarizes=parsed.summarize,
+        is_rich=parsed.rich,
+        snapshot_s=max(parsed.output_interval, 1) if parsed.output_interval else 0,
+    )
     program.check()
 
     def start() -> int:
         if parsed.setup:
             sys.path.insert(1, os.path.dirname(os.path.abspath(parsed.setup)))
             runpy.run_path(parsed.setup, run_name="__main__")
-        session, patterns = Session(options), split_patterns(parsed.prof_mod)
-        show = {
-            "output_unit": parsed.unit,
-            "stripzeros": parsed.skip_zero,
-            "summarize": parsed.summarize,
-            "rich": parsed.rich,
-        }
-        flags = {"given": path, "path": target, "level": parsed.view - parsed.quiet, "show": show, "decorated": []}
-        session.terms |= {"kernprof": flags, "snapshot_s": parsed.output_interval and max(parsed.output_interval, 1)}
+        patterns = split_patterns(parsed.prof_mod)
         session.stdout = sys.stdout
         names = {program.target, os.path.abspath(program.target), program.name.removesuffix(".py")}
         has_script = any(pattern in names or os.path.abspath(pattern) in names for pattern in patterns)

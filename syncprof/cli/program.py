@@ -1,4 +1,4 @@
-"""Runs a script, a module or a string as `python` itself would, and any other command as a child."""
+"""Runs a script, a module or a string as `python` itself would, or becomes any other command."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import builtins
 import functools
 import importlib.machinery
 import importlib.util
+import itertools
 import linecache
 import os
 import runpy
@@ -15,38 +16,30 @@ from dataclasses import dataclass
 from types import ModuleType, TracebackType
 from typing import Any
 
+from syncprof.cli import command
 from syncprof.errors import SyncprofError
-from syncprof.importing import import_ours, make_way_for
+from syncprof.importing import make_way_for
 from syncprof.model.ownership import COMMAND_FILE, PACKAGE
-from syncprof.recording import native
+from syncprof.runtime import native
+from syncprof.runtime.controller import controller
+
+_PYTHON_ENDINGS = (".py", ".pyc", ".pyz", ".zip")
 
 
-def _on_path(name: str) -> str | None:
-    """Our own environment's commands come first, since it need not be activated."""
-    paths = (os.path.join(folder, name) for folder in (os.path.dirname(sys.executable), *os.get_exec_path()))
-    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
-
-
-def _is_other_program(path: str) -> bool:
-    """A binary, or a script for another interpreter."""
-    if path.endswith((".py", ".pyc")) or not os.path.isfile(path) or not os.access(path, os.X_OK):
+def _is_python_file(path: str) -> bool:
+    """Whether `python PATH` is what the user means, and not the file as a command."""
+    if os.path.isdir(path):
+        return os.path.exists(os.path.join(path, "__main__.py"))
+    if not os.path.isfile(path):
+        return False
+    if path.endswith(_PYTHON_ENDINGS) or not os.access(path, os.X_OK):
+        return True
+    if os.name != "posix":
         return False
     with open(path, "rb") as file:
         start = file.read(512)
-    if start.startswith(b"#!"):  # pip's launcher for a long path is a shell script and a Python one at once
-        return b"python" not in start.partition(b"\n")[0] and b"\n'''exec'" not in start
-    return start.startswith((b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe"))
-
-
-def _run_as_child(command: list[str]) -> int:
-    """It ends as the child does."""
-    subprocess, signal = import_ours("subprocess"), import_ours("signal")
-    child = subprocess.Popen(command, close_fds=False)
-    signal.signal(signal.SIGINT, lambda *_: None)  # the terminal sends it to the child too
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda number, _: child.send_signal(number))
-    status = child.wait()
-    return status if status >= 0 else 128 - status
+    # Without #!, only text is left to tell: some file systems make every file executable.
+    return not start.startswith(b"#!") and b"\0" not in start and not path.endswith(".sh")
 
 
 @dataclass
@@ -54,6 +47,7 @@ class Program:
     kind: str  # "script", "-m", "-c" or "command"
     target: str
     arguments: list[str]
+    as_typed: str = ""
 
     @classmethod
     def parse(cls, words: list[str]) -> Program:
@@ -64,15 +58,31 @@ class Program:
             return cls(kind, rest[0], rest[1:])
         if not words:
             raise SyncprofError("give a script to run, or -m and a module")
-        script = words[0] if os.path.exists(words[0]) else _on_path(words[0])
-        if script is None or not os.access(script, os.R_OK):
-            raise SyncprofError(f"cannot read {words[0]}: {'no such file' if script is None else 'permission denied'}")
-        return cls("command" if _is_other_program(script) else "script", script, words[1:])
+        word = words[0]
+        path = word if os.path.exists(word) else None
+        if os.sep not in word and not _is_python_file(word):
+            path = command.find_on_path(word) or path
+        if path is None:
+            raise SyncprofError(f"cannot read {word}: no such file")
+        if path == word and (os.path.isdir(path) or _is_python_file(path) or not os.path.isfile(path)):
+            if not os.access(path, os.R_OK):
+                raise SyncprofError(f"cannot read {word}: permission denied")
+            return cls("script", path, words[1:])
+        if path.endswith(".py"):
+            return cls("script", path, words[1:])
+        return cls("command", os.path.abspath(path), words[1:], word)
 
     @property
     def name(self) -> str:
-        scripts = [word for word in self.arguments if word.endswith((".py", ".sh")) and self.kind == "command"]
-        return "command" if self.kind == "-c" else os.path.basename([*scripts, self.target][0].rstrip("/\\"))
+        """What its files are named after. For a launcher, that is the script that it runs."""
+        if self.kind == "-c":
+            return "command"
+        for before, word in itertools.pairwise(["", *self.arguments]) if self.kind == "command" else ():
+            is_script = word.endswith((".py", ".sh")) and os.path.isfile(word)
+            is_module = before == "-m" and word.replace(".", "_").isidentifier()
+            if is_script or (is_module and word != "torch.distributed.run"):
+                return os.path.basename(word)
+        return os.path.basename(self.target.rstrip("/\\"))
 
     @property
     def _is_archive(self) -> bool:
@@ -129,15 +139,16 @@ class Program:
 
     def run(self) -> int:
         if self.kind == "command":
-            return _run_as_child([os.path.abspath(self.target), *self.arguments])
+            return command.become(self.target, [self.as_typed, *self.arguments])
         frame, depth = sys._getframe(), 1 + (sys.version_info < (3, 12))  # execute(), and its call of exec()
         while frame:
             frame, depth = frame.f_back, depth + 1  # type: ignore[assignment]
-        lend_frames = getattr(native.extension("lines._recorder"), "lend_frames", int)
+        lend_frames = getattr(native.extension("tracing._recorder"), "lend_frames", int)
         lend_frames(depth)  # the program gets the recursion that it would have without us
         try:
             self.execute()
-        except SystemExit:
+        except SystemExit as error:
+            controller.exit_error = error
             raise
         except BaseException:
             # Python itself prints it and picks the exit status, so only our frames need hiding.

@@ -11,32 +11,37 @@ import sys
 import time
 from collections.abc import Callable
 
+from syncprof.analysis.runs import is_same_run
 from syncprof.cli.arguments import Parser, Start, expand_folders, protect_inputs
 from syncprof.errors import SyncprofError
-from syncprof.files import write_atomically
-from syncprof.options import TRACE_ENDING, check_outputs, ending_of
-from syncprof.profile import Profile, load
-from syncprof.recording import console
-from syncprof.reports import render
+from syncprof.model.text import clean, counted
+from syncprof.options import TRACE_ENDING, Files, check_outputs, with_profile
+from syncprof.profile import Profile, load, run_in
+from syncprof.reports import saving
 from syncprof.reports.terminal import show
+from syncprof.runtime import console
 
 WATCH_S = 0.25
 
 
-def deliver(profile: Profile, parsed: argparse.Namespace, trace: Callable[[], bytes] | None = None) -> int:
-    # Everything is rendered before anything is written, so a failure leaves earlier files as they were.
-    contents = {
-        path: trace()
-        if trace and ending_of(path) == TRACE_ENDING
-        else render(profile, path, parsed.details, parsed.lprof_times)
-        for path in parsed.output
-    }
-    for path, content in contents.items():
-        write_atomically(path, content)
+def deliver(
+    profile: Profile,
+    parsed: argparse.Namespace,
+    trace: Callable[[], bytes] | None = None,
+    *,
+    adds_json: bool = False,
+) -> int:
+    """Save and show a profile. `adds_json` is for one that could not be made again."""
+    files = Files(tuple(parsed.output), details=parsed.details, lprof_times=parsed.lprof_times)
+    if adds_json and files.paths:
+        files = with_profile(files)
+    saved = saving.save(profile, files, saving.renderer(profile, files, trace))
     if not parsed.quiet:
         show(profile, sys.stdout, parsed.details)
-        for path in contents:
-            console.say(f"saved {path}")
+        for path in saved.paths:
+            console.say(f"saved {clean(path)}")
+    if saved.problems:
+        raise SyncprofError("; ".join(saved.problems))
     return 0
 
 
@@ -53,20 +58,43 @@ def is_rank_profile(path: str) -> bool:
         return True  # loading it says why
 
 
+def _of_one_run(files: list[str], named: set[str]) -> list[str]:
+    """A directory gives its latest run. Files that were named must all be of one."""
+    runs = {file: run_in(file) for file in files}
+    named_files = [file for file in files if file in named]
+    latest = max(named_files or files, key=lambda file: getattr(runs[file], "saved", ""))
+    # A damaged file names no run, and must not be passed over as an old one.
+    for file in files:
+        if runs[file] is None and runs[latest] is not None:
+            load(file)
+    others = [file for file in files if not is_same_run(runs[file], runs[latest])]
+    for file in others:
+        if file in named:
+            raise SyncprofError(f"{file} and {latest} are of different runs, so they cannot be merged")
+    if others:
+        console.say(f"left out {counted(len(others), 'file')} of other runs than that of {clean(latest)}")
+    left_out = set(others)
+    return [file for file in files if file not in left_out]
+
+
 def load_all(paths: list[str]) -> Profile:
+    named = set(paths)
     files = expand_folders(paths, is_rank_profile, "syncprof profiles")
+    if len(files) > 1:
+        files = _of_one_run(files, named)
     if len(files) == 1:
         return load(files[0])
     from syncprof.advice import advise_merged
     from syncprof.analysis.merge import Merger
 
-    merger, given = Merger(), set(paths)
+    merger = Merger()
     has_ranks = any(re.search(r"\.rank\d+\.json$", file) for file in files)
     for file in files:
         profile = load(file)
-        if file in given or not (profile.ranks or (has_ranks and profile.rank is None)):
+        if file in named or not (profile.ranks or (has_ranks and profile.rank is None)):
             merger.add(profile)
-    advise_merged(merged := merger.result())
+    merged = merger.result()
+    advise_merged(merged)
     return merged
 
 

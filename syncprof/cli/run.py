@@ -4,33 +4,66 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Sequence
 
-from syncprof import api
-from syncprof.builtin import provide_profile
-from syncprof.cli.arguments import Parser, Start, protect_inputs, recording_options, split_patterns
+from syncprof.cli.arguments import (
+    Parser,
+    Start,
+    protect_inputs,
+    recording_options,
+    split_patterns,
+)
 from syncprof.cli.program import Program
 from syncprof.errors import SyncprofError
+from syncprof.files import check_writable
 from syncprof.importing import import_ours
-from syncprof.options import Options, default_output, is_enabled
-from syncprof.recording.family import Job
-from syncprof.recording.lines.selection import resolved
-from syncprof.recording.session import Session
+from syncprof.ipc.settings import Role
+from syncprof.options import Files, Options, is_enabled, with_profile
+from syncprof.runtime import console
+from syncprof.runtime.job_spec import JobSpec
+from syncprof.runtime.kernprof_builtin import provide_profile
+from syncprof.runtime.process_session import process_session
+from syncprof.runtime.session import Session
+from syncprof.runtime.tracing.selection import Wanted, resolved
 
 
-def run(program: Program, session: Session, patterns: list[str], also: list[str] | None = None) -> int:
-    """The session ends at exit, after the program's threads and exit handlers. `also` need not match anything."""
+def files_for(program: Program, options: Options, paths: tuple[str, ...]) -> Files:
+    """The outputs of a run, which always include the JSON. Raises SyncprofError."""
+    files = Files(paths, details=options.details, lprof_times=options.lprof_times)
+    files = with_profile(files, program.name)
+    if files.default_path:
+        check_writable(files.default_path)
+    if program.kind == "script":
+        protect_inputs([program.target], files.paths)
+    return files
+
+
+def run(program: Program, session: Session, patterns: list[str], also: Sequence[str] = ()) -> int:
+    """Record a program. The session ends at exit, after its threads and exit handlers.
+
+    `also` are patterns that need not match anything.
+    """
     provide_profile(True)
     if program.kind == "script":
-        session.terms["script"] = os.path.abspath(program.target)
-    session.terms["patterns"] = {resolved(pattern): pattern for pattern in patterns}
-    api.start_run(session, [*patterns, *(also or ())])
-    return program.run()
+        session.script = os.path.abspath(program.target)
+    session.typed_patterns = tuple((resolved(pattern), pattern) for pattern in patterns)
+    session.wanted = Wanted.for_run(tuple(map(resolved, [*patterns, *also])))
+    process_session.start_run(session)
+    try:
+        return program.run()
+    except SyncprofError as error:
+        if program.kind != "command":
+            raise  # the program's own
+        session.is_private = True  # there is nothing to report
+        console.say(f"error: {error}")
+        return 2
 
 
 def _stand_by(program: Program, patterns: list[str]) -> int:
     provide_profile(True)
     if is_enabled():
-        import_ours("syncprof.joining.standby").stand_by(Job(patterns=tuple(map(resolved, patterns)), is_run=True))
+        job = JobSpec(patterns=tuple(map(resolved, patterns)), is_run=True)
+        import_ours("syncprof.multiprocess.standby").stand_by(job)
     return program.run()
 
 
@@ -45,16 +78,20 @@ def prepare(arguments: list[str]) -> Start:
     ours, words = parser.split_at_program(arguments)
     parsed = parser.parse_args(ours)
     program = Program.parse(words)
-    if parsed.standby or "syncprof.joining.standby" in sys.modules:  # the variable has put it there
+    if parsed.standby or "syncprof.multiprocess.standby" in sys.modules:  # the variable has put it there
         defaults = {**vars(parser.parse_args([])), "standby": parsed.standby, "prof_mod": parsed.prof_mod}
         if {**vars(parsed), "quiet": False} != defaults:
             raise SyncprofError("a run that stands by takes only -p; give the other options to `syncprof attach`")
         program.check()
         return lambda: _stand_by(program, split_patterns(parsed.prof_mod))
-    outputs = parsed.output or [default_output(program.name)]
     options = Options.checked(
-        **recording_options(parsed), output=outputs, quiet=parsed.quiet, details=parsed.details, stop=parsed.stop
+        **recording_options(parsed),
+        output=parsed.output,
+        quiet=parsed.quiet,
+        details=parsed.details,
+        stop=parsed.stop,
     )
-    protect_inputs([program.target] * (program.kind == "script"), options.output)
+    session = Session(options, Role.RUN)
+    session.files = files_for(program, options, options.output)
     program.check()
-    return lambda: run(program, Session(options), split_patterns(parsed.prof_mod))
+    return lambda: run(program, session, split_patterns(parsed.prof_mod))

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from syncprof import api
 from syncprof.options import Options
-from syncprof.recording.session import Session
+from syncprof.runtime.decorator import named_code, open_session
+from syncprof.runtime.session import Session
+from syncprof.runtime.tracing.selection import Wanted
 
 ROUNDS = 15
 LONG_S, SHORT_S = 0.012, 0.004
@@ -56,11 +57,12 @@ def measure(mode: str) -> dict[str, Any]:
     workloads: list[Any] = [(known_work, ROUNDS, x, *cycles), (small_launches, 300, x)]
     bare = [min(_timed(*workload) for _ in range(2)) for workload in workloads]
 
-    session = Session(Options(gpu=mode, quiet=True))
-    session.terms["publishes"] = "never"
-    api.open_session(session, [known_work, small_launches])
+    wanted = Wanted(functions=named_code([known_work, small_launches]))
+    session = Session(Options(gpu=mode, quiet=True), wanted=wanted)
+    session.is_private = True
+    open_session(session)
     profiled = [_timed(*workload) for workload in workloads]
-    api.close_session(session)
+    session.finish()
     assert session.profile
     lines = next(function.lines for function in session.profile.functions if function.name == "known_work")
     gpu_error = sum(abs((line.gpu_s or 0) - right) for line, right in zip(lines, true)) / sum(true)

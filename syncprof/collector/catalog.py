@@ -5,13 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from syncprof.collector.generated import Chain, Generated, Origin
+from syncprof.collector.owner_filter import OwnerTree
 from syncprof.collector.sites import describe_site
 from syncprof.collector.texts import Texts
+from syncprof.ipc import layout
 from syncprof.model.ownership import RUNTIME, USER, owner_of
 from syncprof.model.source import statement_at
 from syncprof.model.stacks import Location, Scope, Stacks
 from syncprof.model.timeline import NONE, Ints, Site
-from syncprof.stream import layout
 
 
 class Catalog:
@@ -29,7 +30,10 @@ class Catalog:
         self.sites: list[Site] = []
         self._site_rows: dict[int, int] = {}
         self.wanted: set[Scope] = set()
-        self._takes_everything = self.has_unknown_wrapper = False
+        self.selected_whole: set[Scope] = set()  # as opposed to a block in it
+        self.owners = OwnerTree()
+        self.node_owners = np.zeros(1, np.int64)
+        self.has_unknown_wrapper = False
         self.generated = Generated()
         self.wrappers: dict[int, str] = {}  # code id: file
         self._compiled_scopes: set[Scope] = set()
@@ -61,13 +65,15 @@ class Catalog:
     def on_generated(self, code_id: int, file: str) -> None:
         self.wrappers[code_id] = file
 
-    def on_wanted(self, code_id: int, is_picked: bool) -> None:
+    def on_wanted(self, code_id: int, is_picked: bool, is_whole: bool) -> None:
         self.wanted.add(self.scopes[code_id])
+        if is_whole:
+            self.selected_whole.add(self.scopes[code_id])
         if is_picked:
             self.picked.add(code_id)
 
-    def on_everything(self, is_on: bool) -> None:
-        self._takes_everything = is_on
+    def on_owner(self, number: int, outer: int, is_gate: bool) -> None:
+        self.owners.add(number, outer, is_gate)
 
     def on_module(self, number: int, root: str, name: str, kind: str) -> None:
         self.modules[number], self._module_numbers[root, name] = (root, name, kind), number
@@ -91,13 +97,9 @@ class Catalog:
     def site_row(self, number: int) -> int:
         return self._site_rows.get(number, NONE)
 
-    def hidden(self, keeps_all: bool = False) -> set[Scope]:
-        """What was recorded only because nothing had been chosen yet, or only for a guard."""
-        return (
-            set()
-            if self._takes_everything or keeps_all
-            else {*self.scopes.values(), *self._compiled_scopes} - self.wanted
-        )
+    def unwanted(self) -> set[Scope]:
+        """What was recorded only because nothing had been chosen yet, or only for a gate."""
+        return {*self.scopes.values(), *self._compiled_scopes} - self.wanted
 
     def location(self, code_id: int, line: int) -> Location:
         scope = self.scopes[code_id]
@@ -109,8 +111,9 @@ class Catalog:
         """`nodes` is the recorder's whole table. Those whose code has not been described yet wait."""
         if len(nodes) <= len(self._stacks_of_nodes):
             return
+        self.node_owners = nodes[:, layout.OWNER].copy()
         stacks = self._stacks_of_nodes.tolist()
-        for parent, code_id, line in nodes[len(stacks) :, : layout.HITS].tolist():
+        for parent, code_id, line in nodes[len(stacks) :, : layout.OWNER].tolist():
             if code_id in self.wrappers:
                 stacks.append(
                     0
@@ -177,6 +180,11 @@ class Catalog:
 
     def stack_of(self, node: int) -> int:
         return int(self._stacks_of_nodes[node]) if node < len(self._stacks_of_nodes) else 0
+
+    def is_import(self, location: Location) -> bool:
+        lines = self.texts.lines.get(location.scope.file, [])
+        text = "".join(lines[location.line - 1 : location.line])
+        return text.lstrip().startswith(("import ", "from "))
 
     def statement_of(self, stack: int) -> str:
         leaf = self.stacks.leaves[stack]

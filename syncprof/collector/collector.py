@@ -5,18 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from syncprof.collector.catalog import Catalog
 from syncprof.collector.facts import Facts
 from syncprof.collector.host_log import HostLog
-from syncprof.collector.recording import Recording
 from syncprof.collector.result import Result, build_result
+from syncprof.collector.session_state import SessionState
 from syncprof.collector.step_log import StepLog
 from syncprof.collector.stretches import Stretches
+from syncprof.ipc import layout
+from syncprof.ipc.ring import Message
+from syncprof.ipc.settings import SessionSettings
 from syncprof.model.timeline import Ints
-from syncprof.stream import layout
-from syncprof.stream.ring import Message
 
 # Records are settled once there are this many. A timeline should hold several steps, for warm-up to
 # show and for savings to carry from one step to the next, so a slow step gets more room.
@@ -31,7 +33,7 @@ def _empty(width: int) -> Any:
 
 @dataclass
 class Chunk:
-    """All that has been written since the last one. stream/layout.py explains the rows."""
+    """All that has been written since the last one. ipc/layout.py explains the rows."""
 
     now: int
     messages: list[Message] = field(default_factory=list)
@@ -52,7 +54,7 @@ class Collector:
         self.catalog, self.facts, self._steps = Catalog(), Facts(), StepLog()
         self._host = HostLog(self.catalog)
         self.stretches = Stretches(self.catalog, self._host)
-        self.recordings: dict[int, Recording] = {}
+        self.sessions: dict[int, SessionState] = {}
         self._latest = Chunk(0)
         self._settled = self._tried_rows = 0
         self._receivers = {
@@ -89,32 +91,41 @@ class Collector:
     def last_sign_of_life(self) -> int:
         return int(self._latest.positions[:, layout.CHARGED_UNTIL].max(initial=0))
 
-    def on_session(self, number: int, terms: dict[str, Any]) -> None:
-        if number not in self.recordings:
-            self.recordings[number] = Recording(self.catalog, terms)
-        self.recordings[number].terms = terms
+    def on_damaged(self) -> None:
+        raise ValueError("a message from the program could not be read")
+
+    def on_session(self, number: int, settings: tuple) -> None:
+        self.sessions[number] = SessionState(self.catalog, msgspec.convert(settings, SessionSettings))
+
+    def on_settings(self, number: int, settings: tuple) -> None:
+        if number in self.sessions:
+            self.sessions[number].settings = msgspec.convert(settings, SessionSettings)
+
+    def on_narrowed(self, number: int) -> None:
+        if number in self.sessions:
+            self.sessions[number].before_narrowing = set(self.catalog.scopes.values())
 
     def on_record(self, number: int, time: int, counters: bytes, first_step: int | None) -> None:
-        if number in self.recordings:  # a guest's may have been finished from outside
-            self.recordings[number].begin(max(time, self._settled), _table(counters), first_step)
+        if number in self.sessions:  # a child's may have been finished from outside
+            self.sessions[number].begin(max(time, self._settled), _table(counters), first_step)
 
     def on_rest(self, number: int, time: int, counters: bytes) -> None:
-        if number in self.recordings:
-            self.recordings[number].rest(time, _table(counters))
+        if number in self.sessions:
+            self.sessions[number].rest(time, _table(counters))
 
     def on_discard(self, number: int) -> None:
-        if number in self.recordings:
-            self.recordings[number].discard()
+        if number in self.sessions:
+            self.sessions[number].discard()
 
     def on_warning(self, number: int, code: str, message: str) -> None:
-        if number in self.recordings:
-            self.recordings[number].warnings[code] = message
+        if number in self.sessions:
+            self.sessions[number].warnings[code] = message
 
     def on_remote(self, number: int, profile: bytes) -> None:
-        self.recordings[number].remote_profiles.append(profile)
+        self.sessions[number].remote_profiles.append(profile)
 
-    def on_pause(self, start: int, end: int) -> None:
-        self._host.add_pause(start, end)
+    def on_pause(self, start: int, end: int, owner: int) -> None:
+        self._host.add_pause(start, end, owner)
 
     def on_python_threads(self, idents: list[int]) -> None:
         self._host.python_threads = {ident & 0xFFFFFFFF for ident in idents}
@@ -126,7 +137,7 @@ class Collector:
         self.stretches.add_gap(start, end, lacks_lines)
         self.facts.dropped_ns += end - start
 
-    def _feed(self, recordings: list[Recording], until: int, is_last: bool, trusts_open: bool = False) -> None:
+    def _feed(self, recordings: list[SessionState], until: int, is_last: bool, trusts_open: bool = False) -> None:
         spans = [(max(span.start, r.fed_until), min(span.end, until)) for r in recordings for span in r.spans]
         if spans := [(start, end) for start, end in spans if start < end]:
             for recording in recordings:
@@ -138,9 +149,9 @@ class Collector:
                     recording.take(timeline, self._steps, is_last)
 
     def _settle(self, rows: int) -> None:
-        now, recordings = self._latest.now - LAG_NS, list(self.recordings.values())
+        now, recordings = self._latest.now - LAG_NS, list(self.sessions.values())
         until = min(self.stretches.settled_until(now), now) if rows < MOST_ROWS else now
-        key, _, _, ends, _ = self._steps.between(self._settled, until)
+        key, _, _, ends, *_ = self._steps.between(self._settled, until)
         ends = ends[key == next((r.choose_steps(self._steps, now) or 0 for r in recordings if r.is_open), 0)]
         if len(ends) < ENOUGH_STEPS and len(self.stretches) and rows < ROWS_FOR_FEW_STEPS:
             return
@@ -151,13 +162,18 @@ class Collector:
             self._host.forget_before(self.stretches.forget_before(until))
             self._steps.forget_before(until)
 
-    def result(self, number: int, until: int | None = None, cut_short: str = "") -> Result:
-        """The session's profile so far. Recording can go on. `cut_short` is the reason why it is incomplete."""
-        recording, chunk = self.recordings[number].copy(), self._latest
+    def result(self, number: int, until: int | None = None, cut_short: str = "", ending: str | None = None) -> Result:
+        """The session's profile so far. Recording can go on.
+
+        `cut_short` is the reason why it is incomplete. Without `ending`, the program has told it.
+        """
+        recording, chunk = self.sessions[number].copy(), self._latest
         until, counters = until or chunk.now, chunk.nodes.copy()
         for _, node, _, charged_until, in_callback, *_ in chunk.positions.tolist():
             if node < len(counters) and not in_callback:
                 counters[node, layout.WALL] += max(until - charged_until, 0)
+        if ending:
+            recording.settings = recording.settings._replace(ending=ending)
         recording.rest(until, counters)
         self._feed([recording], until, True)
         return build_result(recording, self.catalog, self.facts, self.stretches, chunk.nodes, cut_short)

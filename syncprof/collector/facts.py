@@ -13,7 +13,11 @@ Place = tuple[int, int]  # a code id and a line
 class Facts:
     def __init__(self) -> None:
         self.environment: dict[str, str] = {}
-        self.rank, self.world_size = 0, 1
+        self.rank = 0
+        self.world_size = 1
+        self.id_of_ranks = ""
+        self.has_subgroups = False
+        self.unmeasured_device = ""  # such as "mps"
         self.loaders: dict[tuple[int, bool], tuple[str, int]] = {}  # (workers, pinning): where it was made
         self.optimizers: list[tuple[str, bool | None, str, int]] = []
         self.memory: tuple[dict[Place, int], dict[Place, int], Any] | None = None
@@ -25,8 +29,19 @@ class Facts:
         self.compiles: list[tuple[str, int, str, float]] = []
         self.graph_breaks: list[tuple[str, int, str]] = []
 
-    def on_facts(self, environment: dict[str, str], rank: int, world_size: int) -> None:
-        self.environment, self.rank, self.world_size = environment, rank, world_size
+    def on_facts(self, environment: dict[str, str]) -> None:
+        self.environment = environment
+
+    def on_rank(self, rank: int, world_size: int, id_of_ranks: str) -> None:
+        self.rank = rank
+        self.world_size = world_size
+        self.id_of_ranks = id_of_ranks
+
+    def on_subgroups(self) -> None:
+        self.has_subgroups = True
+
+    def on_unmeasured_device(self, kind: str) -> None:
+        self.unmeasured_device = kind
 
     def on_cell(self, file: str, name: str) -> None:
         self.cells[file] = name

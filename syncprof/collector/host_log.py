@@ -8,9 +8,18 @@ import numpy as np
 
 from syncprof.collector.catalog import Catalog
 from syncprof.collector.rows import Rows
+from syncprof.ipc import layout
 from syncprof.model import timeline as tl
-from syncprof.model.timeline import NONE, Ints, Operators, Phases, Ranges, Spans, Timeline
-from syncprof.stream import layout
+from syncprof.model.timeline import (
+    NONE,
+    Ints,
+    Operators,
+    Pauses,
+    Phases,
+    Ranges,
+    Spans,
+    Timeline,
+)
 
 _PHASES = {
     layout.FORWARD: "forward",
@@ -35,7 +44,7 @@ class HostLog:
         self._catalog = catalog
         self._lines = Rows(2)
         self._positions = np.zeros((0, layout.THREAD_WORDS), np.int64)
-        self._intervals = Rows(6)  # start, end, thread, activity, a range's number, whether it goes on
+        self._intervals = Rows(6)  # start, end, thread, activity, a range's number or a pause's owner, whether it goes on
         self.sightings = Rows(3)  # time, thread, site
         self._open: dict[tuple[int, int, int], list[int]] = defaultdict(list)  # (thread, activity, number): starts
         self._phases: dict[int, list[list[int]]] = defaultdict(list)  # thread: [activity, since], innermost last
@@ -88,8 +97,8 @@ class HostLog:
         self._open.clear()
         self._phases.clear()
 
-    def add_pause(self, start: int, end: int) -> None:
-        self._intervals.add([(start, end, 0, layout.PAUSE, 0, 0)])
+    def add_pause(self, start: int, end: int, owner: int) -> None:
+        self._intervals.add([(start, end, 0, layout.PAUSE, owner, 0)])
 
     def add_operators(
         self, start: int, end: int, rows: bytes, known: list[tuple[str, object]], *counters: bytes
@@ -98,7 +107,7 @@ class HostLog:
         hits = after - np.append(before, np.zeros(len(after) - len(before), np.int64))
         self._samples.append((start, end, np.frombuffer(rows, np.int64).reshape(-1, 5), known, hits))
 
-    def _spans(self, start: int, end: int) -> dict[int, Spans]:
+    def _node_spans(self, start: int, end: int) -> dict[int, Spans]:
         times, packed = self._lines.all.T
         by_thread, found = tl.groups(packed >> 32 & 0xFFFFFFFF), {}
         present = {ident: (since, node) for ident, node, since in self._positions[:, :3].tolist()}
@@ -111,12 +120,16 @@ class HostLog:
                 max(int(np.searchsorted(own_times, start, side="right")) - 1, 0), np.searchsorted(own_times, end)
             )
             if nodes[kept].any():
-                found[thread] = Spans(own_times[kept], self._catalog.stacks_of(nodes[kept]))
+                found[thread] = Spans(own_times[kept], nodes[kept])
         return found
 
     def fill(self, timeline: Timeline, since: int, until: int) -> None:
         """With context from `since` to `until`."""
-        timeline.lines, names = self._spans(since, until), timeline.names
+        names = timeline.names
+        timeline.nodes = self._node_spans(since, until)
+        timeline.lines = {
+            thread: Spans(times, self._catalog.stacks_of(nodes)) for thread, (times, nodes) in timeline.nodes.items()
+        }
         still_open = [(start, until + 1, *key, 1) for key, starts in self._open.items() for start in starts]
         still_open += [
             (stack[-1][1], until + 1, thread, stack[-1][0], 0, 1) for thread, stack in self._phases.items() if stack
@@ -130,11 +143,9 @@ class HostLog:
             return Ranges.concatenate([every.take(np.isin(activity, activities))])
 
         timeline.phases, timeline.chores = every.take(np.isin(activity, list(_PHASES))), ranges(*_CHORES)
-        timeline.pauses, timeline.callbacks, timeline.ranges = (
-            ranges(layout.PAUSE),
-            ranges(layout.OURS),
-            ranges(layout.RANGE),
-        )
+        timeline.pauses = Pauses(start, end, number).take(activity == layout.PAUSE)
+        timeline.callbacks = ranges(layout.OURS)
+        timeline.ranges = ranges(layout.RANGE)
         for value, own in tl.groups(number[activity == layout.RANGE]).items():
             timeline.ranges.name[own] = names.add(self._catalog.range_names.get(value, "?"))
 

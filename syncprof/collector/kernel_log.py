@@ -12,9 +12,9 @@ from syncprof.analysis.streams import rows_by_correlation
 from syncprof.collector.catalog import Catalog
 from syncprof.collector.host_log import HostLog
 from syncprof.collector.rows import Rows
+from syncprof.ipc import layout
 from syncprof.model import timeline as tl
 from syncprof.model.timeline import NONE, Calls, Ints, Mask, Ranges, Timeline, Work
-from syncprof.stream import layout
 
 KIND, START, END, CORRELATION, A, B, C, D = range(layout.DEVICE_WORDS)
 CONTEXT_NS = 5_000_000  # before a timeline, so that no pair of calls is cut in two

@@ -7,18 +7,32 @@ import os
 import socket
 import subprocess
 from collections import Counter
+from datetime import datetime, timezone
 from typing import NamedTuple
 
 from syncprof.advice import advise
 from syncprof.analysis.build import Builder
+from syncprof.analysis.kept_source import Keep, trim_source
 from syncprof.analysis.slices import excerpt
 from syncprof.collector.catalog import Catalog
 from syncprof.collector.facts import Facts
-from syncprof.collector.recording import FOREVER, Recording
+from syncprof.collector.session_state import FOREVER, SessionState
 from syncprof.collector.stretches import Stretches
+from syncprof.ipc.settings import SessionSettings
 from syncprof.model.stacks import Location, Stacks
 from syncprof.model.timeline import Ints, Timeline
-from syncprof.profile import Compile, GraphBreak, Line, Loader, Notice, OutOfMemory, Place, Profile
+from syncprof.profile import (
+    Compile,
+    Function,
+    GraphBreak,
+    Line,
+    Loader,
+    Notice,
+    OutOfMemory,
+    Place,
+    Profile,
+    Run,
+)
 
 
 class Result(NamedTuple):
@@ -88,12 +102,13 @@ def _outermost(catalog: Catalog, stack: int) -> int:
 
 
 def _notices(
-    recording: Recording, profile: Profile, catalog: Catalog, facts: Facts, stretches: Stretches
+    recording: SessionState, profile: Profile, catalog: Catalog, facts: Facts, stretches: Stretches
 ) -> dict[str, str]:
-    notices, terms = {}, recording.terms
-    if recording.first_step is None and not terms["is_suspended"] and terms["has_window"]:
+    notices = {}
+    settings = recording.settings
+    if recording.first_step is None and not settings.is_suspended and settings.has_window:
         notices["window-missed"] = (
-            f"the program ended after {terms['steps_seen']} steps, before the window began; "
+            f"the program ended after {settings.steps_seen} steps, before the window began; "
             "lower --skip, or call syncprof.step() at the end of each step"
         )
     if facts.dropped_ns:
@@ -110,6 +125,21 @@ def _notices(
             "some compiled kernels stay on their region, since their lines are not known: the code was compiled "
             "before recording began, its cache is from other source text, or this torch does not tell"
         )
+    if settings.owner and not settings.has_window and not profile.functions and not recording.warnings:
+        notices["tracer-conflict"] = (
+            "no line of this block was recorded: it ran inside a debugger's or a profiler's own work, "
+            "as a signal handler can"
+        )
+    if facts.unmeasured_device:
+        notices["gpu-unmeasured"] = (
+            f"the model is on an {facts.unmeasured_device} device, whose work is not measured; "
+            "a line that waits for it gets all of that time"
+        )
+    if profile.gpu_busy_s and facts.environment.get("CUDA_LAUNCH_BLOCKING", "0").strip() not in ("", "0"):
+        notices["launch-blocking"] = (
+            "CUDA_LAUNCH_BLOCKING makes each launch wait for its kernel, so the CPU and GPU never overlap; "
+            "unset it to profile the job as it really runs"
+        )
     if stretches.was_raced:
         notices["stream-shared"] = "threads launch on one stream at once, so events may mix up their work"
     shown = {function.file.partition(" (version ")[0] for function in profile.functions}
@@ -120,26 +150,47 @@ def _notices(
     return notices
 
 
+def _run_of(settings: SessionSettings, facts: Facts) -> Run:
+    now = datetime.now(timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    return Run(facts.id_of_ranks or settings.run_id, settings.started, settings.ending, now)
+
+
+def _trim_source(profile: Profile, settings: SessionSettings, catalog: Catalog) -> None:
+    selected = {scope[:3] for scope in catalog.selected_whole}
+
+    def policy(function: Function) -> Keep:
+        if (function.file, function.name, function.first_line) in selected:
+            return Keep.ALL
+        # Under `syncprof run`, a script's lines before its block have been recorded too.
+        is_block_alone = settings.owner or function.name != "<module>"
+        return Keep.WHAT_RAN if function.is_chosen and is_block_alone else Keep.WHAT_MATTERS
+
+    trim_source(profile, policy)
+
+
 def build_result(
-    recording: Recording, catalog: Catalog, facts: Facts, stretches: Stretches, nodes: Ints, cut_short: str
+    recording: SessionState, catalog: Catalog, facts: Facts, stretches: Stretches, nodes: Ints, cut_short: str
 ) -> Result:
+    settings = recording.settings
     counters, context = recording.counters(nodes)
     builder = Builder(recording.ledger, counters, context)
     profile = builder.build()
-    if profile.gpu_mode == "off" and stretches.cuda_since != FOREVER:
+    profile.run = _run_of(settings, facts)
+    profile.has_subgroups = facts.has_subgroups
+    if profile.gpu_mode == "off" and (stretches.cuda_since != FOREVER or facts.unmeasured_device):
         profile.verdict = None
     profile.excerpt = excerpt(recording.timelines, catalog.stacks, profile, context.hidden, context.first_step)
-    if facts.memory and recording.terms["tracks_memory"]:
+    if facts.memory and settings.tracks_memory:
         _add_memory(profile, builder.lines, catalog, facts)
     profile.loaders = [Loader(*loader) for loader in sorted(facts.loaders)]
     profile.environment, profile.cells = dict(facts.environment), dict(facts.cells)
-    if recording.terms.get("publishes") != "never" and recording.terms["outputs"]:
-        profile.environment |= _origin(recording.terms["script"])
+    if settings.files.paths and not settings.is_private:
+        profile.environment |= _origin(settings.script)
     if stretches.sources:
         profile.environment["gpu source"] = ", ".join(sorted(stretches.sources))
     if facts.world_size > 1:
         profile.rank, profile.world_size, profile.host = facts.rank, facts.world_size, socket.gethostname()
-    elif recording.terms.get("names_host"):
+    elif settings.names_host:
         profile.host = socket.gethostname()
     _add_compiles(profile, facts)
     builder.findings.loaders, builder.findings.optimizers = facts.loaders, facts.optimizers
@@ -152,4 +203,5 @@ def build_result(
     if cut_short:
         notices["incomplete"] = cut_short
     profile.warnings += [Notice(code, message) for code, message in notices.items()]
+    _trim_source(profile, settings, catalog)
     return Result(profile, recording.timelines, catalog.stacks, set(facts.matched), dict(facts.started))

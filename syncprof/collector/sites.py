@@ -6,7 +6,7 @@ import ast
 import functools
 import re
 
-from syncprof.model.source import ALLOW
+from syncprof.model.source import allows_sync, statement_at
 from syncprof.model.timeline import Site
 
 LONGEST = 200
@@ -58,6 +58,8 @@ def describe_site(
     hints = [instruction]
     if "torch" in re.split(r"[/\\]", file):  # a user's name for a function tells nothing
         hints += [callers[0][1], *(name for _, name in callers[1:4] if _TELLING_CALLERS.search(name))]
-    hints += [through] * bool(through) + ["allowed"] * bool(ALLOW.search("".join(lines[line - 1 : line])))
+    if through:
+        hints.append(through)
     chain = "\n".join(f"{path}:{name}" for path, name in callers).replace("\\", "/")
-    return Site(file, line, _expression(lines, line, position, instruction)[:LONGEST], ";".join(hints), chain)
+    expression = _expression(lines, line, position, instruction)[:LONGEST]
+    return Site(file, line, expression, ";".join(hints), chain, allows_sync(statement_at(lines, line)))

@@ -10,7 +10,7 @@ from syncprof.collector.catalog import Catalog
 from syncprof.collector.event_log import EventLog
 from syncprof.collector.host_log import HostLog
 from syncprof.collector.kernel_log import KernelLog
-from syncprof.collector.recording import FOREVER
+from syncprof.collector.session_state import FOREVER
 from syncprof.model import timeline as tl
 from syncprof.model.timeline import Timeline
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 import functools
-import importlib.util
 import io
 import marshal
 import re
 from collections import defaultdict
 from types import CodeType
+
+from syncprof.model.source import decode_source, definitions_in
 
 
 def _fingerprint(code: CodeType) -> object:
@@ -54,24 +55,6 @@ def _definitions(text: str) -> dict[tuple[str, int], tuple[int, str]]:
     return found
 
 
-@functools.lru_cache(16)
-def _scopes(text: str) -> list[tuple[int, int, str]]:
-    """Each function's first line, last line and qualified name. Inner ones come later."""
-    try:
-        pending, found = [("", ast.parse(text))], []
-    except (SyntaxError, ValueError, RecursionError):
-        return []
-    for prefix, parent in pending:
-        for node in ast.iter_child_nodes(parent):
-            inner = f"{prefix}{node.name}." if isinstance(node, ast.ClassDef) else prefix
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
-                name, parts = prefix + getattr(node, "name", "<lambda>"), (node, *getattr(node, "decorator_list", ()))
-                found.append((min(part.lineno for part in parts), node.end_lineno or node.lineno, name))
-                inner = f"{name}.<locals>."
-            pending.append((inner, node))  # type: ignore[arg-type]
-    return found
-
-
 def _fits(code: CodeType, text: str) -> bool:
     if _fingerprint(code) in _fingerprints(text):
         return True
@@ -88,19 +71,18 @@ class Texts:
         self._names: dict[tuple[str, str | None], str] = {}
 
     def add(self, file: str, content: bytes | str) -> None:
-        try:
-            text = content if isinstance(content, str) else importlib.util.decode_source(content)
-        except (SyntaxError, UnicodeDecodeError, LookupError):
-            text = ""
+        text = content if isinstance(content, str) else decode_source(content)
         versions = self._versions[file]
         versions[:] = [*(other for other in versions if other != text), text]
 
     def function_at(self, file: str, line: int, name: str) -> tuple[str, int] | None:
         """The qualified name and first line of the function of that name around a line."""
         name = re.sub(r"^(torch_dynamo_resume_in_)+(.+?)(_at_\d+)+$", r"\2", name)
-        around = [scope for scope in _scopes("".join(self.lines.get(file, ()))) if scope[0] <= line <= scope[1]]
-        found = next((scope for scope in reversed(around) if scope[2].rpartition(".")[2] == name), None)
-        return found and (found[2], found[0])
+        for definition in reversed(definitions_in("".join(self.lines.get(file, ())))):
+            is_around = definition.first_line <= line <= definition.last_line and not definition.is_class
+            if is_around and definition.name.rpartition(".")[2] == name:
+                return definition.name, definition.first_line
+        return None
 
     def name_for(self, file: str, to_check: bytes | None) -> str:
         """What to call the file of some code. The first text used keeps the name; later ones are numbered."""

@@ -10,14 +10,16 @@ from dataclasses import replace
 from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
 
-from syncprof import api
 from syncprof.importing import import_ours
+from syncprof.ipc import layout
+from syncprof.ipc.settings import Role
 from syncprof.options import Options
-from syncprof.recording import conductor
-from syncprof.recording.lines.sources import cell_number
-from syncprof.recording.session import Session
-from syncprof.recording.torch_internals import find
-from syncprof.stream import layout
+from syncprof.runtime import plugins
+from syncprof.runtime.controller import controller
+from syncprof.runtime.decorator import open_session
+from syncprof.runtime.session import Session
+from syncprof.runtime.torch_internals import find
+from syncprof.runtime.tracing.sources import cell_number
 
 if TYPE_CHECKING:
     from syncprof.profile import Profile
@@ -57,19 +59,19 @@ def _shell() -> Any:
 
 
 def _hits() -> int:
-    running = conductor.current()
-    counters = memoryview(running.link.shared.counters() if running else b"").cast("q")
+    instruments = controller.instruments
+    counters = memoryview(instruments.client.shared.counters() if instruments else b"").cast("q")
     return sum(counters[layout.HITS :: layout.NODE_WORDS])
 
 
-class PlugIn(api.PlugIn):
+class PlugIn(plugins.PlugIn):
     """While functions are decorated, each cell is a block."""
 
     def __init__(self) -> None:
         self._options: Options | None = None
         self._cell: Session | None = None
         self._hits_before = 0
-        self._is_reported = False
+        self._has_own_report = False  # this cell, from a block or a magic
 
     def on_decorated(self, function: FunctionType, options: Options) -> None:
         if running_cell() is None or options.has_window or options.quiet:  # a window reports when it ends
@@ -84,33 +86,33 @@ class PlugIn(api.PlugIn):
             self._open()
 
     def on_session(self, session: Session) -> None:
-        if session is self._cell or session.is_gate or session.is_guest:
+        if session is self._cell or session.role is Role.GATE or session.role.is_child:
             return
-        is_at_exit = session.terms.get("publishes") == "if-any" and not session.options.has_window
-        self._is_reported |= not is_at_exit
+        is_at_exit = session.role is Role.DECORATORS and not session.options.has_window
+        if not is_at_exit:
+            self._has_own_report = self._options is not None  # until then, no cell's end resets it
         if hasattr(_shell(), "kernel") and not is_at_exit and not session.options.quiet:
-            session.terms["quiet"] = True
+            session.is_printed = False
             session.after_finish.append(display)
 
     def _open(self) -> None:
         assert self._options
         self._cell, self._hits_before = Session(self._options), _hits()
-        self._cell.terms["publishes"] = "never"
-        api.open_session(self._cell)
+        self._cell.is_private = True
+        open_session(self._cell)
 
     def _before_cell(self, info: object = None) -> None:
-        running = conductor.current()
-        if running and not self._cell:
+        if controller.instruments and not self._cell:
             self._open()
-        elif running and self._cell and (self._is_reported or _hits() == self._hits_before):
-            running.configure(self._cell, discards=True)  # the time since the last cell is nobody's
+        elif self._cell and (self._has_own_report or _hits() == self._hits_before):
+            controller.reconfigure(self._cell, discards=True)  # the time since the last cell is nobody's
             self._hits_before = _hits()
-        self._is_reported = False
+        self._has_own_report = False
 
     def _after_cell(self, result: object = None) -> None:
         # Closing waits for the GPU, so a cell that has nothing to report leaves it open for the next.
-        if self._cell and not self._is_reported and _hits() != self._hits_before:
+        if self._cell and not self._has_own_report and _hits() != self._hits_before:
             cell, self._cell = self._cell, None
-            api.close_session(cell)
+            cell.finish()
             if cell.profile and cell.profile.functions:
                 display(cell)

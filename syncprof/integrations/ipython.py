@@ -10,14 +10,22 @@ from types import CodeType
 from typing import Any
 
 from IPython.core.error import UsageError
-from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
+from IPython.core.magic import (
+    Magics,
+    line_cell_magic,
+    magics_class,
+    needs_local_scope,
+    no_var_expand,
+)
 
-from syncprof import api
 from syncprof.cli.arguments import Parser, recording_options
 from syncprof.errors import SyncprofError
 from syncprof.integrations import cells
 from syncprof.options import Options
-from syncprof.recording.session import Session
+from syncprof.runtime import run_identity
+from syncprof.runtime.decorator import named_code, open_session
+from syncprof.runtime.session import Session
+from syncprof.runtime.tracing.selection import Wanted
 
 _VALUE = "_syncprof_value"
 _WORD = re.compile(r"""\s*("[^"]*"|'[^']*'|\S+)""")
@@ -76,17 +84,21 @@ class SyncprofMagics(Magics):
             if not source.strip():
                 raise SyncprofError("give a statement to run, as in: %syncprof -f train_step train_step(batch)")
             options = Options.checked(**recording_options(parsed), output=parsed.output, details=parsed.details)
-            session = Session(replace(options, quiet=True))
             targets = [self._evaluate(name, namespaces) for name in parsed.functions]
             keeps_value = cell is not None and not source.rstrip().endswith(";")
             code = _compiled(shell, source, not statement, keeps_value)
-            api.open_session(session, targets, everything=not targets)
+            wanted = Wanted(functions=named_code(targets)) if targets else Wanted.for_run(())
+            session = Session(replace(options, quiet=True), wanted=wanted)
+            open_session(session)
         except SyncprofError as error:
             raise UsageError(str(error)) from None
         try:
             exec(code, *namespaces)
+        except BaseException as error:
+            session.ending = run_identity.ending_for(error)
+            raise
         finally:
-            api.close_session(session)
+            session.finish()
             if not parsed.quiet:
                 cells.display(session)
         value = namespaces[1].pop(_VALUE, None)

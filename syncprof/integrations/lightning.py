@@ -27,5 +27,5 @@ class SyncprofCallback(TrainerWindow, Callback):
     def on_train_end(self, *_: Any) -> None:
         self._close()
 
-    def on_exception(self, *_: Any) -> None:
-        self._close()
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self._close(exception)

@@ -7,20 +7,17 @@ import sys
 import zlib
 from collections.abc import Generator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
 from syncprof.errors import SyncError, SyncprofError
 
-if TYPE_CHECKING:
-    from syncprof.recording.session import Session
-
 LONGEST_NAME = 120
 
 
-def _api() -> Any:
-    return sys.modules["syncprof"]._ours("api")
+def _ours(name: str) -> Any:
+    return sys.modules["syncprof"]._ours(name)
 
 
 def _targets(item: pytest.Item) -> list[object]:
@@ -37,36 +34,25 @@ def file_name(test: str) -> str:
 class _Profiling:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._holder: Session | None = None
         self._saved: list[tuple[float, str]] = []
-
-    def _hold_a_collector(self) -> None:
-        """One for all the tests, since starting it takes longer than most of them."""
-        if self._holder is None:
-            self._holder = _api().Session(_api().Options(quiet=True))
-            self._holder.is_suspended = True
-            self._holder.terms |= {"publishes": "never", "only_holds": True}
-            _api().open_session(self._holder)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, None]:
-        api, path = _api(), self._folder / file_name(item.nodeid)
-        self._hold_a_collector()
-        session = api.Session(api.Options(output=(str(path),), quiet=True))
-        api.open_session(session, everything=True)
-        yield
-        api.close_session(session)
-        if session.answer and path.exists():
+        path = self._folder / file_name(item.nodeid)
+        options = _ours("options").Options(output=(str(path),), quiet=True)
+        everything = _ours("runtime.tracing.selection").Wanted.for_run(())
+        session = _ours("runtime.session").Session(options, wanted=everything)
+        _ours("runtime.decorator").open_session(session)
+        outcome = yield
+        session.ending = "ok" if outcome.excinfo is None else "error"
+        session.finish()
+        if session.reply.profile and path.exists():
             item.user_properties.append(("syncprof", str(path)))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Under xdist, this is how the first process hears of it."""
         if report.when == "call":
             self._saved += [(report.duration, str(path)) for name, path in report.user_properties if name == "syncprof"]
-
-    def pytest_sessionfinish(self) -> None:
-        if self._holder:
-            _api().close_session(self._holder)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         count = len(self._saved)
@@ -88,7 +74,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("syncprof") or config.getoption("syncprof_dir"):
         folder = config.invocation_params.dir / (config.getoption("syncprof_dir") or "syncprof-profiles")
         try:
-            _api().Options.checked(output=folder / "test.json")
+            _ours("options").Options.checked(output=folder / "test.json")
         except SyncprofError as error:
             raise pytest.UsageError(f"--syncprof: {error}") from None
         config.pluginmanager.register(_Profiling(folder))
@@ -100,15 +86,16 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     if not (marker := item.get_closest_marker("no_syncs")):
         yield
         return
-    api = _api()
-    gate = api.Session(sys.modules["syncprof"].no_syncs(*marker.args, **marker.kwargs).options)
-    gate.is_gate = True
-    api.open_session(gate, _targets(item))
+    decorator = _ours("runtime.decorator")
+    options = sys.modules["syncprof"].no_syncs(*marker.args, **marker.kwargs).options
+    wanted = _ours("runtime.tracing.selection").Wanted(functions=decorator.named_code(_targets(item)))
+    gate = _ours("runtime.session").Session(options, _ours("ipc.settings").Role.GATE, wanted)
+    decorator.open_session(gate)
     outcome = yield
-    api.close_session(gate)
+    gate.finish()
     try:
         if outcome.excinfo is None:
-            api.raise_objection(gate)
+            decorator.raise_if_gate_failed(gate)
     except SyncError as error:
         if not hasattr(outcome, "force_exception"):  # before pluggy 1.1
             raise

@@ -11,17 +11,15 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import CodeType, FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from syncprof import api
-from syncprof.importing import import_ours
+from syncprof.ipc.settings import Reply, Role
 from syncprof.options import Options, is_enabled
-from syncprof.recording import conductor, probes
-from syncprof.recording.session import Session
-from syncprof.recording.torch_internals import find
-
-if TYPE_CHECKING:
-    from syncprof.profile import Profile
+from syncprof.runtime import plugins, probes
+from syncprof.runtime.controller import controller
+from syncprof.runtime.process_session import process_session
+from syncprof.runtime.session import Session
+from syncprof.runtime.torch_internals import find
 
 NAMESPACE = b"syncprof"
 FREE_NS = 500_000_000  # of sending, before it is rationed
@@ -48,10 +46,11 @@ class Tag:
 
 
 def _arrive(code: CodeType, name: str, options: Options, source: list[str]) -> Tag:
-    if is_enabled() and (is_worker() or conductor.current()):
-        api.choose([(code, name)], options)
-        if (running := conductor.current()) and source and is_worker():  # the file may be on another machine
-            running.selection.sources.give(os.path.abspath(code.co_filename), "".join(source))
+    if is_enabled() and (is_worker() or controller.instruments):
+        process_session.choose([(code, name)], options)
+        instruments = controller.instruments
+        if instruments and source and is_worker():  # the file may be on another machine
+            instruments.selection.sources.give(os.path.abspath(code.co_filename), "".join(source))
     return Tag(code, name, options)
 
 
@@ -97,22 +96,23 @@ class _Sender:
         while time.monotonic() - self._called_at < QUIET_S:
             time.sleep(QUIET_S / 3)
         self._is_owed = False
-        if running := conductor.current():
-            running.guard(self._send_snapshot)()
+        instruments = controller.instruments
+        if instruments:
+            instruments.guard(self._send_snapshot)()
         _store()._internal_kv_del(self._key + b"/owed", namespace=NAMESPACE)
 
     def _send_snapshot(self) -> None:
         start = time.monotonic_ns()
-        if keeper := self._session.keeper:
-            self._send(keeper.peek(self._session))
+        if self._session.is_open:
+            self._send(controller.snapshot(self._session))
         self._spent += time.monotonic_ns() - start
 
-    def _send(self, answer: dict[str, Any]) -> None:
-        if "profile" in answer and _worker():
-            _store()._internal_kv_put(self._key, zlib.compress(answer["profile"], 1), namespace=NAMESPACE)
+    def _send(self, reply: Reply) -> None:
+        if reply.profile and _worker():
+            _store()._internal_kv_put(self._key, zlib.compress(reply.profile, 1), namespace=NAMESPACE)
 
     def on_finish(self, session: Session) -> None:
-        self._send(session.answer)
+        self._send(session.reply)
 
 
 def tag(function: FunctionType, options: Options) -> None:
@@ -124,7 +124,8 @@ def serve_driver(session: Session) -> None:
     if is_worker():
         sender = _Sender(session)
         session.on_call = sender.on_call
-        session.terms |= {"publishes": "never", "names_host": True}
+        session.is_private = True
+        session.names_host = True
         session.after_finish.append(sender.on_finish)
 
 
@@ -145,30 +146,19 @@ def _take_sent(warn: Callable[[str, str], None]) -> Iterator[bytes]:
 
 
 def _pass_on_sent(session: Session) -> None:
-    if session.keeper:
-        for profile in _take_sent(session.warn):
-            session.keeper.send("remote", session.number, profile)
+    for profile in _take_sent(session.warn):
+        controller.send("remote", session.number, profile)
 
 
-def collect(warn: Callable[[str, str], None]) -> list[Profile]:
-    """In the driver, take what the workers have sent."""
-    return [import_ours("syncprof.profile").parse(sent, "a Ray worker's profile") for sent in _take_sent(warn)]
-
-
-def combine(driver: Profile, workers: list[Profile]) -> tuple[list[Profile], Profile]:
-    """Every process's profile under a rank of its own, and their merge."""
-    return import_ours("syncprof.analysis.merge").combine(driver, workers)
-
-
-class PlugIn(api.PlugIn):
+class PlugIn(plugins.PlugIn):
     def __init__(self) -> None:
-        probes.watch("farewell", "ray._private.worker:shutdown")
+        probes.watch("ray_shutdown", "ray._private.worker:shutdown")
 
     def on_decorated(self, function: FunctionType, options: Options) -> None:
         tag(function, options)
 
     def on_session(self, session: Session) -> None:
-        if not session.is_gate:
+        if session.role is not Role.GATE:
             serve_driver(session)
             session.before_finish.append(_pass_on_sent)
 

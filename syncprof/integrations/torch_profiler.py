@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 import tempfile
+import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from syncprof.errors import SyncprofError, describe_error
-from syncprof.files import write_atomically
-from syncprof.options import TRACE_ENDING, check_outputs, ending_of, path_for_rank
-from syncprof.profile import Profile
-from syncprof.recording import console
-from syncprof.recording.environment import describe
-from syncprof.reports import render
+from syncprof.options import Files, check_outputs
+from syncprof.profile import Profile, Run
+from syncprof.reports import saving
 from syncprof.reports.terminal import text_for
+from syncprof.runtime import console, run_identity
+from syncprof.runtime.environment import describe
+from syncprof.runtime.output_names import output_names
 from syncprof.traces import read
 from syncprof.traces.analyse import Analysis
 from syncprof.traces.sources import SourceFinder
@@ -24,15 +27,28 @@ from syncprof.traces.sources import SourceFinder
 class _ImportPath(SourceFinder):
     """torch has stripped a folder of sys.path from each file name."""
 
-    def lines(self, file: str) -> list[str]:
-        paths = (os.path.join(folder, file) for folder in [*sys.path, ""])
-        return super().lines(next(filter(os.path.isfile, paths), file))
+    def candidates(self, file: str) -> list[Path]:
+        return [Path(directory, file).absolute() for directory in [*sys.path, ""]]
+
+
+def _leave_export_to_program(profiler: Any, path: str) -> None:
+    """torch exports a trace only once, so the program's own export gets a copy of ours."""
+    cycle = getattr(profiler, "profiler", profiler)  # there is a new one for each cycle
+    trace = open(path, "rb")  # it outlives its name
+    weakref.finalize(cycle, trace.close)
+
+    def export_chrome_trace(path: str, *_: Any, **__: Any) -> None:
+        trace.seek(0)
+        with open(path, "wb") as file:
+            shutil.copyfileobj(trace, file)
+
+    cycle.export_chrome_trace = export_chrome_trace
 
 
 def _analyse(profiler: Any) -> Analysis:
     if not hasattr(profiler, "export_chrome_trace"):
         raise SyncprofError(f"from_torch_profiler takes a torch.profiler.profile, not {type(profiler).__name__}")
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = os.path.join(folder, "torch.profiler")
         try:
             profiler.export_chrome_trace(path)
@@ -40,6 +56,7 @@ def _analyse(profiler: Any) -> Analysis:
             raise SyncprofError(
                 f"torch.profiler has no trace to give ({error}); it must have stopped, and it exports only once"
             ) from None
+        _leave_export_to_program(profiler, path)
         analysis = Analysis()
         analysis.add(read(path))
     return analysis
@@ -52,9 +69,13 @@ def handler(output: Any = None, quiet: bool = False, details: bool = False) -> C
         analysis = _analyse(profiler)
         profile = analysis.profile(_ImportPath(()))
         profile.environment |= describe()
-        for path in paths:
-            content = analysis.export(profile) if ending_of(path) == TRACE_ENDING else render(profile, path, details)
-            write_atomically(path_for_rank(path, profile.rank), content)
+        is_rank = profile.rank is not None and profile.world_size
+        run_id = run_identity.id_of_ranks(profile.world_size or 0) if is_rank else run_identity.RUN_ID
+        profile.run = Run(run_id, run_identity.STARTED, "ok", run_identity.now())
+        files = output_names.extend(Files(details=details), paths).for_rank(profile.rank)
+        saved = saving.save(profile, files, saving.renderer(profile, files, lambda: analysis.export(profile)))
+        if saved.problems:
+            console.say(f"warning [not-saved]: {'; '.join(saved.problems)}")
         if not quiet and not profile.rank:
             console.write(sys.stderr, text_for(profile, details, *console.terminal_of(sys.stderr)))
         return profile

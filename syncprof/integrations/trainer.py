@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from syncprof import api
 from syncprof.errors import describe_error
 from syncprof.model.steps import TRAINER
 from syncprof.options import Options
-from syncprof.recording import console
-from syncprof.recording.lines.targets import functions_of, is_users_file
-from syncprof.recording.session import Session
+from syncprof.runtime import console, decorator, run_identity
+from syncprof.runtime.session import Session
+from syncprof.runtime.tracing.selection import Wanted
+from syncprof.runtime.tracing.targets import functions_of, is_users_file
 
 if TYPE_CHECKING:
     from syncprof.profile import Profile
@@ -52,19 +52,20 @@ class TrainerWindow:
 
     def _open(self, model: Any, *targets: object) -> None:
         self._close()
-        self._session = Session(self._options, ["trainer"])
-        self._session.terms["lists_outside_syncs"] = self._session.follows_libraries = True
+        self._session = Session(self._options, step_sources=["trainer"])
+        self._session.lists_outside_syncs = True
         try:
-            api.open_session(self._session, [*model_code(model), *targets, *self._targets])
+            functions = decorator.named_code([*model_code(model), *targets, *self._targets])
+            self._session.wanted = Wanted(functions=functions, libraries=True)
+            decorator.open_session(self._session)
         except Exception as error:
             console.say(f"warning [internal-error]: syncprof did not start: {describe_error(error)}")
 
     def _end_step(self) -> None:
-        if self._session and not self._session.is_finished:
-            api.step(TRAINER)
-        if self._session and self._session.is_finished:
-            self._close()
+        if self._session and self._session.is_open:
+            decorator.step(TRAINER)
 
-    def _close(self) -> None:
-        if self._session:
-            api.close_session(self._session)
+    def _close(self, error: BaseException | None = None) -> None:
+        if self._session and self._session.is_open:
+            self._session.ending = run_identity.ending_for(error)
+            self._session.finish()

@@ -47,8 +47,8 @@ def log(result: Any, run: Any = None) -> None:
 
     artifact = wandb.Artifact(f"syncprof-{run.id}", type="profile")
     files = {"profile.syncprof.json": profile.to_json()}
-    if session and (recorded := session.answer.get("timelines")):
-        files["trace.pt.trace.json"] = export(*pickle.loads(recorded), profile)  # type: ignore[call-arg]
+    if session and session.reply.timelines:
+        files["trace.pt.trace.json"] = export(*pickle.loads(session.reply.timelines), profile)  # type: ignore[call-arg]
     for name, content in files.items():
         with artifact.new_file(name, "wb") as file:
             file.write(content)

@@ -13,6 +13,10 @@ def clean(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.expandtabs(4))
 
 
+def clean_lines(text: str) -> str:
+    return "\n".join(map(clean, text.split("\n")))
+
+
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return DASH

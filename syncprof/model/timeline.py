@@ -21,7 +21,7 @@ UNUSED, UNRECORDED = "unused", "unrecorded"
 
 # Kinds of runtime call.
 OTHER, LAUNCH, COPY, STREAM_SYNC, DEVICE_SYNC, EVENT_SYNC, FREE, EVENT_RECORD, STREAM_WAIT = range(9)
-# Kinds of work. UNSEEN stands for work that was pending when recording began.
+# Kinds of work. UNSEEN is work that was pending when recording began, or that is another block's.
 KERNEL, COLLECTIVE, UPLOAD, DOWNLOAD, DEVICE_COPY, MEMSET, UNSEEN = range(7)
 # Kinds of wait, as far as the records tell. analysis/sync_kinds.py names them for people.
 ON_STREAM, ON_DEVICE, ON_EVENT, ON_DOWNLOAD, ON_UPLOAD, ON_PAGEABLE, ON_FREE, ON_QUEUE, ON_PROFILER = range(9)
@@ -114,6 +114,11 @@ class Phases(Ranges):
 
 
 @dataclass
+class Pauses(Table):
+    owner: Ints  # the block that the profiler worked for, or 0
+
+
+@dataclass
 class Steps(Table):
     count: Ints  # very short steps come several to a row
 
@@ -143,6 +148,7 @@ class Site(NamedTuple):
     expression: str = ""
     hints: str = ""  # the functions or operators around it, which tell its kind
     callers: str = ""  # "file:function" of it and of those that called it, innermost first, a line each
+    is_allowed: bool = False  # by a comment
 
 
 class Names:
@@ -172,10 +178,12 @@ class Timeline:
     names: Names = field(default_factory=Names)
     lines: dict[int, Spans] = field(default_factory=dict)  # thread: its stack over time
     mode: str = UNUSED  # what recorded the GPU
+    # The lines again, as the recorder's nodes, which know their owners.
+    nodes: dict[int, Spans] = field(default_factory=dict)
     ranges: Ranges = field(default_factory=Ranges.of)  # record_function and NVTX
     phases: Phases = field(default_factory=Phases.of)
     chores: Ranges = field(default_factory=Ranges.of)  # gc, import, checkpoint, compile, loading, capture, peer wait
-    pauses: Ranges = field(default_factory=Ranges.of)  # the profiler's, which are no part of the span
+    pauses: Pauses = field(default_factory=Pauses.of)  # the profiler's, which are no part of the span
     callbacks: Ranges = field(default_factory=Ranges.of)  # the profiler's, which are no line's time
     operators: Operators = field(default_factory=Operators.of)
     sampled: Ranges = field(default_factory=Ranges.of)  # when operators were logged

@@ -107,12 +107,31 @@ def _hotspot(view: View) -> list[str]:
     return sentences
 
 
+def _selection(view: View) -> list[str]:
+    """Says which part of the program this is, if most of the time is in another."""
+    profile = view.profile
+    chosen = [function for function in profile.functions if function.is_chosen]
+    if not profile.run or not profile.loop or not chosen:
+        return []
+    share = profile.loop.outside_s / view.span_s
+    if share < 0.5 or profile.loop.outside_s < 0.01:
+        return []
+    first = chosen[0]
+    part = f"{clean(first.name)} ({view.exact_place(first.file, first.first_line)})"
+    verb = "was"
+    if len(chosen) > 1:
+        part += f" and {counted(len(chosen) - 1, 'other function')}"
+        verb = "were"
+    return [f"{percent(min(share, 1))} of the time is outside profiled code. Only {part} {verb} selected."]
+
+
 def sentences(view: View) -> list[str]:
     profile, found = view.profile, []
     if oom := profile.out_of_memory:
         where = view.mention(oom.place.file, oom.place.line) if oom.place else "code that is not profiled"
         holders = ", ".join(f"{view.mention(at.file, at.line)} ({size(held)})" for at, held in oom.holders[:4])
-        found.append(f"Out of GPU memory at {where}, asking for {size(oom.requested_bytes)}.")
+        rank = "" if oom.rank is None else f" on rank {oom.rank}"
+        found.append(f"Out of GPU memory{rank} at {where}, asking for {size(oom.requested_bytes)}.")
         found += [f"The memory is held by {holders}."] if holders else []
     found += filter(None, (verdict_sentence(view), limit_sentence(view)))
     for straggler in profile.stragglers[:1]:
@@ -127,7 +146,11 @@ def sentences(view: View) -> list[str]:
             f"Collectives spend {duration(last.transfer_s)} in transfer and {duration(waiting)} waiting for peers"
             + (f"; rank {last.rank} waits least, so it arrives last." if waiting > 0.05 * view.span_s else ".")
         )
-    found += _hotspot(view) if not profile.stragglers else []
+    selection = _selection(view)
+    found += selection
+    # Without a GPU, shares are of the selected code, so its top line would pass for the program's.
+    if not profile.stragglers and (view.has_gpu or not selection):
+        found += _hotspot(view)
     if profile.gpu_mode == "sync":
         found.append("The GPU was synchronized after every line, which destroys overlap: the real run is faster.")
     return found
@@ -325,6 +348,8 @@ def notes(view: View) -> list[str]:
             "Outside profiled code, in the whole run: "
             f"{duration(outside.gpu_s)} of GPU work, {duration(outside.blocked_s)} of waits."
         )
+    if view.profile.run and view.profile.run.ending == "error":
+        found.append("The program ended with an error.")
     if not view.profile.functions:
         found.append("No profiled line ran.")
     return [note for note in found if note]

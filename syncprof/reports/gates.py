@@ -18,7 +18,7 @@ def describe(profile: Profile, rates: list[tuple[Sync, float]], unit: str) -> st
     return "\n".join(lines)
 
 
-def objection(profile: Profile) -> str:
+def gate_failure(profile: Profile) -> str:
     """Why a no_syncs() block fails, if it does."""
     if profile.blocked_s is None:
         return "no_syncs() measured no GPU, so it cannot vouch for this block"

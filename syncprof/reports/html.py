@@ -49,7 +49,7 @@ class _Page:
         return self._ids.get(id(self.view.at.get((file, line))), "")
 
     def _tokens(self, statement: Statement, margin: int) -> list[tuple[str, str]]:
-        if statement.function.kind != "lines" or not statement.texts:
+        if statement.function.kind != "lines" or not statement.line:
             return [("", statement.text)]
         text = "\n".join(
             clean(line)[margin:][:500] if clean(line)[:margin].isspace() else clean(line)[:500]
@@ -59,8 +59,12 @@ class _Page:
         return [(next((name for kind, name in _TOKEN_CLASSES if token in kind), ""), value) for token, value in tokens]
 
     def function(self, function: Function, listing: list[Statement]) -> dict[str, Any]:
-        listing = listing if function.kind == "lines" else [statement for statement in listing if statement.rows]
-        first = clean(listing[0].texts[0]) if listing and listing[0].texts else ""
+        if function.kind == "lines":
+            listing = [statement for statement in listing if statement.rows or any(statement.texts)]
+        else:
+            listing = [statement for statement in listing if statement.rows]
+        starts = [clean(statement.texts[0]) for statement in listing if statement.texts]
+        margin = min((len(text) - len(text.lstrip()) for text in starts), default=0)
         hot = [
             n
             for n, s in enumerate(listing)
@@ -73,7 +77,7 @@ class _Page:
                 "gpu": gpu_text(s) if s.rows and gpu_text(s) != "0" else "",
                 "shares": (self.view.fraction(s), min(s.measured_s / self.view.total_s, 1) * (not s.is_import)),
                 "is_cold": len(listing) > FOLDED_FROM and not any(abs(n - other) <= CONTEXT for other in hot),
-                "tokens": self._tokens(s, len(first) - len(first.lstrip())),
+                "tokens": self._tokens(s, margin),
             }
             for n, s in enumerate(listing)
         ]

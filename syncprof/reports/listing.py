@@ -149,7 +149,7 @@ def _whole(function: Function, listing: list[Statement]) -> list[Statement]:
 def _around(hot: list[Statement], listing: list[Statement]) -> list[Statement]:
     positions = [n for n, statement in enumerate(listing) if any(statement is other for other in hot)]
     near = [s for n, s in enumerate(listing) if any(abs(n - position) <= 1 for position in positions)]
-    return [statement for statement in near if not statement.is_import]
+    return [statement for statement in near if statement.texts and not statement.is_import]
 
 
 def listings(view: View, width: int, details: bool, colour: bool) -> Iterator[Text]:

@@ -9,10 +9,11 @@ from typing import Any
 import msgspec
 
 from syncprof.errors import SyncprofError
+from syncprof.model.text import clean
 from syncprof.profile import Line, Module, Profile, SpanKernel, Sync
 
 _TYPES: dict[str, Any] = {"lines": Line, "modules": Module, "kernels": SpanKernel, "syncs": Sync}
-_NESTED = {"kernels", "operators", "ranks", "rate", "lines", "site", "waited_on", "moves_to"}
+_NESTED = {"kernels", "operators", "ranks", "rate", "lines", "site", "waited_on", "loop_waited_on", "moves_to"}
 _BESIDE = {"lines": ["file", "function", "source"], "syncs": ["site_file", "site_line", "expression"]}
 
 
@@ -48,8 +49,11 @@ def dataframe(profile: Profile, name: str) -> Any:
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet runs text that starts with one of these as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@＝＋－＠")) else value
+    """Text must be neither a terminal's escape code nor a spreadsheet's formula."""
+    if not isinstance(value, str):
+        return value
+    text = clean(value)
+    return f"'{text}" if value.lstrip().startswith(tuple("=+-@＝＋－＠")) else text
 
 
 def csv_text(profile: Profile) -> str:

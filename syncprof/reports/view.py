@@ -92,7 +92,8 @@ def statements_of(function: Function) -> list[Statement]:
     found, owner, offset = [], {}, 1
     while offset <= len(texts):
         last = last_of.get(offset, offset)
-        found.append(Statement(function, function.first_line + offset - 1, texts[offset - 1 : last]))
+        own_texts = texts[offset - 1 : last]
+        found.append(Statement(function, function.first_line + offset - 1, own_texts))
         owner.update({function.first_line + n - 1: found[-1] for n in range(offset, last + 1)})
         offset = last + 1
     for row in function.lines:
@@ -100,6 +101,9 @@ def statements_of(function: Function) -> list[Statement]:
             owner[row.line] = Statement(function, row.line, [])
             found.append(owner[row.line])
         owner[row.line].rows.append(row)
+    for statement in found:
+        if statement.rows and not any(statement.texts):  # the profile has not kept its text
+            statement.texts = []
     return _without_nested_bodies(sorted(found, key=lambda statement: statement.line))
 
 

@@ -12,14 +12,24 @@ from syncprof.advice import advise
 from syncprof.analysis.build import Builder
 from syncprof.analysis.figures import line_times, ours_in
 from syncprof.analysis.join import join
+from syncprof.analysis.kept_source import Keep, trim_source
 from syncprof.analysis.ledger import Ledger, Series
 from syncprof.analysis.records import phase_of, range_name
 from syncprof.analysis.rollup import Context
 from syncprof.analysis.slices import excerpt
 from syncprof.analysis.sums import Counters
 from syncprof.model import timeline as tl
-from syncprof.model.stacks import Scope, Stacks, parse_line_label
-from syncprof.model.timeline import NONE, Ints, Phases, Ranges, Site, Steps, Timeline, sums
+from syncprof.model.stacks import Location, Scope, Stacks, parse_line_label
+from syncprof.model.timeline import (
+    NONE,
+    Ints,
+    Phases,
+    Ranges,
+    Site,
+    Steps,
+    Timeline,
+    sums,
+)
 from syncprof.profile import Loader, Notice, Profile
 from syncprof.reports.chrome import export
 from syncprof.traces.frames import Attributor
@@ -183,6 +193,7 @@ class Analysis:
         self._calls.update(attribution.calls)
         self._level, self.timeline = attribution.level, timeline
         self._facts.rank, self._facts.world_size = trace.rank, trace.world_size
+        self._facts.has_subgroups = trace.has_subgroups
         self._facts.warnings |= trace.warnings
         self._facts.environment |= {"trace": os.path.basename(trace.path), **trace.environment}
         if len(_matching(trace, trace.annotations, "_SingleProcessDataLoaderIter")):
@@ -212,8 +223,11 @@ class Analysis:
         return Series(source, source, edges[0], True, 0, Steps.of(start=edges[:-1], end=edges[1:], count=1))
 
     def profile(self, finder: SourceFinder) -> Profile:
-        files = {leaf.scope.file for leaf in self._stacks.leaves if leaf}
-        context = Context({file: finder.lines(file) for file in files}, self._calls, modules=self._modules)
+        files: dict[str, set[Location]] = {}
+        for leaf in filter(None, self._stacks.leaves):
+            files.setdefault(leaf.scope.file, set()).add(leaf)
+        sources = {file: finder.lines(file, locations) for file, locations in files.items()}
+        context = Context(sources, self._calls, modules=self._modules)
         context.step_source, context.lists_outside_syncs = self._step_source, True
         context.lists_operators = bool(self._ledger.whole.sample.operator_count)
         builder = Builder(self._ledger, self._counters, context)
@@ -223,13 +237,19 @@ class Analysis:
             profile.blocked_s = profile.gpu_busy_s = 0.0
         facts = self._facts
         profile.rank, profile.world_size, profile.environment = facts.rank, facts.world_size, facts.environment
+        profile.has_subgroups = facts.has_subgroups
         profile.warnings += [Notice(code, message) for code, message in facts.warnings.items()]
-        if finder.folders and not any(context.sources.values()) and any(file[0] != "<" for file in files):
+        misfits = sorted(file for file in files if file in finder.misfits and not sources[file])
+        if finder.folders and misfits:
+            message = f"the text found for {', '.join(misfits[:3])} does not fit the trace, so it is not shown"
+            profile.warnings.append(Notice("source-missing", message))
+        elif finder.folders and not any(context.sources.values()) and any(file[0] != "<" for file in files):
             profile.warnings.append(Notice("source-missing", "none of the trace's source files is under --source"))
         profile.loaders = [Loader(workers) for workers in self._loaders]
         builder.findings.loaders = {(workers, True): ("", 0) for workers in self._loaders}
         advise(profile, builder.findings)
         profile.excerpt = excerpt([self.timeline], self._stacks, profile, set()) if self.timeline else None
+        trim_source(profile, lambda function: Keep.WHAT_MATTERS)
         return profile
 
     def export(self, profile: Profile) -> bytes:

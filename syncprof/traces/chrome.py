@@ -199,6 +199,8 @@ def _read_header(trace: RawTrace, text: str) -> None:
         fields = {name: int(value) for name, value in re.findall(r'"(\w+)"\s*:\s*(\d{1,6})\b', distributed[1])}
         if fields.get("world_size", 2) > 1:
             trace.rank, trace.world_size = fields.get("rank"), fields.get("world_size")
+    sizes = re.findall(r'"pg_size"\s*:\s*(\d{1,6})', text)
+    trace.has_subgroups |= len(set(sizes)) > 1
     if device := re.search(r'"deviceProperties"\s*:\s*\[\s*\{[^{}]*?"name"\s*:\s*"([^"\\]{1,80})"', text):
         trace.environment["gpu"] = device[1]
         first = text[device.start() :].partition("}")[0]

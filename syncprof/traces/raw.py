@@ -36,5 +36,6 @@ class RawTrace:
     is_torch: bool = True
     rank: int | None = None
     world_size: int | None = None
+    has_subgroups: bool = False  # process groups of fewer than all ranks
     environment: dict[str, str] = field(default_factory=dict)
     warnings: dict[str, str] = field(default_factory=dict)

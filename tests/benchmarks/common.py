@@ -38,15 +38,15 @@ def peak_megabytes(process="self"):
 
 def both_processes():
     """From inside a profiled program: the peak memory of it and its collector, and the collector's CPU seconds."""
-    from syncprof.recording import conductor
-    from syncprof.stream import layout
+    from syncprof.runtime.controller import controller
+    from syncprof.ipc import layout
 
-    if not (running := conductor.current()):
+    if not controller.instruments:
         return {}
-    shared = running.link.shared
+    shared = controller.instruments.client.shared
     while not shared.header[layout.COLLECTOR_PID] or shared.lines.backlog + shared.device.backlog > 1 << 18:
         time.sleep(0.05)
-    running.peek(running.sessions[0])  # every run makes a profile once, however short it is
+    controller.snapshot(controller.sessions[0])  # every run makes a profile once, however short it is
     time.sleep(0.5)
     collector = shared.header[layout.COLLECTOR_PID]
     ticks = Path(f"/proc/{collector}/stat").read_text().rpartition(")")[2].split()[11:13]

@@ -115,11 +115,12 @@ def main(work, tool, count):
         profiler.stop()
         profiler.key_averages()
     elif "syncprof" in sys.modules:
-        from syncprof.recording import conductor
+        from syncprof.runtime.controller import controller
 
         figures |= both_processes()
         end = time.perf_counter()
-        conductor.finish_sessions()
+        for session in controller.sessions:
+            session.finish()
     print(json.dumps(figures | {"report": time.perf_counter() - end}), flush=True)
     os._exit(0)  # torch.profiler with stacks would take minutes to stop
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from support import cli, line_of, python, write
-from syncprof.stream import door
+from syncprof.ipc import handoff
 
 SYNCPROF = [sys.executable, "-m", "syncprof"]
 STANDBY = [*SYNCPROF, "run", "--standby"]
@@ -29,8 +29,8 @@ def main():
     while not os.path.exists("end"):
         train()  # loops
         {step}
-    conductor = sys.modules.get("syncprof.recording.conductor")
-    print(sys.gettrace(), conductor and conductor.current())
+    module = sys.modules.get("syncprof.runtime.controller")
+    print(sys.gettrace(), module and module.controller.instruments)
 
 main()
 """
@@ -146,15 +146,15 @@ def test_it_takes_no_signal_of_a_scheduler_and_listens_nowhere(tmp_path):
         assert len(os.listdir(f"/proc/{job.pid}/fd")) == 3 and len(os.listdir(f"/proc/{job.pid}/task")) == 1
 
 
-def test_a_door_is_for_its_own_user(monkeypatch):
-    with contextlib.closing(door.open_door(name := door.new_name())) as entrance:
-        door.knock(name, door.HELLO)
-        assert list(door.visits(entrance)) == [(os.getpid(), door.HELLO, None)]
-        door.knock(name, door.HELLO)
-        monkeypatch.setattr(os, "geteuid", lambda: 54321)
-        assert list(door.visits(entrance)) == []
+def test_a_listener_is_for_its_own_user(monkeypatch):
+    with contextlib.closing(handoff.listen(name := handoff.new_address())) as listener:
+        handoff.send(name, handoff.HELLO)
+        assert list(handoff.accept_pending(listener)) == [(os.getpid(), handoff.HELLO, None)]
+        handoff.send(name, handoff.HELLO)
+        monkeypatch.setattr(handoff.system, "geteuid", lambda: 54321)
+        assert list(handoff.accept_pending(listener)) == []
         with pytest.raises(PermissionError):
-            door.knock(name, door.HELLO)
+            handoff.send(name, handoff.HELLO)
 
 
 @pytest.mark.parametrize(

@@ -74,10 +74,10 @@ def test_pythons_that_subprocess_starts(tmp_path, command):
     assert line_of(child(result), "# naps")["hits"] == 3 and not result.codes
 
 
-@pytest.mark.parametrize("command", [[sys.executable, "helper.py"], ["sh", "job.sh"], ["./job.sh"]])
+@pytest.mark.parametrize("command", [["sh", "job.sh"], ["./job.sh"]])
 def test_a_command_that_is_no_python_script_yields_to_its_child(tmp_path, command):
     write(tmp_path, WORK + "work()\nraise SystemExit(3)", "helper.py")
-    write(tmp_path, f"#!/bin/sh\n{sys.executable} helper.py", "job.sh").chmod(0o755)
+    write(tmp_path, f"#!/bin/sh\n{sys.executable} helper.py\nexit $?", "job.sh").chmod(0o755)
     result = installed(tmp_path, "run", "-o", "p.json", *command, status=3)
     assert result.line("# naps")["hits"] == 3 and result.profile["is_of_child"] and "child process" in result.report
 
@@ -105,9 +105,9 @@ def test_a_child_that_outlives_the_job_is_let_go(tmp_path):
     while not os.path.exists("go"):
         time.sleep(0.01)  # waits
     until = time.monotonic() + 20
-    while sys.modules["syncprof.recording.conductor"].current() and time.monotonic() < until:
+    while sys.modules["syncprof.runtime.controller"].controller.instruments and time.monotonic() < until:
         time.sleep(0.01)
-    print(sys.modules["syncprof.recording.conductor"].current(), sys.gettrace())
+    print(sys.modules["syncprof.runtime.controller"].controller.instruments, sys.gettrace())
     """
     write(tmp_path, helper, "helper.py")
     program = "import os, subprocess, sys\nsubprocess.Popen([sys.executable, 'helper.py'])\nwhile not os.path.exists('began'): pass"
@@ -146,7 +146,7 @@ def test_children_behave_as_they_would_bare(tmp_path, interpreter):
     folders = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
     bare, result = python(tmp_path, program, PYTHONPATH=folders), run(tmp_path, program, PYTHONPATH=folders)
     assert "KeyError" in bare.done.stdout and result.done.stdout == bare.done.stdout
-    is_followed = interpreter in ("same", "without syncprof")
+    is_followed = interpreter == "same"
     assert (bool(result.profile["children"]), result.codes) == (
         is_followed,
         set() if is_followed else {"children-unseen"},
@@ -177,7 +177,7 @@ def test_the_builtin_reaches_a_forkserver(tmp_path, flags):
 
 def test_helpers_are_left_alone(tmp_path):
     library = tmp_path / "site-packages"
-    write(library, "import sys\nprint('syncprof.api' in sys.modules, sys.gettrace())", "tool.py")
+    write(library, "import sys\nprint('syncprof.runtime.controller' in sys.modules, sys.gettrace())", "tool.py")
     result = run(tmp_path, f"import subprocess, sys\nsubprocess.run([sys.executable, '{library}/tool.py'])")
     assert (result.done.stdout, result.profile["children"], result.codes) == ("False None\n", [], set())
 

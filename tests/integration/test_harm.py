@@ -15,9 +15,9 @@ HARM = FAULTS / "harm"
 COMMAND = Path(sys.executable).with_name("syncprof")
 KILL_COLLECTOR = """
 import os, signal, time
-from syncprof.recording import conductor
-header = conductor.current().link.shared.header
-assert conductor.current().link.is_remote
+from syncprof.runtime.controller import controller
+header = controller.instruments.client.shared.header
+assert controller.instruments.client.is_remote
 while not header[0]:
     time.sleep(0.01)
 os.kill(header[0], signal.SIGKILL)
@@ -62,16 +62,16 @@ def test_the_text_is_the_one_that_ran(tmp_path):
 
 
 def test_a_reloaded_module_is_listed_once_for_each_text(tmp_path):
-    write(tmp_path, "def f():\n    first = 1\n", "model.py")
+    write(tmp_path, "def f():\n    first = sum(range(10**6))\n", "model.py")
     program = """
     import importlib, model
     model.f()
-    open("model.py", "w").write("def f():\\n    second = 22\\n")
+    open("model.py", "w").write("def f():\\n    second = sum(range(10**6))\\n")
     importlib.reload(model).f()
     """
     result = run(tmp_path, program)
-    assert result.line("first = 1")["hits"] == 1 and "source-changed" in result.codes
-    assert {f["source"].split()[2] for f in result.profile["functions"] if f["name"] == "f"} == {"first", "second"}
+    assert result.line("first =")["hits"] == 1 and "source-changed" in result.codes
+    assert {f["source"].split()[0] for f in result.profile["functions"] if f["name"] == "f"} == {"first", "second"}
 
 
 def test_deep_recursion_still_fits(tmp_path):

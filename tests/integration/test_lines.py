@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from support import python, run, write
-from syncprof.recording import native
+from syncprof.runtime import native
 
 
 @pytest.fixture(params=["c", "python"])
@@ -16,7 +16,7 @@ def recorder(request, monkeypatch):
 
 
 def test_the_c_extensions_were_built():
-    assert all(map(native.extension, ("lines._recorder", "_signals", "device._relay", "device._cupti")))
+    assert all(map(native.extension, ("tracing._recorder", "_signals", "gpu._relay", "gpu._cupti")))
 
 
 def test_time_includes_callees_and_self_time_does_not(tmp_path, recorder):
@@ -364,7 +364,7 @@ def test_each_function_is_classified_once(tmp_path, recorder):
     """Doing it at every call gives the same figures, and takes many times as long."""
     source = """
     import json, syncprof
-    from syncprof.recording.lines.selection import Selection
+    from syncprof.runtime.tracing.selection import Selection
 
     seen, classify = [], Selection.classify
     Selection.classify = lambda self, code, frame: seen.append(code.co_name) or classify(self, code, frame)

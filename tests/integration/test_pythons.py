@@ -50,8 +50,8 @@ def test_other_systems_get_line_timing_or_a_message(tmp_path, missing, recorder)
     real_open, exists = builtins.open, os.path.exists
     os.path.exists = lambda path: exists(path) and not str(path).startswith('/proc/')
     builtins.open = lambda file, *rest, **more: real_open(str(file).replace("/proc/", "/none/") if isinstance(file, str) else file, *rest, **more)
-    import syncprof.stream.door
-    syncprof.stream.door.EXISTS = False
+    import syncprof.ipc.handoff
+    syncprof.ipc.handoff.EXISTS = False
     sys.exit(__import__("syncprof.cli").cli.main())
     """
     command = write(tmp_path, launcher, "site-packages/launcher.py")

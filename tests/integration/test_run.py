@@ -149,7 +149,7 @@ def test_its_own_failure_is_one_warning(tmp_path):
     result = run(
         tmp_path,
         """
-    from syncprof.recording.lines.selection import Selection
+    from syncprof.runtime.tracing.selection import Selection
     Selection._match = None
 
     def later():

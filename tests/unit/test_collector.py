@@ -9,8 +9,10 @@ from syncprof.collector import collector as collector_module
 from syncprof.collector.collector import Chunk, Collector
 from syncprof.model import steps
 from syncprof.options import Options
-from syncprof.recording.session import Session
-from syncprof.stream import layout
+from syncprof.runtime.session import Session
+from syncprof.ipc import layout
+from syncprof.ipc.settings import as_plain_data
+from syncprof.runtime.tracing.selection import Wanted
 
 US, MS, THREAD = 1000, 1_000_000, 77
 NAMES = ["unnamed", "cudaLaunchKernel", "cudaStreamSynchronize", "gemm"]
@@ -26,9 +28,9 @@ class Program:
         self.nodes[1:, layout.CODE], self.nodes[1:, layout.LINE] = 1, [2, 3, 4, layout.CALLS]
         self.rows = {"lines": [], "steps": [], "device": []}
         self.names = "".join(f"{name}\0" for name in NAMES[1:]).encode()
+        session = Session(Options.checked(**options), wanted=Wanted(everything=True))
         self.messages = [
-            ("session", 1, Session(Options.checked(**options)).describe()),
-            ("everything", True),
+            ("session", 1, as_plain_data(session.settings())),
             ("source", "/job/train.py", SOURCE),
             ("code", 1, ("/job/train.py", "step", 1), None, None),
             ("python_threads", [THREAD]),
@@ -62,7 +64,7 @@ class Program:
         self._call("cudaStreamSynchronize", end)
         self._line(3, end + US - self.now)
         self.nodes[4, layout.HITS] += 1
-        self.rows["steps"].append((steps.OPTIMIZER << 32 | 1, began, self.now, self.now - began))
+        self.rows["steps"].append((steps.OPTIMIZER << 32 | 1, began, self.now, self.now - began, 0))
 
     def send(self, dropped=0, overflowed=()):
         self.rows["device"].append((layout.COMPLETE_ROW, self.now, 0, 0, dropped, 0, 0, 0))

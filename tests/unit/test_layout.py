@@ -7,8 +7,8 @@ import pytest
 
 from support import TESTS
 from syncprof.model import steps
-from syncprof.recording.lines import kinds
-from syncprof.stream import layout, ring
+from syncprof.runtime.tracing import kinds
+from syncprof.ipc import layout, ring
 
 
 def test_c_and_python_agree_on_every_shared_number():

@@ -14,7 +14,7 @@ from made_up import profile_of
 from syncprof.analysis.merge import merge
 from syncprof.cli import main
 from syncprof.profile import Kernel, Step, parse
-from syncprof.recording.environment import Rank
+from syncprof.runtime.environment import Rank
 from syncprof.reports import render
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "version1.json"
@@ -166,7 +166,7 @@ def test_missing_and_different_ranks_are_reported():
 
 @pytest.mark.parametrize(
     "names",
-    [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")],
+    [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")],
 )
 def test_rank_from_a_launchers_variables(monkeypatch, names):
     for name, value in zip(names, "38"):

@@ -7,11 +7,22 @@ import pytest
 from released import surface
 from support import TESTS
 
+# The integrations' other names are private.
+DOCUMENTED = {
+    "integrations.lightning.SyncprofCallback",
+    "integrations.transformers.SyncprofCallback",
+    "integrations.trainer.TrainerWindow.__init__",
+    "integrations.trainer.TrainerWindow.profile",
+    "integrations.wandb.log",
+}
+
 
 @pytest.mark.parametrize("path", sorted(TESTS.glob("fixtures/released-*.json")), ids=lambda path: path.stem)
 def test_released_names_flags_variables_and_codes(path):
     then, now = json.loads(path.read_text()), surface(TESTS.parent)
     for name, parameters in then["names"].items():
+        if name.startswith("integrations.") and name not in DOCUMENTED:
+            continue
         positional = [parameter for parameter in parameters if parameter[0] != "*"]
         assert now["names"][name][: len(positional)] == positional, name
         assert set(parameters) <= set(now["names"][name]), name

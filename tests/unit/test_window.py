@@ -4,7 +4,7 @@ import pytest
 
 from syncprof.model import steps
 from syncprof.options import Options
-from syncprof.recording.window import Window
+from syncprof.runtime.window import Window
 
 MAIN, HELPER, MODEL = steps.FIRST_CALL_KEY, steps.FIRST_CALL_KEY + 1, steps.FIRST_MODULE_KEY
 MS = 1_000_000

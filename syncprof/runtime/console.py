@@ -1,0 +1,63 @@
+"""Writing to the program's streams, whatever it has done to them."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from typing import Any
+
+from syncprof.model.text import clean_lines
+from syncprof.unpatched import system
+
+
+def terminal_of(stream: Any) -> tuple[int, bool, str]:
+    """Its width, whether it shows colour, and its encoding."""
+    try:
+        width, is_terminal = os.get_terminal_size(stream.fileno()).columns, True
+    except (AttributeError, OSError, ValueError):
+        width, is_terminal = 0, False
+    columns = os.environ.get("COLUMNS", "")
+    is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    has_colour = (is_terminal or bool(os.environ.get("FORCE_COLOR"))) and not is_plain
+    encoding = getattr(stream, "encoding", None)
+    return (
+        int(columns) if columns.isdecimal() else width or 80,
+        has_colour,
+        encoding if isinstance(encoding, str) else "utf-8",
+    )
+
+
+def _write_unbuffered(descriptor: int, content: bytes) -> None:
+    """What a buffer keeps of a failed write fails again at exit, and changes the exit status."""
+    if not system.get_inheritable(descriptor):
+        return  # it was closed, and the program has since opened a file under that number
+    can_mask = hasattr(signal, "sigtimedwait")
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE]) if can_mask else ()
+    try:
+        while content:
+            content = content[system.write(descriptor, content) :]
+    except BrokenPipeError:
+        if can_mask:
+            signal.sigtimedwait([signal.SIGPIPE], 0)
+    finally:
+        if can_mask:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def write(stream: Any, text: str) -> None:
+    if stream is None or not text:
+        return
+    try:
+        if id(stream) in (id(sys.__stderr__), id(sys.__stdout__)) and os.name == "posix":
+            stream.flush()
+            _write_unbuffered(stream.fileno(), text.encode(stream.encoding, "backslashreplace"))
+        else:
+            stream.write(text)
+            stream.flush()
+    except (OSError, ValueError, AttributeError, TypeError):
+        return  # it is closed or broken, and there is nowhere else to say so
+
+
+def say(message: str) -> None:
+    write(sys.stderr, f"syncprof: {clean_lines(message)}\n")

@@ -1,0 +1,577 @@
+"""The one owner of a process's recording.
+
+Each session says what it wants. `update` works out from the open sessions what is to be
+recorded, and sets the instruments accordingly.
+
+All of that happens under one lock. No wait yields to another greenlet, and the wait for
+a profile is outside the lock. A signal handler can still enter in the middle, since the
+lock is reentrant, so `update` never runs inside itself: it runs again instead.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import itertools
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from types import CodeType
+from typing import Any, NamedTuple
+
+from syncprof.errors import describe_error
+from syncprof.ipc.settings import Reply, Role, as_plain_data
+from syncprof.runtime import console, run_identity
+from syncprof.runtime.collector_client import CollectorLost
+from syncprof.runtime.error_guard import ErrorGuard, hide_our_frames, is_programs
+from syncprof.runtime.instruments import Instruments
+from syncprof.runtime.job_spec import JobSpec
+from syncprof.runtime.output_names import output_names
+from syncprof.runtime.session import Session, State
+from syncprof.runtime.tracing.selection import Wanted
+from syncprof.unpatched import RLock, get_ident, system
+
+MAX_INTERRUPTIONS = 3  # of a wait for the collector, which saves all the same
+FORK_TIMEOUT_S = 10  # for another thread to let go of the lock
+
+
+class _WindowEnds(NamedTuple):
+    final: list[Session]
+    provisional: list[Session]  # unless better steps turn up
+
+
+class Controller:
+    def __init__(self) -> None:
+        self.lock = RLock()
+        self.instruments: Instruments | None = None
+        self.sessions: list[Session] = []  # open, or waiting for their profiles
+        self.decorated: dict[object, tuple[CodeType, str]] = {}
+        self.exit_error: BaseException | None = None  # that is ending the program
+        # Given what the parent was recording.
+        self.in_forked_child: list[Callable[[Instruments, list[Session]], None]] = []
+        self._numbers = itertools.count(1)
+        self._is_updating = False
+        self._needs_update = False
+        self._is_changing_instruments = False
+
+    @property
+    def open_sessions(self) -> list[Session]:
+        return [session for session in self.sessions if session.is_open]
+
+    def send(self, *message: Any) -> None:
+        instruments = self.instruments
+        if instruments:
+            instruments.send(*message)
+
+    def warn(self, code: str, message: str) -> None:
+        """Put a warning into every session's profile, and print it once."""
+        is_printed = False
+        for session in self.sessions:
+            session.warn(code, message, is_printed=not is_printed)
+            is_printed |= not session.role.is_child
+
+    # The instruments
+
+    def start(
+        self, job: JobSpec | None = None, *, may_lead: bool = False
+    ) -> Instruments | None:
+        """Return the instruments, which are made if need be. Hold the lock for this."""
+        if self._is_changing_instruments:
+            console.say(
+                "warning [tracer-conflict]: a signal handler interrupted syncprof as it "
+                "started or stopped, so the handler's block is not recorded"
+            )
+            return None
+        if self.instruments:
+            return self.instruments
+        self._is_changing_instruments = True
+        try:
+            self._make_instruments(job, may_lead)
+        except BaseException as error:
+            self._stop()
+            if is_programs(error):
+                raise
+            if not isinstance(error, CollectorLost):  # the job's report has been made
+                reason = describe_error(error)
+                console.say(f"warning [internal-error]: syncprof did not start: {reason}")
+        finally:
+            self._is_changing_instruments = False
+        return self.instruments
+
+    def _make_instruments(self, job: JobSpec | None, may_lead: bool) -> None:
+        self.instruments = Instruments(self, job, may_lead)
+        atexit.register(self._finish_at_exit)
+        for code, name in self.decorated.values():
+            self.instruments.selection.choose(code, name)
+        self.instruments.start()
+
+    def _stop(self, *, is_forked: bool = False) -> None:
+        instruments = self.instruments
+        self._is_changing_instruments = True
+        try:
+            self.instruments = None
+            for session in self.sessions:
+                session.mark_finished()
+                if session.owner:
+                    session.owner.is_open = False
+            self.sessions = []
+            atexit.unregister(self._finish_at_exit)
+            if instruments:
+                instruments.stop(is_forked=is_forked)
+        finally:
+            self._is_changing_instruments = False
+
+    def on_failure(self, error: BaseException) -> None:
+        instruments = self.instruments
+        if not instruments:
+            return
+        # The sessions end here, or all later time would go to the present line.
+        self._pause_recording(instruments, self.sessions)
+        instruments.recorder.active = False
+        if not isinstance(error, CollectorLost):
+            reason = describe_error(error)
+            self.warn("internal-error", f"syncprof failed and has stopped recording: {reason}")
+            return
+        self.warn(
+            "collector-failed",
+            f"{error}, so recording has stopped; a snapshot may have been saved",
+        )
+        with self.lock:
+            instruments.gpu.give_up()
+            self._stop()
+
+    # Opening
+
+    def open(self, session: Session, *, is_owned: bool = False) -> None:
+        """Begin a session. If `is_owned`, it covers only the calling thread or task."""
+        with self.lock:
+            instruments = self.start()
+            if not instruments:
+                return
+            try:
+                instruments.recorder.aside(self._register, instruments, session, is_owned)
+                instruments.call_untimed(self._begin, instruments, session)
+            except BaseException:  # the program's, so its block will never be left
+                session.is_private = True
+                self.finish(session)
+                raise
+
+    def _register(self, instruments: Instruments, session: Session, is_owned: bool) -> None:
+        if session.files is None:
+            program = "".join(getattr(sys, "argv", [])[:1])
+            session.files = output_names.plan(session.options, str(program))
+        else:
+            output_names.reserve(session.files)
+        if is_owned:
+            still_running = instruments.tracer.owners_in_other_threads()
+            is_gate = session.role is Role.GATE
+            session.owner = instruments.owners.open(still_running, is_gate=is_gate)
+            instruments.recorder.follows_owners = True
+        session.number = next(self._numbers)
+        session.controller = self
+        instruments.send("session", session.number, as_plain_data(session.settings()))
+        session.state = State.OPEN
+        self.sessions = [*self.sessions, session]
+        if instruments.guard.has_failed:
+            session.warn("internal-error", "syncprof failed earlier, and records nothing")
+        if instruments.client.problem:
+            consequence = "so the program does its work, and a kill leaves less"
+            session.warn("collector-failed", f"{instruments.client.problem}, {consequence}")
+
+    def _begin(self, instruments: Instruments, session: Session) -> None:
+        if not session.role.is_child:
+            instruments.ask_for_analysis()
+        if session.role is Role.BLOCK and not session.wanted.everything:
+            self._narrow(session.wanted.functions)
+        self.reconfigure(session)
+        if session.owner:
+            instruments.tracer.adopt_running_frames()
+
+    def _narrow(self, functions: tuple[tuple[CodeType, str], ...] = ()) -> None:
+        """Something was chosen, so sessions that recorded everything now record that."""
+        for session in self.open_sessions:
+            wanted = session.wanted
+            if wanted.everything:
+                wanted = wanted._replace(everything=False, libraries=False)
+                self.send("narrowed", session.number)
+            if session.role.is_for_process:
+                known = {id(code) for code, _ in wanted.functions}
+                new = tuple(pair for pair in functions if id(pair[0]) not in known)
+                wanted = wanted._replace(functions=wanted.functions + new)
+            if wanted is not session.wanted:
+                session.wanted = wanted
+                self._send_settings(session)
+
+    def choose(self, functions: Iterable[tuple[CodeType, str]]) -> None:
+        """Record newly decorated functions. Call this untimed."""
+        with self.lock:
+            instruments = self.instruments
+            if not instruments:
+                return
+            codes = []
+            for code, name in functions:
+                instruments.selection.choose(code, name)
+                codes.append(code)
+            if any(session.wanted.everything for session in self.open_sessions):
+                self._narrow()
+                self.update()
+            instruments.tracer.reselect(codes)
+
+    def set_section(self, session: Session, code: CodeType, *, is_open: bool) -> None:
+        """Begin or end kernprof's `with profile:` in some code. Call this untimed."""
+        with self.lock:
+            self._narrow()
+            blocks = list(session.wanted.blocks)
+            same = [at for at, block in enumerate(blocks) if block is code]
+            if is_open:
+                blocks.append(code)
+            elif same:
+                del blocks[same[-1]]
+            session.wanted = session.wanted._replace(blocks=tuple(blocks))
+            self.update()
+
+    def reconfigure(self, session: Session, *, discards: bool = False) -> None:
+        """Act on a change to a session. `discards` drops what it has recorded."""
+        with self.lock:
+            instruments = self.instruments
+            if not instruments or not session.is_open:
+                return
+            if instruments.child:
+                instruments.child.hold_back_window(session)
+            window = session.window
+            window.options = session.options
+            has_picked = instruments.selection.has_picked or any(
+                other.wanted.functions for other in self.open_sessions
+            )
+            if session.options.has_window and has_picked:
+                window.count_only_calls_and_marks()
+            self._send_settings(session)
+            if discards:
+                window.reset()
+                self._discard(session)
+            instruments.call_untimed(self.update)
+
+    def _send_settings(self, session: Session) -> None:
+        self.send("settings", session.number, as_plain_data(session.settings()))
+
+    def _discard(self, session: Session) -> None:
+        session.is_recording = False
+        self.send("discard", session.number)
+
+    # Keeping the instruments in step
+
+    def update(self) -> None:
+        """Bring the instruments into line with the open sessions and their windows."""
+        ends = _WindowEnds([], [])
+        with self.lock:
+            self._needs_update = True
+            if self._is_updating or self._is_changing_instruments:
+                return
+            self._is_updating = True
+            try:
+                while self._needs_update and self.instruments:
+                    self._needs_update = False
+                    with self.instruments.pause():
+                        self._apply(self.instruments, ends)
+            finally:
+                self._is_updating = False
+        self._end_windows(ends)
+
+    def _apply(self, instruments: Instruments, ends: _WindowEnds) -> None:
+        sessions = self.open_sessions
+        selection = instruments.selection
+        has_changed = selection.apply(_wanted_by(sessions))
+        # A block that covers all threads reports the decorated functions itself.
+        blocks = [session for session in sessions if session.role is Role.BLOCK]
+        recorded = []
+        for session in sessions:
+            if session.leaves_out_blocks:
+                session.has_met_block |= bool(blocks)
+                session.is_suspended = any(not block.owner for block in blocks)
+            else:
+                session.is_suspended = False
+            change = session.window.advance(
+                not selection.has_picked, selection.sources.seems_to_train
+            )
+            if change.discards:
+                self._discard(session)
+            if change.records and not session.is_suspended:
+                recorded.append(session)
+            if change.has_ended and change.is_provisional:
+                ends.provisional.append(session)
+            elif change.has_ended:
+                ends.final.append(session)
+        self._pause_recording(instruments, [s for s in sessions if s not in recorded])
+
+        has_gate = any(session.role is Role.GATE for session in recorded)
+        instruments.gpu.provide([session.options for session in recorded], has_gate)
+        if instruments.recorder.counting_only != (not recorded):
+            instruments.activities.reset()
+        self._set_call_reports(instruments)
+        instruments.set_next_tick()
+        if has_changed:
+            instruments.tracer.reselect()
+        if recorded or any(session.options.has_window for session in sessions):
+            instruments.tracer.attach(counting_only=not recorded)
+        else:
+            instruments.tracer.detach()
+        self._resume_recording(instruments, recorded)
+
+    def _set_call_reports(self, instruments: Instruments) -> None:
+        instruments.recorder.reports_calls = any(
+            session.window.counts_calls or session.on_call for session in self.sessions
+        )
+
+    def _resume_recording(self, instruments: Instruments, sessions: list[Session]) -> None:
+        sessions = [s for s in sessions if s.is_open and not s.is_recording]
+        if not sessions:
+            return
+        now = instruments.recorder.settle()
+        counters = instruments.client.shared.counters()
+        for session in sessions:
+            session.is_recording = True
+            first_step = session.window.first_step
+            instruments.send("record", session.number, now, counters, first_step)
+
+    def _pause_recording(self, instruments: Instruments, sessions: list[Session]) -> None:
+        sessions = [session for session in sessions if session.is_recording]
+        if not sessions:
+            return
+        now = instruments.recorder.settle()
+        counters = instruments.client.shared.counters()
+        for session in sessions:
+            session.is_recording = False
+            instruments.send("rest", session.number, now, counters)
+
+    def _end_windows(self, ends: _WindowEnds) -> None:
+        instruments = self.instruments
+        if not instruments:
+            return
+        for session in ends.provisional:
+            with instruments.pause():
+                self._ask(instruments, "save", session)
+        stops = any(session.options.stop for session in ends.final)
+        if stops and instruments.child:
+            instruments.child.note_stop()
+        for session in ends.final:
+            self.finish(session)
+        if stops:
+            _stop_program()
+
+    # Profiles
+
+    def _ask(self, instruments: Instruments, what: str, session: Session) -> Reply:
+        interruptions: list[BaseException] = []
+
+        def postpone(interruption: BaseException) -> None:
+            if not is_programs(interruption):
+                raise interruption
+            hide_our_frames(interruption)
+            interruptions.append(interruption)
+            if len(interruptions) >= MAX_INTERRUPTIONS:
+                raise interruption
+
+        instruments.tell_facts(is_final=what == "finish")
+        instruments.send("settings", session.number, as_plain_data(session.settings()))
+        if session.role.is_child and what != "peek" and not session.after_finish:
+            instruments.client.post(what, session.number)  # the first process waits
+            return Reply()
+        reply = instruments.client.ask(what, session.number, postpone)
+        if what == "finish":
+            session.reply = reply
+        console.write(session.stdout, reply.stdout)
+        console.write(sys.stderr, reply.stderr)
+        if interruptions:
+            raise interruptions[0]
+        return reply
+
+    def snapshot(self, session: Session) -> Reply:
+        """The profile so far, or the finished one if the session ends meanwhile."""
+        instruments = self.instruments
+        if instruments and session.is_open:
+            guarded = ErrorGuard(lambda error: _warn_of_loss(session, error))(self._peek)
+            reply = instruments.recorder.aside(guarded, instruments, session)
+            if reply and reply.profile:
+                return reply
+        if self._take_turn_to_finish(session):
+            session.finishing.release()
+        return session.reply
+
+    def _peek(self, instruments: Instruments, session: Session) -> Reply:
+        is_interrupting = self.lock._is_owned()
+        with instruments.pause():
+            with self.lock:
+                if not session.is_open:
+                    return Reply()
+                instruments.recorder.settle()
+                if not is_interrupting:
+                    instruments.gpu.catch_up()
+            return self._ask(instruments, "peek", session)
+
+    def _take_turn_to_finish(self, session: Session) -> bool:
+        """Wait for another thread that finishes it, unless that one needs our lock."""
+        return session.finishing.acquire(blocking=not self.lock._is_owned())
+
+    def finish(self, session: Session) -> None:
+        if session.state is State.FINISHED or not self._take_turn_to_finish(session):
+            return
+        try:
+            instruments = self.instruments
+            if instruments and session.is_open:
+                instruments.recorder.aside(self._finish, instruments, session)
+        finally:
+            session.finishing.release()
+
+    def _finish(self, instruments: Instruments, session: Session) -> None:
+        # The session ends now, however long other threads keep the lock.
+        session.state = State.FINISHING
+        guard = ErrorGuard(lambda error: _warn_of_loss(session, error))
+        try:
+            self._pause_recording(instruments, [session])
+            with instruments.pause():
+                guard(self._get_profile)(instruments, session)  # also after a failure
+        finally:
+            with self.lock:
+                self._remove(instruments, session)
+
+    def _get_profile(self, instruments: Instruments, session: Session) -> None:
+        with self.lock:
+            if self.instruments is not instruments:
+                return
+            self._pause_recording(instruments, [session])
+            instruments.tracer.hook.check()
+            if instruments.recorder.failed_at:
+                self.warn("internal-error", "the line recorder ran out of room, and stopped")
+            if not self._is_updating:
+                is_gate = session.role is Role.GATE
+                instruments.gpu.conclude(is_last=not self.open_sessions, is_gate=is_gate)
+        for callback in session.before_finish:
+            callback(session)
+        self._ask(instruments, "finish", session)
+        for callback in session.after_finish:
+            callback(session)
+
+    def _remove(self, instruments: Instruments, session: Session) -> None:
+        session.mark_finished()
+        if self.instruments is not instruments:
+            return
+        self.sessions = [other for other in self.sessions if other is not session]
+        if session.owner:
+            instruments.owners.close(session.owner)
+            instruments.recorder.follows_owners = instruments.owners.has_open
+            instruments.recorder.forget_owners()
+        if not self.sessions:
+            self._stop()
+            return
+        instruments.call_untimed(self.update)
+        instruments.call_untimed(instruments.tracer.adopt_running_frames)
+
+    def _finish_at_exit(self) -> None:
+        error = self.exit_error or run_identity.uncaught_error()
+        if not error and self.instruments:
+            error = self.instruments.recorder.uncaught_exit
+        # After an interruption of the wait, the program's own ending stands.
+        with contextlib.suppress(KeyboardInterrupt):
+            for session in reversed(self.sessions):
+                if session.is_open:
+                    session.ending = run_identity.ending_for(error)
+                self.finish(session)
+
+    # What the instruments report
+
+    def on_step(self, key: int, nanoseconds: int, *, is_picked: bool) -> None:
+        instruments = self.instruments
+        windowed = [s for s in self.open_sessions if s.options.has_window]
+        if not instruments or not windowed:
+            return
+        owner = instruments.owners.current()
+        counted = [s for s in windowed if s.covers(owner) and not s.is_suspended]
+        for session in counted:
+            session.window.steps.add(key, 1, nanoseconds, is_picked)
+        if instruments.child:
+            instruments.child.count_steps()
+        if any(session.window.wants_change for session in counted):
+            if not instruments.activities.forbids_cuda_calls():
+                self.update()
+
+    def on_outermost_call(self) -> None:
+        for session in self.open_sessions:
+            if session.on_call:
+                session.on_call()
+        instruments = self.instruments
+        if instruments:
+            self._set_call_reports(instruments)
+
+    def on_ray_shutdown(self) -> None:
+        for session in self.open_sessions:
+            for callback in session.before_finish:
+                callback(session)
+
+    def may_log_operators_here(self) -> bool:
+        """A thread's operator log can be closed only by that thread."""
+        return any(
+            not session.owner or session.thread == get_ident()
+            for session in self.open_sessions
+        )
+
+    # Forks
+
+    def before_fork(self) -> None:
+        """Wait for other threads, so that the child gets nothing half changed."""
+        self.lock.acquire(timeout=FORK_TIMEOUT_S)
+
+    def after_fork_in_parent(self) -> None:
+        if self.lock._is_owned():
+            self.lock.release()
+
+    def after_fork_in_child(self) -> None:
+        self.lock = RLock()
+        self._is_updating = False
+        parents = self.instruments
+        if not parents:
+            return
+        sessions = [] if parents.guard.has_failed else self.open_sessions
+        for session in self.sessions:
+            session.finishing = RLock()
+        self._stop(is_forked=True)
+        for callback in self.in_forked_child:
+            callback(parents, sessions)
+
+
+def _wanted_by(sessions: list[Session]) -> Wanted:
+    """All that any of them wants."""
+    everything = any(session.wanted.everything for session in sessions)
+    choosers = [s for s in sessions if s.role is not Role.GATE or not everything]
+    return Wanted(
+        everything=everything,
+        libraries=any(s.wanted.libraries and s.options.libraries for s in sessions),
+        patterns=tuple(each for s in sessions for each in s.wanted.patterns),
+        functions=tuple(each for s in choosers for each in s.wanted.functions),
+        blocks=tuple(each for s in sessions for each in s.wanted.blocks),
+        gates=tuple(each for s in sessions for each in s.wanted.gates),
+    )
+
+
+def _warn_of_loss(session: Session, error: BaseException) -> None:
+    if isinstance(error, CollectorLost):
+        session.warn("collector-failed", f"the report is lost: {error}")
+    else:
+        session.warn("internal-error", f"the report is lost: {describe_error(error)}")
+
+
+def _stop_program() -> None:
+    """For --stop. An exception would end no more than its own thread."""
+    if threading.current_thread() is threading.main_thread():
+        raise SystemExit(0)
+    system.kill(system.getpid(), signal.SIGTERM)
+
+
+controller = Controller()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=controller.before_fork,
+        after_in_parent=controller.after_fork_in_parent,
+        after_in_child=controller.after_fork_in_child,
+    )
