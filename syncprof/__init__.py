@@ -18,7 +18,15 @@ if TYPE_CHECKING:
     from syncprof.runtime.decorator import Profiler
 
 __version__ = "0.1.0"
-__all__ = ["SyncError", "SyncprofError", "from_torch_profiler", "load", "no_syncs", "step", "syncprof"]
+__all__ = [
+    "SyncError",
+    "SyncprofError",
+    "from_torch_profiler",
+    "load",
+    "no_syncs",
+    "step",
+    "syncprof",
+]
 T = TypeVar("T")
 
 # Held while any of our modules is imported. A fork waits for it, or the child would
@@ -106,5 +114,9 @@ class _Syncprof(ModuleType):
 sys.modules[__name__].__class__ = _Syncprof
 syncprof: _Syncprof = sys.modules[__name__]  # type: ignore[assignment]
 
-if os.environ.get("SYNCPROF_STANDBY", "").strip().lower() not in ("", "0", "false", "off", "no") and is_enabled():
+if (
+    os.environ.get("SYNCPROF_STANDBY", "").strip().lower()
+    not in ("", "0", "false", "off", "no")
+    and is_enabled()
+):
     _ours("multiprocess.standby").stand_by_for_variable()

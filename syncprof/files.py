@@ -19,13 +19,19 @@ def check_writable(path: str | os.PathLike[str]) -> None:
         if os.path.isdir(target):
             raise SyncprofError(f"cannot write {path}: it is a folder")
         if not os.path.isdir(folder) or not os.access(folder, os.W_OK):
-            raise SyncprofError(f"cannot write {path}: {folder} is not a writable folder")
+            raise SyncprofError(
+                f"cannot write {path}: {folder} is not a writable folder"
+            )
         with contextlib.suppress(FileNotFoundError):
-            os.stat(os.path.join(folder, os.path.basename(target)))  # says whether the name is too long
+            os.stat(
+                os.path.join(folder, os.path.basename(target))
+            )  # says whether the name is too long
     except (OSError, ValueError) as error:
         if isinstance(error, SyncprofError):
             raise
-        raise SyncprofError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None
+        raise SyncprofError(
+            f"cannot write {path}: {getattr(error, 'strerror', None) or error}"
+        ) from None
 
 
 def _flush_directory(directory: str) -> None:
@@ -41,7 +47,9 @@ def _flush_directory(directory: str) -> None:
 def _replace(target: str, content: bytes, backup: str | None) -> None:
     directory = os.path.dirname(target)
     os.makedirs(directory, exist_ok=True)
-    partial = os.path.join(directory, f".syncprof-{os.getpid()}-{os.urandom(4).hex()}.partial")
+    partial = os.path.join(
+        directory, f".syncprof-{os.getpid()}-{os.urandom(4).hex()}.partial"
+    )
     try:
         with open(partial, "wb") as file:
             file.write(content)
@@ -58,11 +66,17 @@ def _replace(target: str, content: bytes, backup: str | None) -> None:
     _flush_directory(directory)
 
 
-def write_atomically(path: str | os.PathLike[str], content: bytes, backup: str | None = None) -> None:
+def write_atomically(
+    path: str | os.PathLike[str], content: bytes, backup: str | None = None
+) -> None:
     """Write a file, and flush it to disk. The one that it replaces is renamed to `backup`."""
     try:
         target = os.path.realpath(path)
-        if not os.path.exists(target) or os.path.isfile(target) or os.path.isdir(target):
+        if (
+            not os.path.exists(target)
+            or os.path.isfile(target)
+            or os.path.isdir(target)
+        ):
             _replace(target, content, backup)
         else:  # a pipe or a device must not be replaced
             with open(target, "wb") as file:

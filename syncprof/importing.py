@@ -8,24 +8,50 @@ from types import ModuleType
 
 from syncprof.unpatched import system
 
-_DEPENDENCIES = {"numpy", "msgspec", "rich", "jinja2", "markupsafe", "pygments", "line_profiler"}
-_ALWAYS_LOADED = set("os abc codecs encodings io site stat posixpath genericpath zipimport importlib runpy".split())
+_DEPENDENCIES = {
+    "numpy",
+    "msgspec",
+    "rich",
+    "jinja2",
+    "markupsafe",
+    "pygments",
+    "line_profiler",
+}
+_ALWAYS_LOADED = set(
+    "os abc codecs encodings io site stat posixpath genericpath zipimport importlib runpy".split()
+)
 
 
 def shadowed_by(folder: str) -> set[str]:
     """The modules that we may import, and of which the folder has its own."""
-    if os.path.basename(folder) in ("site-packages", "dist-packages") or folder == os.path.dirname(os.__file__):
+    if os.path.basename(folder) in (
+        "site-packages",
+        "dist-packages",
+    ) or folder == os.path.dirname(os.__file__):
         return set()
     try:
-        names = {name.removesuffix(".py"): name for name in system.listdir(folder or ".")}
+        names = {
+            name.removesuffix(".py"): name for name in system.listdir(folder or ".")
+        }
     except OSError:
         return set()
-    met = names.keys() & (sys.stdlib_module_names | _DEPENDENCIES) - set(sys.builtin_module_names)
-    return {name for name in met if names[name] != name or os.path.exists(os.path.join(folder, name, "__init__.py"))}
+    met = names.keys() & (sys.stdlib_module_names | _DEPENDENCIES) - set(
+        sys.builtin_module_names
+    )
+    return {
+        name
+        for name in met
+        if names[name] != name
+        or os.path.exists(os.path.join(folder, name, "__init__.py"))
+    }
 
 
 def forget(names: set[str]) -> dict[str, ModuleType]:
-    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in names}
+    return {
+        name: sys.modules.pop(name)
+        for name in list(sys.modules)
+        if name.partition(".")[0] in names
+    }
 
 
 def make_way_for(folder: str) -> None:

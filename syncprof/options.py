@@ -13,11 +13,25 @@ from syncprof.files import check_writable
 GPU_MODES = ("auto", "kernels", "events", "sync", "off")
 DEFAULT_ENDING = ".syncprof.json"
 TRACE_ENDING = ".pt.trace.json"
-ENDINGS = (TRACE_ENDING, ".speedscope.json", ".json", ".html", ".md", ".txt", ".csv", ".lprof")
+ENDINGS = (
+    TRACE_ENDING,
+    ".speedscope.json",
+    ".json",
+    ".html",
+    ".md",
+    ".txt",
+    ".csv",
+    ".lprof",
+)
 
 
 def is_enabled() -> bool:
-    return os.environ.get("SYNCPROF", "").strip().lower() not in ("0", "false", "off", "no")
+    return os.environ.get("SYNCPROF", "").strip().lower() not in (
+        "0",
+        "false",
+        "off",
+        "no",
+    )
 
 
 def default_output(program: str, directory: str = "") -> str:
@@ -37,7 +51,9 @@ def split_ending(path: str) -> tuple[str, str]:
 def ending_of(path: str) -> str:
     ending = split_ending(path)[1].lower()
     if not ending:
-        raise SyncprofError(f"cannot tell the format of {path}: it must end in {', '.join(ENDINGS)}")
+        raise SyncprofError(
+            f"cannot tell the format of {path}: it must end in {', '.join(ENDINGS)}"
+        )
     return ending
 
 
@@ -91,7 +107,9 @@ def with_profile(files: Files, program: str = "") -> Files:
 def check_outputs(paths: Any) -> tuple[str, ...]:
     """Absolute, since the program may change its folder."""
     paths = [paths] if isinstance(paths, str | os.PathLike) else paths or ()
-    if not isinstance(paths, list | tuple) or not all(isinstance(path, str | os.PathLike) for path in paths):
+    if not isinstance(paths, list | tuple) or not all(
+        isinstance(path, str | os.PathLike) for path in paths
+    ):
         raise SyncprofError("output must be a path or a list of paths")
     for path in paths:
         ending_of(os.fspath(path))
@@ -105,7 +123,13 @@ def parse_ranks(ranks: Any) -> frozenset[int] | None:
         return None
     chosen: set[int] = set()
     try:
-        for part in ranks.split(",") if isinstance(ranks, str) else [ranks] if isinstance(ranks, int) else ranks:
+        for part in (
+            ranks.split(",")
+            if isinstance(ranks, str)
+            else [ranks]
+            if isinstance(ranks, int)
+            else ranks
+        ):
             first, dash, last = str(part).partition("-")
             span = range(int(first), int(last if dash else first) + 1)
             if not 0 < len(span) <= 2**20:
@@ -138,23 +162,42 @@ class Options:
     def checked(cls, **given: Any) -> Options:
         names = [option.name for option in fields(cls)]
         if unknown := given.keys() - set(names):
-            raise SyncprofError(f"syncprof has no option {min(unknown)!r}; it has {', '.join(names)}")
+            raise SyncprofError(
+                f"syncprof has no option {min(unknown)!r}; it has {', '.join(names)}"
+            )
         options = cls(
-            **{**given, "output": check_outputs(given.get("output")), "ranks": parse_ranks(given.get("ranks"))}
+            **{
+                **given,
+                "output": check_outputs(given.get("output")),
+                "ranks": parse_ranks(given.get("ranks")),
+            }
         )
         if options.gpu not in GPU_MODES:
-            raise SyncprofError(f"gpu must be one of {', '.join(GPU_MODES)}, not {options.gpu!r}")
+            raise SyncprofError(
+                f"gpu must be one of {', '.join(GPU_MODES)}, not {options.gpu!r}"
+            )
         if options.lprof_times not in ("adjusted", "measured"):
-            raise SyncprofError(f"lprof_times must be adjusted or measured, not {options.lprof_times!r}")
-        for name, value, least in (("skip", options.skip, 0), ("steps", options.steps, 1)):
-            if not (name == "steps" and value is None) and (type(value) is not int or value < least):
-                raise SyncprofError(f"{name} must be a whole number of at least {least}, not {value!r}")
+            raise SyncprofError(
+                f"lprof_times must be adjusted or measured, not {options.lprof_times!r}"
+            )
+        for name, value, least in (
+            ("skip", options.skip, 0),
+            ("steps", options.steps, 1),
+        ):
+            if not (name == "steps" and value is None) and (
+                type(value) is not int or value < least
+            ):
+                raise SyncprofError(
+                    f"{name} must be a whole number of at least {least}, not {value!r}"
+                )
         if options.schedule is not None and not callable(options.schedule):
             raise SyncprofError("schedule must come from torch.profiler.schedule(...)")
         if options.schedule and (options.skip or options.steps):
             raise SyncprofError("give either a schedule, or skip and steps")
         if options.stop and not options.steps:
-            raise SyncprofError("stop ends the program after a window of steps, so it needs steps")
+            raise SyncprofError(
+                "stop ends the program after a window of steps, so it needs steps"
+            )
         return options
 
     def as_plain_data(self) -> dict[str, Any]:
@@ -182,8 +225,14 @@ class Options:
     def records_step(self, step: int) -> bool:
         if self.schedule:
             return getattr(self.schedule(step), "name", "").startswith("RECORD")
-        return self.skip <= step and (self.steps is None or step < self.skip + self.steps)
+        return self.skip <= step and (
+            self.steps is None or step < self.skip + self.steps
+        )
 
     def records_after(self, step: int) -> bool:
         # A schedule cannot be asked whether it has ended.
-        return any(map(self.records_step, range(step, step + 50_000))) if self.schedule else step < self.skip
+        return (
+            any(map(self.records_step, range(step, step + 50_000)))
+            if self.schedule
+            else step < self.skip
+        )

@@ -22,7 +22,12 @@ VERSION = 1
 MAX_FILE_BYTES = 1 << 30
 SNAPSHOT = "this is a snapshot: the run was still going on"
 ENDINGS = ("ok", "running", "signal", "killed", "error")  # of a run, the worst last
-LOADER_WORKER, PARENT, GPU_CHILD, OTHER_CHILD = "loader-worker", "parent", "gpu-child", "child"  # roles
+LOADER_WORKER, PARENT, GPU_CHILD, OTHER_CHILD = (
+    "loader-worker",
+    "parent",
+    "gpu-child",
+    "child",
+)  # roles
 Seconds = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
@@ -399,10 +404,15 @@ class Profile(Struct, kw_only=True):
     @property
     def is_snapshot(self) -> bool:
         """The run was still going on when it was saved."""
-        return any(notice.code == "incomplete" and SNAPSHOT in notice.message for notice in self.warnings)
+        return any(
+            notice.code == "incomplete" and SNAPSHOT in notice.message
+            for notice in self.warnings
+        )
 
     def all_lines(self) -> Iterator[tuple[Function, Line]]:
-        return ((function, line) for function in self.functions for line in function.lines)
+        return (
+            (function, line) for function in self.functions for line in function.lines
+        )
 
     def to_json(self) -> bytes:
         try:
@@ -410,12 +420,16 @@ class Profile(Struct, kw_only=True):
         except UnicodeEncodeError:  # a file name that is not valid UTF-8
             import json
 
-            return json.dumps(msgspec.to_builtins(self), ensure_ascii=False).encode(errors="replace")
+            return json.dumps(msgspec.to_builtins(self), ensure_ascii=False).encode(
+                errors="replace"
+            )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """The ending picks the format: .json, .html, .md, .txt, .csv, .speedscope.json or .lprof."""
         # The reports are built on this module, so it knows them only by name.
-        write_atomically(path, import_ours("syncprof.reports").render(self, os.fspath(path)))
+        write_atomically(
+            path, import_ours("syncprof.reports").render(self, os.fspath(path))
+        )
 
     def to_dataframe(self, table: str = "lines") -> Any:
         """A pandas DataFrame of "lines", "modules", "kernels" or "syncs"."""
@@ -425,9 +439,7 @@ class Profile(Struct, kw_only=True):
         return import_ours("syncprof.reports.html").framed(self)
 
     def __repr__(self) -> str:
-        return (
-            f"<Profile {self.verdict}: {self.wall_s:.3g} s, {len(self.functions)} functions, {len(self.syncs)} syncs>"
-        )
+        return f"<Profile {self.verdict}: {self.wall_s:.3g} s, {len(self.functions)} functions, {len(self.syncs)} syncs>"
 
 
 class _Header(Struct):
@@ -440,7 +452,9 @@ class _RunOnly(Struct):
 
 
 def _as_utf8(content: bytes) -> bytes:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell redirects it
+    if content.startswith(
+        (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    ):  # as PowerShell redirects it
         content = content.decode("utf-16", errors="replace").encode()
     return content.removeprefix(codecs.BOM_UTF8)
 
@@ -450,7 +464,9 @@ def parse(content: bytes, name: str) -> Profile:
     if not content.strip():
         raise SyncprofError(f"{name} is empty")
     foreign = f"{name} is not a syncprof profile"
-    if content.startswith((b"\x1f\x8b", b"SQLite")) or re.search(rb'"(traceEvents|ph)"\s*:', content[:65536]):
+    if content.startswith((b"\x1f\x8b", b"SQLite")) or re.search(
+        rb'"(traceEvents|ph)"\s*:', content[:65536]
+    ):
         foreign += "; if it is a trace, use `syncprof import`"
     try:
         header = msgspec.json.decode(content, type=_Header, strict=False)
@@ -466,14 +482,20 @@ def parse(content: bytes, name: str) -> Profile:
         return msgspec.json.decode(content, type=Profile, strict=False)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
         is_ours = re.search(rb'"format"\s*:\s*"syncprof"', content)
-        raise SyncprofError(f"{name} is damaged: {error}" if is_ours else foreign) from None
+        raise SyncprofError(
+            f"{name} is damaged: {error}" if is_ours else foreign
+        ) from None
 
 
 def _read(path: str | os.PathLike[str]) -> bytes:
     try:
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
-            content = b"" if size > MAX_FILE_BYTES else file.read(size + 1 if size else MAX_FILE_BYTES + 1)
+            content = (
+                b""
+                if size > MAX_FILE_BYTES
+                else file.read(size + 1 if size else MAX_FILE_BYTES + 1)
+            )
     except OSError as error:
         raise SyncprofError(f"cannot read {path}: {error.strerror}") from None
     if max(size, len(content)) > MAX_FILE_BYTES:

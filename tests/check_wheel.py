@@ -14,13 +14,29 @@ EXTENSIONS = {
     "darwin": ["tracing._recorder", "_signals"],
 }
 
-assert not Path(syncprof.__file__).is_relative_to(Path(__file__).parents[1]), "this is the checkout, not a wheel"
+assert not Path(syncprof.__file__).is_relative_to(Path(__file__).parents[1]), (
+    "this is the checkout, not a wheel"
+)
 for name in EXTENSIONS.get(sys.platform, ()):
     importlib.import_module(f"syncprof.runtime.{name}")
 with tempfile.TemporaryDirectory() as folder:
-    Path(folder, "naps.py").write_text("import time\nfor _ in range(5):\n    time.sleep(0.02)\n")
+    Path(folder, "naps.py").write_text(
+        "import time\nfor _ in range(5):\n    time.sleep(0.02)\n"
+    )
     subprocess.run(
-        [sys.executable, "-m", "syncprof", "run", "-o", "p.json", "-o", "p.html", "naps.py"], cwd=folder, check=True
+        [
+            sys.executable,
+            "-m",
+            "syncprof",
+            "run",
+            "-o",
+            "p.json",
+            "-o",
+            "p.html",
+            "naps.py",
+        ],
+        cwd=folder,
+        check=True,
     )
     profile = syncprof.load(os.path.join(folder, "p.json"))
 slowest = max((line for _, line in profile.all_lines()), key=lambda line: line.wall_s)

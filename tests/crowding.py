@@ -5,8 +5,12 @@ import time
 import warnings
 
 NAP_S = 0.005
-LATE_S = 0.002  # on a machine with a free core, a sleeper wakes within a fraction of this
-CROWDED_S = 0.02  # of lateness, all told: 2% of the second or so that a scored loop lasts
+LATE_S = (
+    0.002  # on a machine with a free core, a sleeper wakes within a fraction of this
+)
+CROWDED_S = (
+    0.02  # of lateness, all told: 2% of the second or so that a scored loop lasts
+)
 
 
 def _watch(done, lateness):
@@ -27,7 +31,8 @@ def on_live_clocks(check, attempts=3):
             if not left or sum(lateness) < CROWDED_S:
                 raise
             warnings.warn(
-                f"repeated, as the machine stalled for {sum(lateness):.3f} s: {str(error)[:200]}", stacklevel=2
+                f"repeated, as the machine stalled for {sum(lateness):.3f} s: {str(error)[:200]}",
+                stacklevel=2,
             )
         finally:
             done.set()

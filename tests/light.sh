@@ -16,6 +16,6 @@ lowest=()
 [ -z "${LOWEST:-}" ] || mapfile -t lowest < <(sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml | grep -v '^torch=')
 venv/bin/pip install -qq -r tests/requirements-light.txt "${lowest[@]}"
 venv/bin/pip install -qq --no-deps --no-build-isolation -e .
-[ $# -gt 0 ] || set -- tests/unit tests/integration/test_{lines,run,harm,generated_programs,children,attach,pythons,pytest_plugin}.py
+[ $# -gt 0 ] || set -- tests/unit tests/integration/test_{lines,run,harm,generated_programs,children,attach,pythons,pytest_plugin,blocks,safety}.py
 echo "$(venv/bin/python -VV) ${lowest[*]}"
 venv/bin/python -m pytest -q "$@"

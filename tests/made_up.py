@@ -6,7 +6,14 @@ import sqlite3
 from syncprof.profile import Function, Line, Profile, Share, Sync
 from syncprof.traces import import_traces
 
-KERNEL_ADVICE = {"tf32", "autocast", "attention", "channels-last", "fuse", "fused-optimizer"}
+KERNEL_ADVICE = {
+    "tf32",
+    "autocast",
+    "attention",
+    "channels-last",
+    "fuse",
+    "fused-optimizer",
+}
 
 
 class Trace:
@@ -34,10 +41,22 @@ class Trace:
 
     def call(self, name, start, end, tid=1):
         self.correlation += 1
-        self.add("cuda_runtime", name, start, end, tid=tid, correlation=self.correlation)
+        self.add(
+            "cuda_runtime", name, start, end, tid=tid, correlation=self.correlation
+        )
 
     def work(self, start, end, stream=7, name="kernel", category="kernel", device=0):
-        self.add(category, name, start, end, device, stream, correlation=self.correlation, device=device, stream=stream)
+        self.add(
+            category,
+            name,
+            start,
+            end,
+            device,
+            stream,
+            correlation=self.correlation,
+            device=device,
+            stream=stream,
+        )
 
     def launch(self, line, at, start, end, call_length=5, **where):
         self.line(line, at - 1, at + call_length + 1)
@@ -49,11 +68,27 @@ class Trace:
         self.call(name, start, end)
         if stream:
             self.add(
-                "cuda_sync", "Stream Sync", start, end, 0, stream, correlation=self.correlation, device=0, stream=stream
+                "cuda_sync",
+                "Stream Sync",
+                start,
+                end,
+                0,
+                stream,
+                correlation=self.correlation,
+                device=0,
+                stream=stream,
             )
 
     def text(self, **header):
-        return json.dumps({"schemaVersion": 1, **header, "traceEvents": self.events, "traceName": "t"}, indent=1)
+        return json.dumps(
+            {
+                "schemaVersion": 1,
+                **header,
+                "traceEvents": self.events,
+                "traceName": "t",
+            },
+            indent=1,
+        )
 
     def profile(self, folder):
         path = folder / "trace.json"
@@ -79,7 +114,10 @@ def steps_of(actions, count=12, slow=()):
                 trace.line(line, now, now := now + length)
             elif kind == "loader":
                 trace.add(
-                    "user_annotation", "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", now, now + length
+                    "user_annotation",
+                    "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__",
+                    now,
+                    now + length,
                 )
                 trace.line(line, now, now := now + length)
             elif kind == "sync":
@@ -87,7 +125,10 @@ def steps_of(actions, count=12, slow=()):
             else:
                 where = {
                     "kernel": {},
-                    "upload": {"name": "Memcpy HtoD (Pinned -> Device)", "category": "gpu_memcpy"},
+                    "upload": {
+                        "name": "Memcpy HtoD (Pinned -> Device)",
+                        "category": "gpu_memcpy",
+                    },
                 }.get(kind, {"name": kind})
                 start = max(now + 6, free_at + 1)
                 trace.launch(line, now, start, free_at := start + length, **where)
@@ -98,7 +139,9 @@ def steps_of(actions, count=12, slow=()):
 
 def by_line(profile, figure):
     """In microseconds."""
-    return {line.line: round(getattr(line, figure) * 1e6) for _, line in profile.all_lines()}
+    return {
+        line.line: round(getattr(line, figure) * 1e6) for _, line in profile.all_lines()
+    }
 
 
 def profile_of(rows, steps=10, waits=(), file="/work/train.py", **fields):
@@ -109,7 +152,15 @@ def profile_of(rows, steps=10, waits=(), file="/work/train.py", **fields):
     ]
     source = "def step():\n" + "".join(f"    {text}\n" for text, _ in rows)
     syncs = [
-        Sync(file, n, "read", steps, seconds, waited_on=[Share(file, cause, seconds)], per_step=1.0)
+        Sync(
+            file,
+            n,
+            "read",
+            steps,
+            seconds,
+            waited_on=[Share(file, cause, seconds)],
+            per_step=1.0,
+        )
         for n, seconds, cause in waits
     ]
     total = sum(seconds for _, seconds in rows)
@@ -121,10 +172,16 @@ def profile_of(rows, steps=10, waits=(), file="/work/train.py", **fields):
 
 def check_account(profile):
     """What holds for every profile with a loop."""
-    span, budget, slack = profile.loop.seconds, profile.budget, 1e-6 + profile.loop.seconds * 1e-3
+    span, budget, slack = (
+        profile.loop.seconds,
+        profile.budget,
+        1e-6 + profile.loop.seconds * 1e-3,
+    )
     assert abs(sum(budget.values()) - span) <= slack and min(budget.values()) >= 0
     assert abs(profile.evidence.span_s - span) <= slack
-    assert all(-slack <= (line.loop_s or 0) <= span + slack for _, line in profile.all_lines())
+    assert all(
+        -slack <= (line.loop_s or 0) <= span + slack for _, line in profile.all_lines()
+    )
     idle = span - budget["compute"]
     for sync in profile.syncs:
         assert (sync.loop_saving_s or 0) <= idle + slack
@@ -149,7 +206,10 @@ def nsight(path, without=()):
     for table, rows in tables.items():
         if not table.startswith(without):
             connection.execute(f"CREATE TABLE {table}")
-            connection.executemany(f"INSERT INTO {table.split('(')[0]} VALUES ({','.join('?' * len(rows[0]))})", rows)
+            connection.executemany(
+                f"INSERT INTO {table.split('(')[0]} VALUES ({','.join('?' * len(rows[0]))})",
+                rows,
+            )
     connection.commit()
     connection.close()
     return path.read_bytes()

@@ -22,7 +22,10 @@ print((time.perf_counter() - start) / (step - 3))
 PRODUCT = "w = torch.ones(4096, 4096, device='cuda'); a = w[:1024]\n"
 # The code: set-up, and the body of the loop.
 REMEDIES = {
-    "sync": ("", "torch.cuda._sleep(8 * MS)\nFOLLOWED or x.sum().item()\ntime.sleep(0.004)"),
+    "sync": (
+        "",
+        "torch.cuda._sleep(8 * MS)\nFOLLOWED or x.sum().item()\ntime.sleep(0.004)",
+    ),
     "loader": (
         "class Slow(torch.utils.data.Dataset):\n    def __len__(self): return 34\n"
         "    def __getitem__(self, index): return time.sleep(0.03) or 0\n"
@@ -47,7 +50,10 @@ REMEDIES = {
         "if FOLLOWED:\n    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):\n        small()\n    small = graph.replay",
         "small()",
     ),
-    "tf32": (PRODUCT + "FOLLOWED and torch.set_float32_matmul_precision('high')", "a @ w\ntorch.cuda._sleep(2 * MS)"),
+    "tf32": (
+        PRODUCT + "FOLLOWED and torch.set_float32_matmul_precision('high')",
+        "a @ w\ntorch.cuda._sleep(2 * MS)",
+    ),
     "autocast": (
         PRODUCT,
         "with torch.autocast('cuda', torch.bfloat16, FOLLOWED):\n    a @ w, a @ w, a @ w\ntorch.cuda._sleep(2 * MS)",
@@ -81,8 +87,14 @@ REMEDIES = {
 
 def _program(code, followed):
     set_up, body = REMEDIES[code]
-    source = gpu_program(FRAME.format(set_up=set_up, body=textwrap.indent(body, "    ")))
-    return source, {"SIMGPU_TENSOR_CORES": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1", "FOLLOWED": "1" * followed}
+    source = gpu_program(
+        FRAME.format(set_up=set_up, body=textwrap.indent(body, "    "))
+    )
+    return source, {
+        "SIMGPU_TENSOR_CORES": "1",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "FOLLOWED": "1" * followed,
+    }
 
 
 def profiled(folder, code, followed):
@@ -92,4 +104,8 @@ def profiled(folder, code, followed):
 
 def bare_step_seconds(folder, code, followed):
     source, settings = _program(code, followed)
-    return float(python(folder, write(folder, source), prefix=launcher(True), **settings).done.stdout)
+    return float(
+        python(
+            folder, write(folder, source), prefix=launcher(True), **settings
+        ).done.stdout
+    )

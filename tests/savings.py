@@ -42,7 +42,15 @@ QUEUE_LIMIT = """
 
 def remove_the_sync(folder, name):
     """The sync as it was profiled, and the run's seconds with it and without it."""
-    program = CASES / f"{name}.py" if name.islower() else write(folder, gpu_program(TIMED.format(globals()[name])))
+    program = (
+        CASES / f"{name}.py"
+        if name.islower()
+        else write(folder, gpu_program(TIMED.format(globals()[name])))
+    )
     run = run_on_gpu(folder, program)
     sync, before = run.sync("# the sync"), float(run.done.stdout)
-    return sync, before, float(run_on_gpu(folder, program, WITHOUT_SYNC="1").done.stdout)
+    return (
+        sync,
+        before,
+        float(run_on_gpu(folder, program, WITHOUT_SYNC="1").done.stdout),
+    )

@@ -28,12 +28,21 @@ _spec.loader.exec_module(truth)
 @functools.cache
 def real_gpus():
     probe = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
-    return int(subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True).stdout or 0)
+    return int(
+        subprocess.run(
+            [sys.executable, "-c", probe], capture_output=True, text=True
+        ).stdout
+        or 0
+    )
 
 
 def launcher(needs_simulator=False):
     """`needs_simulator` is for tests of its truth log or of its faults, which run on it anywhere."""
-    return [sys.executable, str(TESTS / "simgpu" / "simgpu")] if needs_simulator or not real_gpus() else []
+    return (
+        [sys.executable, str(TESTS / "simgpu" / "simgpu")]
+        if needs_simulator or not real_gpus()
+        else []
+    )
 
 
 @dataclass
@@ -47,7 +56,11 @@ class Run:
 
     @functools.cached_property
     def score(self):
-        return truth.score(self.folder / "truth.jsonl", self.profile, by_capture=self.profile["gpu_mode"] == "kernels")
+        return truth.score(
+            self.folder / "truth.jsonl",
+            self.profile,
+            by_capture=self.profile["gpu_mode"] == "kernels",
+        )
 
     @property
     def report(self):
@@ -68,7 +81,9 @@ class Run:
     def sync(self, text):
         place = self.line(text)
         return next(
-            sync for sync in self.profile["syncs"] if (sync["file"], sync["line"]) == (place["file"], place["line"])
+            sync
+            for sync in self.profile["syncs"]
+            if (sync["file"], sync["line"]) == (place["file"], place["line"])
         )
 
 
@@ -81,7 +96,10 @@ def line_of(profile, text):
         kept = dict(enumerate(function["source"].split("\n"), function["first_line"]))
         for row in function["lines"]:
             linecache.checkcache(function["file"])
-            if text in (kept.get(row["line"]) or linecache.getline(function["file"], row["line"])):
+            if text in (
+                kept.get(row["line"])
+                or linecache.getline(function["file"], row["line"])
+            ):
                 return {**row, "file": function["file"]}
     raise AssertionError(f"no recorded line holds {text!r}")
 
@@ -97,9 +115,20 @@ def python(folder, *arguments, prefix=(), status=0, **environment):
     environment = {**os.environ, "COLUMNS": "80", "SYNCPROF_DEBUG": "1", **environment}
     environment.pop("SYNCPROF_PARENT", None)
     command = [*prefix, sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=400)
-    assert status is None or done.returncode == status, done.stdout[-500:] + done.stderr[:2500]
-    assert "internal-error" not in done.stderr or environment.get("EXPECTS_FAILURE"), done.stderr[:2500]
+    done = subprocess.run(
+        command,
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert status is None or done.returncode == status, (
+        done.stdout[-500:] + done.stderr[:2500]
+    )
+    assert "internal-error" not in done.stderr or environment.get("EXPECTS_FAILURE"), (
+        done.stderr[:2500]
+    )
     return Run(done, folder)
 
 
@@ -109,7 +138,9 @@ def cli(folder, *arguments, **options):
 
 def installed(folder, *arguments, **options):
     """The command as pip installs it, which has a launcher of its own."""
-    return python(folder, Path(sys.executable).with_name("syncprof"), *arguments, **options)
+    return python(
+        folder, Path(sys.executable).with_name("syncprof"), *arguments, **options
+    )
 
 
 def run(folder, program, *flags, **options):
@@ -124,13 +155,23 @@ def run_on_gpu(folder, program, *flags, **options):
 
 
 def run_with_truth(folder, program, *flags, **options):
-    return run_on_gpu(folder, program, *flags, SIMGPU_TRUTH=str(folder / "truth.jsonl"), **options)
+    return run_on_gpu(
+        folder, program, *flags, SIMGPU_TRUTH=str(folder / "truth.jsonl"), **options
+    )
 
 
 def score(folder, program, limits, *flags, **settings):
     def attempt():
-        run = run_with_truth(folder, program, *flags, SIMGPU_DEVICES="2" if "two" in program.stem else "1", **settings)
-        assert all(run.score[name] <= limit for name, limit in limits.items()), run.score
+        run = run_with_truth(
+            folder,
+            program,
+            *flags,
+            SIMGPU_DEVICES="2" if "two" in program.stem else "1",
+            **settings,
+        )
+        assert all(run.score[name] <= limit for name, limit in limits.items()), (
+            run.score
+        )
         return run
 
     return on_live_clocks(attempt)

@@ -16,7 +16,11 @@ RULES = (*syncs.RULES, *host.RULES, *kernels.RULES, *ranks.RULES)
 
 
 def _best_first(advice: list[Advice], span_s: float) -> list[Advice]:
-    kept = [item for item in advice if (item.least_s + item.most_s) / 2 >= WORTH_IT * span_s > 0]
+    kept = [
+        item
+        for item in advice
+        if (item.least_s + item.most_s) / 2 >= WORTH_IT * span_s > 0
+    ]
     for item in kept:
         item.most_s = min(item.most_s, span_s)
         item.least_s = min(item.least_s, item.most_s)
@@ -67,5 +71,6 @@ def advise_with_workers(profile: Profile) -> None:
     """Only the whole job's profile shows what a sample costs."""
     with _failing_alone(profile):
         profile.advice = [
-            workers.with_sample(item, profile) if item.code == "loader" else item for item in profile.advice
+            workers.with_sample(item, profile) if item.code == "loader" else item
+            for item in profile.advice
         ]

@@ -15,11 +15,20 @@ HOST_LINES = 2
 
 
 def loader(case: Case) -> Iterator[Advice]:
-    idle, loaders, at = case.budget["input"], case.findings.loaders, case.findings.idle_at["input"]
+    idle, loaders, at = (
+        case.budget["input"],
+        case.findings.loaders,
+        case.findings.idle_at["input"],
+    )
     if not idle:
         return
-    workers, made_at = min(((workers, place) for (workers, _), place in loaders.items()), default=(None, ("", 0)))
-    if len({count for count, _ in loaders}) > 1:  # the idle time does not say which of them it is in
+    workers, made_at = min(
+        ((workers, place) for (workers, _), place in loaders.items()),
+        default=(None, ("", 0)),
+    )
+    if (
+        len({count for count, _ in loaders}) > 1
+    ):  # the idle time does not say which of them it is in
         workers = None
     place = case.top(at)
     function = case.function_at(place)
@@ -29,23 +38,43 @@ def loader(case: Case) -> Iterator[Advice]:
     else:
         # Workers that cannot keep up are busy for the whole of a step.
         loading = workers * case.span_s if workers else max(case.findings.data_s, idle)
-        enough = max(math.ceil(1.1 * loading / max(case.span_s - idle, 0.02 * case.span_s)), workers + 1)
+        enough = max(
+            math.ceil(1.1 * loading / max(case.span_s - idle, 0.02 * case.span_s)),
+            workers + 1,
+        )
         cpus = case.profile.environment.get("cpus", "")
-        where = f" at {case.short(made_at)}" if made_at[1] and not case.under_transformers else ""
+        where = (
+            f" at {case.short(made_at)}"
+            if made_at[1] and not case.under_transformers
+            else ""
+        )
         change = case.for_trainer(
-            f"Set num_workers={enough}{where}", f"Pass TrainingArguments(dataloader_num_workers={enough})"
+            f"Set num_workers={enough}{where}",
+            f"Pass TrainingArguments(dataloader_num_workers={enough})",
         )
         is_short = cpus.isdecimal() and enough > int(cpus)
-        change += f"; with {counted(int(cpus), 'core')}, that helps only if loading waits for I/O." if is_short else "."
-        evidence += f" with num_workers={workers}" + UNSEEN.removesuffix(".") * bool(workers)
+        change += (
+            f"; with {counted(int(cpus), 'core')}, that helps only if loading waits for I/O."
+            if is_short
+            else "."
+        )
+        evidence += f" with num_workers={workers}" + UNSEEN.removesuffix(".") * bool(
+            workers
+        )
     if (
         function
-        and function.name.endswith(("__getitem__", "__getitems__", "__iter__", "collate", "collate_fn"))
+        and function.name.endswith(
+            ("__getitem__", "__getitems__", "__iter__", "collate", "collate_fn")
+        )
         and not workers
     ):
         evidence += f", and this line is {min(at[place] / idle, 1):.0%} of that"
     yield case.advice(
-        "loader", case.users_place(place), f"{evidence}.", change, (0.6 * idle, case.at_best(idle, [place]))
+        "loader",
+        case.users_place(place),
+        f"{evidence}.",
+        change,
+        (0.6 * idle, case.at_best(idle, [place])),
     )
 
 
@@ -53,7 +82,11 @@ def transfer(case: Case) -> Iterator[Advice]:
     copying, times = case.budget["transfer"], case.findings.touched["transfer"]
     if not copying or not times:
         return
-    names = [kernel.name for kernel in case.profile.kernels if kernel.name.startswith("Memcpy")]
+    names = [
+        kernel.name
+        for kernel in case.profile.kernels
+        if kernel.name.startswith("Memcpy")
+    ]
     is_upload = "DtoH" not in "".join(names[:1])
     if not is_upload:
         change = "Copy less back: reduce on the GPU first, or keep the result there."
@@ -68,24 +101,32 @@ def transfer(case: Case) -> Iterator[Advice]:
         f"The GPU only copies for {case.time(copying)}, "
         f"mostly {'from the host to the device' if is_upload else 'back to the host'}."
     )
-    copying = min(copying, times.total())  # a checkpoint's copies belong to the checkpoint
-    yield case.advice("transfer", case.top(times), evidence, change, (0.5 * copying, copying))
+    copying = min(
+        copying, times.total()
+    )  # a checkpoint's copies belong to the checkpoint
+    yield case.advice(
+        "transfer", case.top(times), evidence, change, (0.5 * copying, copying)
+    )
 
 
 def garbage(case: Case) -> Iterator[Advice]:
     if idle := case.budget["gc"]:
-        evidence = (
-            f"The GPU idles for {case.time(idle)} while Python's garbage collector runs, mostly set off by this line."
-        )
+        evidence = f"The GPU idles for {case.time(idle)} while Python's garbage collector runs, mostly set off by this line."
         change = "Call gc.freeze() after set-up; if the loop itself keeps many objects, also gc.set_threshold(100_000)."
         yield case.advice(
-            "gc", case.users_place(case.top(case.findings.idle_at["gc"])), evidence, change, (0.5 * idle, idle)
+            "gc",
+            case.users_place(case.top(case.findings.idle_at["gc"])),
+            evidence,
+            change,
+            (0.5 * idle, idle),
         )
 
 
 def checkpoint(case: Case) -> Iterator[Advice]:
     if idle := case.budget["checkpoint"]:
-        cost = idle + min(case.findings.touched["checkpoint"].total(), case.budget["transfer"])
+        cost = idle + min(
+            case.findings.touched["checkpoint"].total(), case.budget["transfer"]
+        )
         change = case.for_trainer(
             "Save checkpoints half as often or less, "
             "or in the background with torch.distributed.checkpoint.async_save.",
@@ -95,25 +136,40 @@ def checkpoint(case: Case) -> Iterator[Advice]:
         evidence = f"The GPU idles for {case.share(idle)} of the loop while a checkpoint is saved or loaded."
         place = case.top(case.findings.idle_at["checkpoint"])
         saving = 0.4 * cost, cost - idle + case.at_best(idle, [place])
-        yield case.advice("checkpoint", case.users_place(place), evidence, change, saving)
+        yield case.advice(
+            "checkpoint", case.users_place(place), evidence, change, saving
+        )
 
 
 def compiling(case: Case) -> Iterator[Advice]:
     idle = case.budget["compile"]
-    again = max((item for item in case.profile.compiles if item.count > 1), key=lambda item: item.seconds, default=None)
+    again = max(
+        (item for item in case.profile.compiles if item.count > 1),
+        key=lambda item: item.seconds,
+        default=None,
+    )
     if idle and again:
-        evidence = f"torch.compile compiled this {again.count} times, because {again.reason}."
+        evidence = (
+            f"torch.compile compiled this {again.count} times, because {again.reason}."
+        )
         change = (
             "Mark that size with torch._dynamo.mark_dynamic, or pass dynamic=True."
             if "size" in again.reason
             else "Pass that value as a tensor, or keep it out of the compiled function."
         )
-        saving = 0.4 * idle, case.at_best(idle, [case.top(case.findings.idle_at["compile"])])
-        yield case.advice("recompile", (again.file, again.line), evidence, change, saving)
+        saving = (
+            0.4 * idle,
+            case.at_best(idle, [case.top(case.findings.idle_at["compile"])]),
+        )
+        yield case.advice(
+            "recompile", (again.file, again.line), evidence, change, saving
+        )
     elif idle:
         evidence = f"The GPU idles for {duration(idle)} of one-off module loading or compiling."
-        change = "Warm up before recording: a long run pays this once." + " --skip leaves the first steps out." * (
-            case.profile.gpu_mode != "imported"
+        change = (
+            "Warm up before recording: a long run pays this once."
+            + " --skip leaves the first steps out."
+            * (case.profile.gpu_mode != "imported")
         )
         yield case.advice(
             "warm-up",
@@ -130,9 +186,13 @@ def launch_overhead(case: Case) -> Iterator[Advice]:
     if idle < 0.1 * case.span_s or not loop or not loop.launches:
         return
     each = duration(case.budget["compute"] / loop.launches)
-    count = f"{loop.launches // (case.steps or 1):,} kernels{' a step' * bool(case.steps)}"
+    count = (
+        f"{loop.launches // (case.steps or 1):,} kernels{' a step' * bool(case.steps)}"
+    )
     evidence = f"The GPU finishes {count}, of {each} each, faster than the host can launch them."
-    is_compiled = any(function.kind == "compiled" for function in case.profile.functions)
+    is_compiled = any(
+        function.kind == "compiled" for function in case.profile.functions
+    )
     if case.findings.uses_graphs:
         change = "Use a larger batch, or bring the launches that are still outside the CUDA graph into it."
     elif is_compiled:
@@ -144,10 +204,19 @@ def launch_overhead(case: Case) -> Iterator[Advice]:
             'Pass TrainingArguments(torch_compile=True, torch_compile_mode="reduce-overhead"), or use a larger batch.',
         )
     launching = case.findings.idle_at["launch"]
-    most = idle + sum(seconds for place, seconds in case.findings.idle_at["host"].items() if place in launching)
+    most = idle + sum(
+        seconds
+        for place, seconds in case.findings.idle_at["host"].items()
+        if place in launching
+    )
     most = min(most, idle + case.budget["host"]) + case.budget["sync"]
     yield case.advice(
-        "launch-overhead", case.users_place(case.top(launching)), evidence, change, (0.5 * idle, most), group="launches"
+        "launch-overhead",
+        case.users_place(case.top(launching)),
+        evidence,
+        change,
+        (0.5 * idle, most),
+        group="launches",
     )
 
 
@@ -157,7 +226,12 @@ def graph_break(case: Case) -> Iterator[Advice]:
         evidence = f"torch.compile splits its graph here ({found.reason}), and the GPU waits for the host."
         change = "Move this statement out of the compiled function; fullgraph=True then keeps breaks out."
         yield case.advice(
-            "graph-break", (found.file, found.line), evidence, change, (0.1 * idle, idle), group="launches"
+            "graph-break",
+            (found.file, found.line),
+            evidence,
+            change,
+            (0.1 * idle, idle),
+            group="launches",
         )
 
 
@@ -166,9 +240,20 @@ def host_line(case: Case) -> Iterator[Advice]:
     left = case.budget["host"] / (case.findings.idle_at["host"].total() or 1)
     for place, idle in case.findings.idle_at["host"].most_common(HOST_LINES):
         function = case.function_at(place)
-        launches = sum(line.launches or 0 for line in function.lines if line.line == place[1]) if function else 0
-        is_launching = case.findings.idle_at["launch"][place] > 0.5 * idle or launches * LAUNCH_GAP_NS > idle * 1e9
-        if place[0] and not is_launching and (saving := idle * min(left, 1)) >= 0.05 * case.span_s:
+        launches = (
+            sum(line.launches or 0 for line in function.lines if line.line == place[1])
+            if function
+            else 0
+        )
+        is_launching = (
+            case.findings.idle_at["launch"][place] > 0.5 * idle
+            or launches * LAUNCH_GAP_NS > idle * 1e9
+        )
+        if (
+            place[0]
+            and not is_launching
+            and (saving := idle * min(left, 1)) >= 0.05 * case.span_s
+        ):
             evidence = f"The GPU idles for {case.time(idle)} during this line's work on the host."
             change = (
                 "Do half as much here or less, or move it to a thread "
@@ -180,7 +265,22 @@ def host_line(case: Case) -> Iterator[Advice]:
                     "Make the call that leads there less often, or give each step more GPU work.",
                 )
             most = case.at_best(idle, [place])
-            yield case.advice("host-line", case.users_place(place), evidence, change, (0.4 * saving, most))
+            yield case.advice(
+                "host-line",
+                case.users_place(place),
+                evidence,
+                change,
+                (0.4 * saving, most),
+            )
 
 
-RULES = loader, transfer, garbage, checkpoint, compiling, launch_overhead, graph_break, host_line
+RULES = (
+    loader,
+    transfer,
+    garbage,
+    checkpoint,
+    compiling,
+    launch_overhead,
+    graph_break,
+    host_line,
+)

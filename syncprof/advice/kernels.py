@@ -8,21 +8,34 @@ from syncprof.advice.case import Case
 from syncprof.profile import Advice
 
 
-def _offer(case: Case, code: str, what: str, change: str, **more: object) -> Iterator[Advice]:
+def _offer(
+    case: Case, code: str, what: str, change: str, **more: object
+) -> Iterator[Advice]:
     if code in case.findings.savings:
         touched = case.findings.touched[code]
         evidence = f"The GPU spends {case.time(touched.total())} on {what}."
         yield case.advice(
-            code, case.users_place(case.top(touched)), evidence, change, case.findings.savings[code], **more
+            code,
+            case.users_place(case.top(touched)),
+            evidence,
+            change,
+            case.findings.savings[code],
+            **more,
         )
 
 
 def tf32(case: Case) -> Iterator[Advice]:
     change = case.for_trainer(
-        'Add torch.set_float32_matmul_precision("high") before the loop.', "Pass TrainingArguments(tf32=True)."
+        'Add torch.set_float32_matmul_precision("high") before the loop.',
+        "Pass TrainingArguments(tf32=True).",
     )
     yield from _offer(
-        case, "tf32", "float32 products that use no tensor cores", change, alters_results=True, group="precision"
+        case,
+        "tf32",
+        "float32 products that use no tensor cores",
+        change,
+        alters_results=True,
+        group="precision",
     )
 
 
@@ -61,12 +74,23 @@ def attention(case: Case) -> Iterator[Advice]:
                 "for nn.MultiheadAttention, pass need_weights=False."
             )
         )
-    yield from _offer(case, "attention", "the scores between attention's two products", change, alters_results=True)
+    yield from _offer(
+        case,
+        "attention",
+        "the scores between attention's two products",
+        change,
+        alters_results=True,
+    )
 
 
 def channels_last(case: Case) -> Iterator[Advice]:
     change = "Convert the model and its inputs once, with .to(memory_format=torch.channels_last)."
-    yield from _offer(case, "channels-last", "converting between memory layouts for convolutions", change)
+    yield from _offer(
+        case,
+        "channels-last",
+        "converting between memory layouts for convolutions",
+        change,
+    )
 
 
 def fuse(case: Case) -> Iterator[Advice]:
@@ -82,7 +106,11 @@ def fuse(case: Case) -> Iterator[Advice]:
     )
     if case.profile.modules and function and not function.name.endswith("forward"):
         change, is_named = "Compile the model: model = torch.compile(model).", False
-    change = change if is_named else case.for_trainer(change, "Pass TrainingArguments(torch_compile=True).")
+    change = (
+        change
+        if is_named
+        else case.for_trainer(change, "Pass TrainingArguments(torch_compile=True).")
+    )
     yield from _offer(
         case,
         "fuse",
@@ -94,7 +122,9 @@ def fuse(case: Case) -> Iterator[Advice]:
 
 
 def fused_optimizer(case: Case) -> Iterator[Advice]:
-    for name, _, *place in [optimizer for optimizer in case.findings.optimizers if optimizer[1] is False][:1]:
+    for name, _, *place in [
+        optimizer for optimizer in case.findings.optimizers if optimizer[1] is False
+    ][:1]:
         step = case.top(case.findings.touched["fused-optimizer"])
         step = step if step[0] else (str(place[0]), int(str(place[1])))
         # Fewer launches are less host time too, which the replay keeps as it was.
@@ -105,7 +135,10 @@ def fused_optimizer(case: Case) -> Iterator[Advice]:
             f"{name} takes {case.time(gpu)} on the GPU, in many kernels"
             + f", and keeps it waiting for {case.time(idle)}" * (idle > gpu / 5)
         )
-        change = case.for_trainer(f"Pass fused=True to {name}.", 'Pass TrainingArguments(optim="adamw_torch_fused").')
+        change = case.for_trainer(
+            f"Pass fused=True to {name}.",
+            'Pass TrainingArguments(optim="adamw_torch_fused").',
+        )
         yield case.advice(
             "fused-optimizer",
             case.users_place(step),

@@ -17,20 +17,41 @@ def overlap(case: Case) -> Iterator[Advice]:
         )
         hidden = min(exposed, case.budget["compute"])
         yield case.advice(
-            "overlap", case.top(case.findings.touched["communication"]), evidence, change, (0.3 * hidden, exposed)
+            "overlap",
+            case.top(case.findings.touched["communication"]),
+            evidence,
+            change,
+            (0.3 * hidden, exposed),
         )
 
 
 def straggler(case: Case) -> Iterator[Advice]:
     for late in case.profile.stragglers[:1]:
         lines = (
-            line for function, line in case.profile.all_lines() if (function.file, line.line) == (late.file, late.line)
+            line
+            for function, line in case.profile.all_lines()
+            if (function.file, line.line) == (late.file, late.line)
         )
-        in_loop = next((line.loop_s / line.own_s for line in lines if line.loop_s is not None and line.own_s), 1)
+        in_loop = next(
+            (
+                line.loop_s / line.own_s
+                for line in lines
+                if line.loop_s is not None and line.own_s
+            ),
+            1,
+        )
         excess = late.seconds * min(in_loop, 1)
         evidence = f"Rank {late.rank} takes {case.time(excess)} longer here than the others, which wait for it."
-        change = "Give every rank the same amount of this work, or take it out of the step."
-        yield case.advice("straggler", (late.file, late.line), evidence, change, (0.5 * excess, excess))
+        change = (
+            "Give every rank the same amount of this work, or take it out of the step."
+        )
+        yield case.advice(
+            "straggler",
+            (late.file, late.line),
+            evidence,
+            change,
+            (0.5 * excess, excess),
+        )
 
 
 RULES = (overlap,)

@@ -11,14 +11,24 @@ _PIN_FOR_TRAINER = 'Pass TrainingArguments(accelerator_config={"non_blocking": T
 _LIGHTNING = r"(lightning/pytorch|pytorch_lightning)/"
 # The sync's kind, a function on the way to it as "file:function", its expression, and the switch. The first match wins.
 LIBRARY_RULES = [
-    ("", r"^\S*transformers/trainer\.py:", r"isnan|isinf", "Pass TrainingArguments(logging_nan_inf_filter=False)."),
+    (
+        "",
+        r"^\S*transformers/trainer\.py:",
+        r"isnan|isinf",
+        "Pass TrainingArguments(logging_nan_inf_filter=False).",
+    ),
     (
         "",
         r"transformers/trainer\.py:_maybe_log_save_evaluate",
         "",
         "Log less often: raise TrainingArguments(logging_steps=...).",
     ),
-    ("upload|pageable", r"transformers/trainer\.py:_prepare_input", "", _PIN_FOR_TRAINER),
+    (
+        "upload|pageable",
+        r"transformers/trainer\.py:_prepare_input",
+        "",
+        _PIN_FOR_TRAINER,
+    ),
     (
         "",
         r"transformers/trainer\.py:\w*(input_tokens|num_tokens)",
@@ -81,8 +91,18 @@ LIBRARY_RULES = [
         "",
         "Pass pin_memory=True to the DataLoader.",
     ),
-    ("", r"torch/amp/grad_scaler\.py:", "", "Use a fused optimizer (fused=True), or bfloat16 with no GradScaler."),
-    ("", r"torch/nn/utils/clip_grad\.py:", "", "Pass error_if_nonfinite=False to clip_grad_norm_."),
+    (
+        "",
+        r"torch/amp/grad_scaler\.py:",
+        "",
+        "Use a fused optimizer (fused=True), or bfloat16 with no GradScaler.",
+    ),
+    (
+        "",
+        r"torch/nn/utils/clip_grad\.py:",
+        "",
+        "Pass error_if_nonfinite=False to clip_grad_norm_.",
+    ),
     (
         "read|branch",
         r"torch/optim/\w+\.py:",
@@ -95,15 +115,26 @@ LIBRARY_RULES = [
         "",
         "Pass find_unused_parameters=False or static_graph=True to DistributedDataParallel.",
     ),
-    ("", r"torch/serialization\.py:_?(save|load)", "", "Save or load less often, or in the background."),
+    (
+        "",
+        r"torch/serialization\.py:_?(save|load)",
+        "",
+        "Save or load less often, or in the background.",
+    ),
 ]
 _NUMBER = r"-?\d[\d._e-]*|True|False"
 
 
 def _library_fix(kind: str, site: Site, under_trainer: bool) -> str | None:
-    callers = site.callers or f"{site.file}:{site.hints.partition(';')[0]}".replace("\\", "/")
+    callers = site.callers or f"{site.file}:{site.hints.partition(';')[0]}".replace(
+        "\\", "/"
+    )
     for kinds, function, expression, fix in LIBRARY_RULES:
-        if re.match(kinds, kind) and re.search(function, callers) and re.search(expression, site.expression):
+        if (
+            re.match(kinds, kind)
+            and re.search(function, callers)
+            and re.search(expression, site.expression)
+        ):
             return _PIN_FOR_TRAINER if under_trainer and "Accelerator(" in fix else fix
     return None
 
@@ -112,23 +143,23 @@ def _own_fix(kind: str, expression: str, statement: str) -> str | None:
     if kind == "upload":
         if found := re.search(r"^(.*[\[,] ?)\[(-?\d+)\]([\],].*)$", expression):
             stop = int(found[2]) + 1 or ""
-            return (
-                f"Use a slice, {found[1]}{found[2]}:{stop}{found[3]}: a Python list as an index is uploaded each time."
-            )
+            return f"Use a slice, {found[1]}{found[2]}:{stop}{found[3]}: a Python list as an index is uploaded each time."
         if re.search(r"[\[,] ?\[.*\]$", expression):
             return "Use a slice, or an index tensor that is made once and kept on the device."
-        if found := re.fullmatch(rf"torch\.(?:as_)?tensor\((\[?)({_NUMBER})\]?, *(.*)\)", expression):
+        if found := re.fullmatch(
+            rf"torch\.(?:as_)?tensor\((\[?)({_NUMBER})\]?, *(.*)\)", expression
+        ):
             return f"Use torch.full({'(1,)' if found[1] else '()'}, {found[2]}, {found[3]}), which uploads nothing."
         if re.match(r"torch\.(as_)?tensor\(", expression):
-            return (
-                "Make this tensor once, before the loop; for a changing number, use torch.full((), value, device=...)."
-            )
+            return "Make this tensor once, before the loop; for a changing number, use torch.full((), value, device=...)."
         if found := re.fullmatch(
             r"torch\.(zeros|ones|arange|randn?|randint|full|eye|linspace)\((.*?)\)\.(?:cuda\(\)|to\((\w[\w.]*|.cuda.)\))",
             expression,
         ):
             return f"Create it on the device: torch.{found[1]}({found[2]}, device={found[3] or repr('cuda')})."
-        if (found := re.fullmatch(r"(.*\.(?:to|cuda)\()(.*)\)", expression)) and "non_blocking" not in expression:
+        if (
+            found := re.fullmatch(r"(.*\.(?:to|cuda)\()(.*)\)", expression)
+        ) and "non_blocking" not in expression:
             return f"Use {found[1]}{found[2]}{', ' * bool(found[2])}non_blocking=True), from pinned memory."
     value = re.fullmatch(r"(.+)\.item\(\)|float\((.+)\)", expression)
     if kind == "read" and value and (name := value[1] or value[2]):
@@ -143,7 +174,9 @@ def _own_fix(kind: str, expression: str, statement: str) -> str | None:
     return None
 
 
-def fix_of(kind: str, site: Site, statement: str, usual: str | None, under_trainer: bool) -> str | None:
+def fix_of(
+    kind: str, site: Site, statement: str, usual: str | None, under_trainer: bool
+) -> str | None:
     """`statement` is the user's own, and `usual` the fix for any sync of that kind."""
     if usual is None or not site.file:
         return usual
@@ -153,5 +186,8 @@ def fix_of(kind: str, site: Site, statement: str, usual: str | None, under_train
         return fix
     if kind in ("library-check", "distributed", "allocator"):
         return usual
-    library = re.split(r"-packages[/\\]", site.file)[-1].replace("\\", "/").partition("/")[0] or "a library"
+    library = (
+        re.split(r"-packages[/\\]", site.file)[-1].replace("\\", "/").partition("/")[0]
+        or "a library"
+    )
     return f"It is inside {library}, where syncprof knows no switch for it: make the call that leads there less often."

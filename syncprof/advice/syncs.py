@@ -9,15 +9,30 @@ from syncprof.advice.rewrites import fix_of
 from syncprof.model.text import counted
 from syncprof.profile import Advice, Sync
 
-MARGIN = 0.8, 1.25  # around the replay, which keeps every line's host work as long as it was
+MARGIN = (
+    0.8,
+    1.25,
+)  # around the replay, which keeps every line's host work as long as it was
 
 
 def refine_fixes(case: Case) -> None:
-    has_unpinned_loader = any(loader.pin_memory is False for loader in case.profile.loaders)
+    has_unpinned_loader = any(
+        loader.pin_memory is False for loader in case.profile.loaders
+    )
     for sync in (*case.profile.syncs, *case.profile.outside_syncs):
         if site := case.findings.sites.get(id(sync)):
-            sync.fix = fix_of(sync.kind, site, case.text_at((site.file, site.line)), sync.fix, case.under_transformers)
-        if sync.fix and has_unpinned_loader and sync.fix.endswith(("pinned memory.", "pageable copy.")):
+            sync.fix = fix_of(
+                sync.kind,
+                site,
+                case.text_at((site.file, site.line)),
+                sync.fix,
+                case.under_transformers,
+            )
+        if (
+            sync.fix
+            and has_unpinned_loader
+            and sync.fix.endswith(("pinned memory.", "pageable copy."))
+        ):
             sync.fix += " For a batch, pass pin_memory=True to the DataLoader."
 
 
@@ -31,30 +46,61 @@ def _removable(case: Case) -> list[Sync]:
     return [
         sync
         for sync in syncs
-        if "torch/serialization.py" not in getattr(case.findings.sites.get(id(sync)), "callers", "")
+        if "torch/serialization.py"
+        not in getattr(case.findings.sites.get(id(sync)), "callers", "")
     ]
 
 
 def _site(sync: Sync) -> tuple[str, int]:
-    return (sync.site.file, sync.site.line) if sync.site and sync.site.file else (sync.file, sync.line)
+    return (
+        (sync.site.file, sync.site.line)
+        if sync.site and sync.site.file
+        else (sync.file, sync.line)
+    )
 
 
-def _advice(case: Case, sync: Sync, evidence: str, change: str, saving: float) -> Advice:
-    place = _site(sync) if case.is_editable(_site(sync)) else case.users_place((sync.file, sync.line))
+def _advice(
+    case: Case, sync: Sync, evidence: str, change: str, saving: float
+) -> Advice:
+    place = (
+        _site(sync)
+        if case.is_editable(_site(sync))
+        else case.users_place((sync.file, sync.line))
+    )
     most = min(MARGIN[1] * saving, case.span_s - case.budget["compute"])
-    advice = case.advice("sync", place, evidence, change, (min(MARGIN[0] * saving, most), most), group="syncs")
-    advice.source = advice.source or (sync.site.expression if sync.site and place == _site(sync) else "")
+    advice = case.advice(
+        "sync",
+        place,
+        evidence,
+        change,
+        (min(MARGIN[0] * saving, most), most),
+        group="syncs",
+    )
+    advice.source = advice.source or (
+        sync.site.expression if sync.site and place == _site(sync) else ""
+    )
     return advice
 
 
 def sync(case: Case) -> Iterator[Advice]:
-    found = sorted(_removable(case), key=lambda sync: (-(sync.loop_saving_s or 0), -(sync.loop_blocked_s or 0)))
+    found = sorted(
+        _removable(case),
+        key=lambda sync: (-(sync.loop_saving_s or 0), -(sync.loop_blocked_s or 0)),
+    )
     best = found[0].loop_saving_s or 0 if found else 0
-    hide_one_another = len(found) > 1 and case.findings.all_syncs_s > 1.8 * best + 0.02 * case.span_s
+    hide_one_another = (
+        len(found) > 1 and case.findings.all_syncs_s > 1.8 * best + 0.02 * case.span_s
+    )
     for one in found:
-        count = counted(float(f"{(one.loop_count or 0) / (case.steps or 1):.3g}"), "time")
+        count = counted(
+            float(f"{(one.loop_count or 0) / (case.steps or 1):.3g}"), "time"
+        )
         count = ("once" if count == "1 time" else count) + " a step" * bool(case.steps)
-        inside = "" if case.is_editable(_site(one)) or not _site(one)[1] else f" in {case.short(_site(one))}"
+        inside = (
+            ""
+            if case.is_editable(_site(one)) or not _site(one)[1]
+            else f" in {case.short(_site(one))}"
+        )
         evidence = f"This {one.kind} sync{inside} empties the GPU's queue {count}, so the GPU then idles."
         advice = _advice(case, one, evidence, one.fix or "", one.loop_saving_s or 0)
         advice.group = advice.group if hide_one_another else None
@@ -62,9 +108,14 @@ def sync(case: Case) -> Iterator[Advice]:
     if hide_one_another:
         longest = sorted(found, key=lambda sync: -(sync.loop_blocked_s or 0))
         places = list(
-            dict.fromkeys(case.short(_site(one)) if _site(one)[1] else one.file.strip("<>") for one in longest)
+            dict.fromkeys(
+                case.short(_site(one)) if _site(one)[1] else one.file.strip("<>")
+                for one in longest
+            )
         )
-        listed = ", ".join(places[:3]) + f" and {len(places) - 3} more" * (len(places) > 3)
+        listed = ", ".join(places[:3]) + f" and {len(places) - 3} more" * (
+            len(places) > 3
+        )
         evidence = f"The syncs at {listed} hide one another: without one, the next takes its wait."
         yield _advice(
             case,
@@ -77,7 +128,11 @@ def sync(case: Case) -> Iterator[Advice]:
 
 def mark_alternatives(case: Case, advice: list[Advice]) -> None:
     """A sync that saves more than the budget's part for syncs does so by hiding the host's chores behind the GPU."""
-    hiding = [item for item in advice if item.code == "sync" and item.least_s > case.budget["sync"]]
+    hiding = [
+        item
+        for item in advice
+        if item.code == "sync" and item.least_s > case.budget["sync"]
+    ]
     chores = [item for item in advice if item.code in ("loader", "gc", "checkpoint")]
     if hiding and chores:
         for item in (*hiding, max(chores, key=lambda item: item.least_s)):

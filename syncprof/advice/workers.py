@@ -19,29 +19,50 @@ def _with_idle_workers(advice: Advice, workers: Child, profile: Profile) -> Advi
     evidence = f"{advice.evidence.removesuffix(UNSEEN)}, yet the workers are busy for only {busy} of their time"
     if workers.count <= sum(loader.num_workers for loader in profile.loaders):
         change = "Hand over less: fewer and smaller tensors in a batch, or cheap data from the main process."
-        return replace(advice, evidence=f"{evidence}.", change=change, least_s=advice.least_s / 2)
+        return replace(
+            advice, evidence=f"{evidence}.", change=change, least_s=advice.least_s / 2
+        )
     change = Case(profile, Findings()).for_trainer(
         "Pass persistent_workers=True to the DataLoader, or num_workers=0.",
         "Pass TrainingArguments(dataloader_num_workers=0), or dataloader_persistent_workers=True.",
     )
-    return replace(advice, evidence=f"{evidence}; {workers.count} were started.", change=change)
+    return replace(
+        advice, evidence=f"{evidence}; {workers.count} were started.", change=change
+    )
 
 
 def with_sample(advice: Advice, profile: Profile) -> Advice:
-    workers = next((child for child in profile.children if child.role == LOADER_WORKER), None)
-    if not workers or not workers.samples or not workers.loading_s or not advice.evidence.endswith(UNSEEN):
+    workers = next(
+        (child for child in profile.children if child.role == LOADER_WORKER), None
+    )
+    if (
+        not workers
+        or not workers.samples
+        or not workers.loading_s
+        or not advice.evidence.endswith(UNSEEN)
+    ):
         return advice
     if workers.keeps_up:
         return _with_idle_workers(advice, workers, profile)
     evidence = f"{advice.evidence.removesuffix(UNSEEN)}; a sample takes {duration(workers.loading_s / workers.samples)}"
     case = Case(replace(profile, functions=workers.functions), Findings())
-    rows = [(function, line) for function, line in case.profile.all_lines() if function.name != "<module>"]
+    rows = [
+        (function, line)
+        for function, line in case.profile.all_lines()
+        if function.name != "<module>"
+    ]
     function, line = max(rows, key=lambda row: row[1].own_s, default=(None, None))
     if not function or not line or line.own_s < WORTH_NAMING * workers.loading_s:
         return replace(advice, evidence=f"{evidence}.")
-    place, share = (function.file, line.line), percent(min(line.own_s / workers.loading_s, 1))
+    place, share = (
+        (function.file, line.line),
+        percent(min(line.own_s / workers.loading_s, 1)),
+    )
     if not case.is_editable(place):
-        return replace(advice, evidence=f"{evidence}, {share} of it in {function.name}: {case.text_at(place)[:60]}")
+        return replace(
+            advice,
+            evidence=f"{evidence}, {share} of it in {function.name}: {case.text_at(place)[:60]}",
+        )
     return replace(
         advice,
         file=function.file,

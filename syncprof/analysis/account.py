@@ -25,12 +25,27 @@ from syncprof.model.timeline import (
 )
 
 BUSY_KEYS = ("compute", "communication", "transfer")
-KEYS = ("compute", "transfer", "communication", "input", "sync", "gc", "compile", "checkpoint", "launch", "host")
+KEYS = (
+    "compute",
+    "transfer",
+    "communication",
+    "input",
+    "sync",
+    "gc",
+    "compile",
+    "checkpoint",
+    "launch",
+    "host",
+)
 
 
 def main_stream(work: Work) -> Ints:
     """The rows of the stream with the most launches."""
-    return max(tl.groups(work.device << 32 | work.stream & 0xFFFFFFFF).values(), key=len, default=np.zeros(0, np.int64))
+    return max(
+        tl.groups(work.device << 32 | work.stream & 0xFFFFFFFF).values(),
+        key=len,
+        default=np.zeros(0, np.int64),
+    )
 
 
 def caught_up(work: Work, times: Ints) -> Ints:
@@ -44,14 +59,26 @@ def caught_up(work: Work, times: Ints) -> Ints:
 def _layers(timeline: Timeline) -> dict[str, Table]:
     """What can explain a moment, the best explanation first."""
     work, calls = timeline.work, timeline.calls
-    is_copy, is_collective = np.isin(work.kind, (tl.UPLOAD, tl.DOWNLOAD)), work.kind == tl.COLLECTIVE
+    is_copy, is_collective = (
+        np.isin(work.kind, (tl.UPLOAD, tl.DOWNLOAD)),
+        work.kind == tl.COLLECTIVE,
+    )
     layers: dict[str, Table] = {"compute": work.take(~is_copy & ~is_collective)}
-    layers |= {"communication": work.take(is_collective), "transfer": work.take(is_copy)}
+    layers |= {
+        "communication": work.take(is_collective),
+        "transfer": work.take(is_copy),
+    }
     layers["gc"] = timeline.named(timeline.chores, "gc")
-    layers["compile"] = Table.concatenate([timeline.named(timeline.chores, name) for name in ("compile", "loading")])
+    layers["compile"] = Table.concatenate(
+        [timeline.named(timeline.chores, name) for name in ("compile", "loading")]
+    )
     # A loader in another thread runs beside the loop, and is no reason why the GPU has nothing to do.
     loading = timeline.named(timeline.phases, "data")
-    layers["input"] = loading.take(np.isin(loading.thread, work.thread)) if (work.thread != NONE).any() else loading
+    layers["input"] = (
+        loading.take(np.isin(loading.thread, work.thread))
+        if (work.thread != NONE).any()
+        else loading
+    )
     layers["checkpoint"] = timeline.named(timeline.chores, "checkpoint")
     launches = np.sort(calls.start[np.isin(calls.kind, (tl.LAUNCH, tl.COPY))])
     is_hurried = np.diff(launches) <= LAUNCH_GAP_NS
@@ -60,17 +87,31 @@ def _layers(timeline: Timeline) -> dict[str, Table]:
 
 
 def _add_budget(
-    account: Account, timeline: Timeline, since: int, until: int, left_out: Coverage, threads: list[int]
+    account: Account,
+    timeline: Timeline,
+    since: int,
+    until: int,
+    left_out: Coverage,
+    threads: list[int],
 ) -> None:
     explained = left_out
-    for key, layer in (*_layers(timeline).items(), ("host", Table(np.array([since]), np.array([until])))):
+    for key, layer in (
+        *_layers(timeline).items(),
+        ("host", Table(np.array([since]), np.array([until]))),
+    ):
         if not len(layer):
             continue
         before, explained = explained, Coverage.of(explained, layer)
-        account.budget[key] += int(explained.within(since, until) - before.within(since, until))
+        account.budget[key] += int(
+            explained.within(since, until) - before.within(since, until)
+        )
         for thread in threads if key not in BUSY_KEYS else ():
-            ours = timeline.callbacks.take(timeline.callbacks.thread == thread)  # which is no line's doing
-            stack_of, unexplained = line_times(timeline, thread, Coverage.of(before, ours), since)
+            ours = timeline.callbacks.take(
+                timeline.callbacks.thread == thread
+            )  # which is no line's doing
+            stack_of, unexplained = line_times(
+                timeline, thread, Coverage.of(before, ours), since
+            )
             rest = line_times(timeline, thread, Coverage.of(explained, ours), since)[1]
             for stack, total, _ in sums(unexplained - rest, stack_of):
                 account.idle_at[stack, key] += total
@@ -78,26 +119,41 @@ def _add_budget(
 
 def _blame(work: Work, waits: Waits) -> list[tuple[int, ...]]:
     shares = share_waits(work, waits)
-    cause = np.where(shares.work != NONE, np.append(work.stack, 0)[shares.work], waits.stack[shares.wait])
+    cause = np.where(
+        shares.work != NONE,
+        np.append(work.stack, 0)[shares.work],
+        waits.stack[shares.wait],
+    )
     return list(sums(shares.duration, waits.stack[shares.wait], cause))
 
 
-def account_of(timeline: Timeline, stacks: Stacks, since: int, without_imports: bool) -> Account:
+def account_of(
+    timeline: Timeline, stacks: Stacks, since: int, without_imports: bool
+) -> Account:
     """From `since` to the timeline's end."""
     account, since = Account(), min(max(since, timeline.start), timeline.end)
     imports = timeline.named(timeline.chores, "import" if without_imports else "")
     left_out = Coverage.of(timeline.pauses, imports)
     account.span = timeline.end - since - int(left_out.within(since, timeline.end))
     with_callbacks = Coverage.of(left_out, timeline.callbacks)
-    account.ours = int(with_callbacks.within(since, timeline.end) - left_out.within(since, timeline.end))
+    account.ours = int(
+        with_callbacks.within(since, timeline.end)
+        - left_out.within(since, timeline.end)
+    )
     launching = set(np.unique(timeline.work.thread[timeline.launched_here]).tolist())
     serving = set(timeline.named(timeline.phases, "autograd").thread.tolist())
     for thread, spans in timeline.lines.items():
-        stack_of, lengths = line_times(timeline, thread, Coverage.of(ours_in(timeline, thread), imports), since)
+        stack_of, lengths = line_times(
+            timeline, thread, Coverage.of(ours_in(timeline, thread), imports), since
+        )
         if thread in serving:  # the line that called backward() only waits for this one
-            served, _ = callers(timeline, stacks, np.full(len(lengths), thread), spans.times)
+            served, _ = callers(
+                timeline, stacks, np.full(len(lengths), thread), spans.times
+            )
             waiting = tl.look_up(timeline.lines, served, spans.times)
-            for stack, total, _ in sums(lengths * (stack_of != 0) * (served != thread), waiting):
+            for stack, total, _ in sums(
+                lengths * (stack_of != 0) * (served != thread), waiting
+            ):
                 account.wall[stack] -= total
         is_beside = bool(launching) and thread not in launching | serving
         for stack, total, _ in sums(lengths, stack_of):
@@ -108,10 +164,16 @@ def account_of(timeline: Timeline, stacks: Stacks, since: int, without_imports: 
         account.wall[stack] += total
     account.wall.pop(0, None)
     if timeline.mode != tl.UNRECORDED:
-        threads = [thread for thread in timeline.lines if thread in launching or not launching]
+        threads = [
+            thread for thread in timeline.lines if thread in launching or not launching
+        ]
         _add_budget(account, timeline, since, timeline.end, left_out, threads)
         waits = timeline.waits
-        waits = replace(waits, start=np.maximum(waits.start, since), end=np.maximum(waits.end, since))
+        waits = replace(
+            waits,
+            start=np.maximum(waits.start, since),
+            end=np.maximum(waits.end, since),
+        )
         for waiter, cause, total, _ in _blame(timeline.work, waits):
             account.waited[waiter, cause] += total
     return account
@@ -120,13 +182,19 @@ def account_of(timeline: Timeline, stacks: Stacks, since: int, without_imports: 
 def account_of_queue(timeline: Timeline, since: int, launched_from: int) -> Account:
     """The work that was still queued when the timeline ended, as if the host had waited for it there."""
     account, work = Account(), timeline.work
-    own = np.flatnonzero((work.launched >= launched_from) & (work.launched < timeline.end) & (work.kind != tl.UNSEEN))
+    own = np.flatnonzero(
+        (work.launched >= launched_from)
+        & (work.launched < timeline.end)
+        & (work.kind != tl.UNSEEN)
+    )
     since = max(since, timeline.end)
     if len(own) and work.end[own].max() > since:
         last = own[np.argmax(work.end[own])]
         until = int(work.end[last])
         account.span = until - since
         _add_budget(account, timeline, since, until, Coverage.of(Table.of()), [])
-        for _, cause, total, _ in _blame(work, Waits.of(start=[since], end=until, target=last, stack=0)):
+        for _, cause, total, _ in _blame(
+            work, Waits.of(start=[since], end=until, target=last, stack=0)
+        ):
             account.queued[cause] += total
     return account

@@ -27,7 +27,9 @@ def _expand(first: Ints, last: Ints) -> tuple[Ints, Ints]:
     """For inclusive ranges: which range each member is in, and the member."""
     sizes = np.maximum(last - first + 1, 0)
     owner = np.repeat(np.arange(len(first)), sizes)
-    return owner, first[owner] + np.arange(len(owner)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return owner, first[owner] + np.arange(len(owner)) - np.repeat(
+        np.cumsum(sizes) - sizes, sizes
+    )
 
 
 def share_waits(work: Work, waits: Waits) -> Shares:
@@ -53,11 +55,15 @@ def share_waits(work: Work, waits: Waits) -> Shares:
         first = np.zeros(len(wait), np.int64)
         for key, chosen in groups(stream_of[last]).items():
             own = streams[key]
-            ended = np.searchsorted(ends[own[0] : own[-1] + 1], waits.start[wait[chosen]], side="right")
+            ended = np.searchsorted(
+                ends[own[0] : own[-1] + 1], waits.start[wait[chosen]], side="right"
+            )
             first[chosen] = own[0] + ended
         head = run_head[last]
         owner, member = _expand(np.maximum(first, head), last)
-        overlap = np.minimum(ends[member], limit[owner]) - np.maximum(starts[member], waits.start[wait[owner]])
+        overlap = np.minimum(ends[member], limit[owner]) - np.maximum(
+            starts[member], waits.start[wait[owner]]
+        )
         parts.append(np.stack([wait[owner], member, overlap])[:, overlap > 0])
         limit, last = np.minimum(limit, starts[head]), work.after[head]
         goes_on = (last != NONE) & (limit > waits.start[wait])
@@ -66,5 +72,7 @@ def share_waits(work: Work, waits: Waits) -> Shares:
     shares = np.concatenate([np.zeros((3, 0), np.int64), *parts], axis=1)
     rest = waits.end - waits.start
     np.subtract.at(rest, shares[0], shares[2])
-    unexplained = np.stack([np.arange(len(waits)), np.full(len(waits), NONE), rest])[:, rest > 0]
+    unexplained = np.stack([np.arange(len(waits)), np.full(len(waits), NONE), rest])[
+        :, rest > 0
+    ]
     return Shares(*np.concatenate([shares, unexplained], axis=1))

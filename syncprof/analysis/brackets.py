@@ -30,9 +30,17 @@ from syncprof.analysis.assumptions import (
 from syncprof.model import timeline as tl
 from syncprof.model.timeline import NONE, Ranges, Site, Timeline, Waits, Work
 
-LATE_NS = 8000  # a marker reached this long after it was recorded had work in front of it
-LINE_NS, LAUNCH_NS = 12_000, 8500  # the least host time of a line and of a launch, to estimate how many it made
-LAUNCHES_AN_ALLOCATION, OPERATOR_NS = 1.3, 400_000  # a line that allocates less often than this works in place
+LATE_NS = (
+    8000  # a marker reached this long after it was recorded had work in front of it
+)
+LINE_NS, LAUNCH_NS = (
+    12_000,
+    8500,
+)  # the least host time of a line and of a launch, to estimate how many it made
+LAUNCHES_AN_ALLOCATION, OPERATOR_NS = (
+    1.3,
+    400_000,
+)  # a line that allocates less often than this works in place
 DEEP_QUEUE = 0.83 * QUEUE_DEPTH  # the commands in a bracket are only estimated
 STALL_NS = 25_000
 FEW_COMMANDS = 6
@@ -60,7 +68,9 @@ class Lane:
     number: int
     last: Marker | None = None
     brackets: list[Bracket] = field(default_factory=list)
-    queue: deque[tuple[int, float, int]] = field(default_factory=deque)  # (reached, commands, start)
+    queue: deque[tuple[int, float, int]] = field(
+        default_factory=deque
+    )  # (reached, commands, start)
     queued: float = 0
     full_at: float = QUEUE_DEPTH
 
@@ -69,7 +79,9 @@ class Lane:
         while self.queue and self.queue[0][0] <= time:
             self.queued -= self.queue.popleft()[1]
         reached, oldest, start = self.queue[0] if self.queue else (time, 0, time)
-        return self.queued - (oldest > FEW_COMMANDS) * oldest * max(time - start, 0) / max(reached - start, 1)
+        return self.queued - (oldest > FEW_COMMANDS) * oldest * max(
+            time - start, 0
+        ) / max(reached - start, 1)
 
 
 class Marker(Struct, eq=False, gc=False):
@@ -82,8 +94,12 @@ class Marker(Struct, eq=False, gc=False):
     blamed: int  # the stack that is held up if recording it stalls
     tag: str = ""
     awaits: list[Marker] | None = None
-    is_main: bool = True  # with several devices, only one marker speaks for the host's time
-    sync: tuple[int, int, list[Marker]] | None = None  # kind, site, and what the call waits for
+    is_main: bool = (
+        True  # with several devices, only one marker speaks for the host's time
+    )
+    sync: tuple[int, int, list[Marker]] | None = (
+        None  # kind, site, and what the call waits for
+    )
     allocations: int = 0  # counted for long lines only
     reached: int = 0
     work: Bracket | None = None  # the last work in front of it
@@ -92,15 +108,28 @@ class Marker(Struct, eq=False, gc=False):
 class Brackets:
     def __init__(self, statement_of: Callable[[int], str], sites: list[Site]) -> None:
         """`statement_of` takes a stack. Events say little, so the source fills some gaps."""
-        self._may_copy = functools.cache(lambda stack: statements.may_copy_from_pageable(statement_of(stack)))
-        self._is_inert = functools.cache(lambda stack: statements.launches_nothing(statement_of(stack)))
+        self._may_copy = functools.cache(
+            lambda stack: statements.may_copy_from_pageable(statement_of(stack))
+        )
+        self._is_inert = functools.cache(
+            lambda stack: statements.launches_nothing(statement_of(stack))
+        )
         self._ends_in_upload = functools.cache(
-            lambda stack, site: site != NONE and statements.ends_in_upload(statement_of(stack), sites[site].expression)
+            lambda stack, site: (
+                site != NONE
+                and statements.ends_in_upload(
+                    statement_of(stack), sites[site].expression
+                )
+            )
         )
         self._closers: deque[Marker] = deque(maxlen=8)  # of the latest brackets
-        self.total_ns = self.raced_ns = 0  # of work, and of work that either of two threads may have launched
+        self.total_ns = self.raced_ns = (
+            0  # of work, and of work that either of two threads may have launched
+        )
         self._lanes: dict[Lane, None] = {}
-        self._waits: list[tuple[int, int, int, int, int, int, Bracket | None, int, int]] = []
+        self._waits: list[
+            tuple[int, int, int, int, int, int, Bracket | None, int, int]
+        ] = []
         self._bounds: list[tuple[int, int, int, int]] = []
         self._quickest: dict[tuple[object, ...], int] = {}
         self._previous: dict[int, Marker] = {}
@@ -124,7 +153,13 @@ class Brackets:
         has_work = lag > LATE_NS and marker.reached - start > EMPTY_BRACKET_NS
         if has_work:
             marker.work = Bracket(
-                start, marker.reached, lane, marker.before - 1, marker.thread, marker.stack, marker.work
+                start,
+                marker.reached,
+                lane,
+                marker.before - 1,
+                marker.thread,
+                marker.stack,
+                marker.work,
             )
             self.total_ns += marker.reached - start
             lane.brackets.append(marker.work)
@@ -145,12 +180,33 @@ class Brackets:
     def _add_upload(self, marker: Marker) -> None:
         """torch announces an upload before it begins. If nothing follows it on its line, the rest is the copy."""
         previous = self._previous.get(marker.thread)
-        if not (previous and previous.sync and previous.sync[0] == tl.ON_STREAM and previous is marker.lane.last):
+        if not (
+            previous
+            and previous.sync
+            and previous.sync[0] == tl.ON_STREAM
+            and previous is marker.lane.last
+        ):
             return
-        start, end, site = max(previous.reached, previous.after), marker.before - LINE_NS, previous.sync[1]
-        if end - start < COPY_NS or marker.stack != previous.stack or not self._ends_in_upload(previous.stack, site):
+        start, end, site = (
+            max(previous.reached, previous.after),
+            marker.before - LINE_NS,
+            previous.sync[1],
+        )
+        if (
+            end - start < COPY_NS
+            or marker.stack != previous.stack
+            or not self._ends_in_upload(previous.stack, site)
+        ):
             return
-        copy = Bracket(start, end, marker.lane, previous.after, marker.thread, previous.stack, previous.work)
+        copy = Bracket(
+            start,
+            end,
+            marker.lane,
+            previous.after,
+            marker.thread,
+            previous.stack,
+            previous.work,
+        )
         marker.lane.brackets.append(copy)
         previous.work, previous.reached = copy, end
         for row in range(len(self._waits) - 1, -1, -1):
@@ -164,7 +220,11 @@ class Brackets:
         for rival in reversed(self._closers):
             if rival.before <= marker.since:
                 return
-            if rival.lane is not marker.lane or not rival.work or rival.work.thread == marker.thread:
+            if (
+                rival.lane is not marker.lane
+                or not rival.work
+                or rival.work.thread == marker.thread
+            ):
                 continue
             if self._is_inert(marker.stack):
                 return
@@ -175,17 +235,39 @@ class Brackets:
             if self._is_inert(rival.stack) or (not has_work and length < theirs):
                 rival.work.thread, rival.work.stack = marker.thread, marker.stack
 
-    def _wait(self, marker: Marker, start: int, end: int, kind: int, target: Bracket | None, **changes: int) -> None:
+    def _wait(
+        self,
+        marker: Marker,
+        start: int,
+        end: int,
+        kind: int,
+        target: Bracket | None,
+        **changes: int,
+    ) -> None:
         stack, site = changes.get("stack", marker.stack), changes.get("site", NONE)
         self._waits.append(
-            (start, max(end, start), start, max(end, start + 2), marker.thread, kind, target, stack, site)
+            (
+                start,
+                max(end, start),
+                start,
+                max(end, start + 2),
+                marker.thread,
+                kind,
+                target,
+                stack,
+                site,
+            )
         )
 
-    def _add_sync(self, marker: Marker, kind: int, site: int, awaited: list[Marker]) -> None:
+    def _add_sync(
+        self, marker: Marker, kind: int, site: int, awaited: list[Marker]
+    ) -> None:
         last = max(awaited, key=lambda other: other.reached, default=None)
         has_waited = last is not None and last.reached - marker.after > LATE_NS
         end = last.reached + WAKE_NS if last and has_waited else marker.after
-        self._wait(marker, marker.after, end, kind, last.work if last else None, site=site)
+        self._wait(
+            marker, marker.after, end, kind, last.work if last else None, site=site
+        )
         if kind == tl.ON_PROFILER:
             self._held_up.append((marker.after, end, marker.thread, marker.stack))
         marker.sync = kind, site, []
@@ -196,37 +278,81 @@ class Brackets:
         # A call that returns late finds the queue drained, so its depth counts as the line began.
         began = lane.depth_at(marker.since)
         ended = lane.depth_at(marker.before)
-        key = (previous.stack, previous.tag, marker.stack, marker.tag) if previous else ()
+        key = (
+            (previous.stack, previous.tag, marker.stack, marker.tag) if previous else ()
+        )
         length = marker.before - marker.since
         is_known = key in self._quickest  # a first run may be slow for loading modules
         quickest = self._quickest[key] = min(self._quickest.get(key, length), length)
-        commands = 1 + has_work * max(1, is_known * (quickest > 3 * LINE_NS) * (quickest - LINE_NS) / LAUNCH_NS)
-        if marker.allocations * OPERATOR_NS > quickest:  # a model spends far longer on a launch than a bare loop
+        commands = 1 + has_work * max(
+            1, is_known * (quickest > 3 * LINE_NS) * (quickest - LINE_NS) / LAUNCH_NS
+        )
+        if (
+            marker.allocations * OPERATOR_NS > quickest
+        ):  # a model spends far longer on a launch than a bare loop
             commands = min(commands, 1 + marker.allocations * LAUNCHES_AN_ALLOCATION)
         if has_work and marker.work:
-            commands = marker.work.commands = min(commands, 1 + (marker.work.end - marker.work.start) / COMMAND_NS)
-        lane.queue.append((marker.reached, commands, marker.work.start if has_work and marker.work else marker.reached))
+            commands = marker.work.commands = min(
+                commands, 1 + (marker.work.end - marker.work.start) / COMMAND_NS
+            )
+        lane.queue.append(
+            (
+                marker.reached,
+                commands,
+                marker.work.start if has_work and marker.work else marker.reached,
+            )
+        )
         lane.queued += commands
         if previous and previous.sync:
             return
         is_one_launch = commands <= FEW_COMMANDS
         if has_work and length - quickest > STALL_NS + 0.3 * quickest:
-            start, depth = marker.since + int(1.1 * quickest), (began if is_one_launch else ended) + commands
-            self._add_stall(marker, start, marker.before, marker.stack, depth, is_one_launch)
+            start, depth = (
+                marker.since + int(1.1 * quickest),
+                (began if is_one_launch else ended) + commands,
+            )
+            self._add_stall(
+                marker, start, marker.before, marker.stack, depth, is_one_launch
+            )
         if marker.after - marker.before > STALL_NS:
-            if self._add_stall(marker, marker.before, marker.after, marker.blamed, ended + commands, True):
-                self._held_up.append((marker.before, marker.after, marker.thread, marker.blamed))
+            if self._add_stall(
+                marker,
+                marker.before,
+                marker.after,
+                marker.blamed,
+                ended + commands,
+                True,
+            ):
+                self._held_up.append(
+                    (marker.before, marker.after, marker.thread, marker.blamed)
+                )
 
-    def _add_stall(self, marker: Marker, start: int, end: int, stack: int, depth: float, is_one_launch: bool) -> bool:
+    def _add_stall(
+        self,
+        marker: Marker,
+        start: int,
+        end: int,
+        stack: int,
+        depth: float,
+        is_one_launch: bool,
+    ) -> bool:
         """A stall ends when a command retires. While one long kernel runs, a slow line is only noise."""
         lane, brackets = marker.lane, marker.lane.brackets
         if depth < DEEP_QUEUE:
             return False
-        first, running = (bisect_left(brackets, time, key=lambda bracket: bracket.end) for time in (start, end))
-        if running == len(brackets) or (first == running and brackets[running].commands <= FEW_COMMANDS):
+        first, running = (
+            bisect_left(brackets, time, key=lambda bracket: bracket.end)
+            for time in (start, end)
+        )
+        if running == len(brackets) or (
+            first == running and brackets[running].commands <= FEW_COMMANDS
+        ):
             return False
         # Nor does a stall begin while short kernels retire faster than the host can launch.
-        if brackets[first].end - brackets[first].start < STALL_NS and end - start < 20 * STALL_NS:
+        if (
+            brackets[first].end - brackets[first].start < STALL_NS
+            and end - start < 20 * STALL_NS
+        ):
             return False
         if is_one_launch and brackets[first].commands <= FEW_COMMANDS:
             # One launch needs one retirement. A call that returns on cue shows how deep a full queue is. One that
@@ -248,16 +374,26 @@ class Brackets:
     def _find_pageable_copy(self, marker: Marker, cause: Marker | None) -> None:
         """torch announces no such wait. The sign is a copying line that lasts until the GPU has drained."""
         previous = self._previous.get(marker.thread)
-        if cause is None or (previous and previous.sync) or marker.reached - marker.after > 10 * LATE_NS:
+        if (
+            cause is None
+            or (previous and previous.sync)
+            or marker.reached - marker.after > 10 * LATE_NS
+        ):
             return
         waited = cause.reached - marker.since
-        if waited > 4 * STALL_NS and 0 <= marker.before - cause.reached < 4 * waited and self._may_copy(marker.stack):
+        if (
+            waited > 4 * STALL_NS
+            and 0 <= marker.before - cause.reached < 4 * waited
+            and self._may_copy(marker.stack)
+        ):
             self._wait(marker, marker.since, marker.before, tl.ON_PAGEABLE, cause.work)
 
     def fill(self, timeline: Timeline) -> None:
         lanes = sorted(self._lanes, key=lambda lane: (lane.device, lane.number))
         brackets = [bracket for lane in lanes for bracket in lane.brackets]
-        rows: dict[Bracket | None, int] = {bracket: row for row, bracket in enumerate(brackets)}
+        rows: dict[Bracket | None, int] = {
+            bracket: row for row, bracket in enumerate(brackets)
+        }
         timeline.work = Work.from_rows(
             [
                 (b.start, b.end, b.lane.device, b.lane.number, tl.KERNEL, NONE, NONE, b.launched, b.thread, b.stack,
@@ -265,8 +401,13 @@ class Brackets:
                 for b in brackets
             ]
         )  # fmt: skip
-        timeline.waits = Waits.from_rows([(*w[:6], rows.get(w[6], NONE), *w[7:]) for w in self._waits])
-        timeline.bounds, timeline.held_up = Ranges.from_rows(self._bounds), Ranges.from_rows(self._held_up)
+        timeline.waits = Waits.from_rows(
+            [(*w[:6], rows.get(w[6], NONE), *w[7:]) for w in self._waits]
+        )
+        timeline.bounds, timeline.held_up = (
+            Ranges.from_rows(self._bounds),
+            Ranges.from_rows(self._held_up),
+        )
 
     def __len__(self) -> int:
         return len(self._bounds) + sum(len(lane.brackets) for lane in self._lanes)
@@ -274,7 +415,8 @@ class Brackets:
     def forget_before(self, time: int) -> None:
         self._waits = [wait for wait in self._waits if wait[2] >= time]
         self._bounds, self._held_up = (
-            [row for row in rows if row[0] >= time] for rows in (self._bounds, self._held_up)
+            [row for row in rows if row[0] >= time]
+            for rows in (self._bounds, self._held_up)
         )
         for lane in self._lanes:
             done = bisect_left(lane.brackets, time, key=lambda bracket: bracket.end)

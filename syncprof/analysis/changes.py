@@ -29,7 +29,9 @@ USUAL_FUSION, SHORTEST_CHAIN, ATTENTION_KERNELS = 0.55, 3, 8
 def _runs(is_member: Mask) -> tuple[tl.Ints, tl.Ints]:
     """The run of neighbouring members that each row is in, and that run's length."""
     run = np.cumsum(~is_member)
-    return run.astype(np.int64), np.bincount(run[is_member], minlength=run.max(initial=0) + 1)[run] * is_member
+    return run.astype(np.int64), np.bincount(
+        run[is_member], minlength=run.max(initial=0) + 1
+    )[run] * is_member
 
 
 class Changes:
@@ -40,20 +42,33 @@ class Changes:
         work, texts = timeline.work, [*timeline.names.texts, ""]
         named = np.unique(work.name).tolist()
         family, precision = (
-            np.array([find(texts[name]) for name in named], "U12")[np.searchsorted(named, work.name)]
+            np.array([find(texts[name]) for name in named], "U12")[
+                np.searchsorted(named, work.name)
+            ]
             for find in (family_of, precision_of)
         )
-        is_product, steps = family == "product", timeline.named(timeline.phases, "optimizer")
+        is_product, steps = (
+            family == "product",
+            timeline.named(timeline.phases, "optimizer"),
+        )
         in_optimizer = tl.enclosing(steps, work.thread, work.launched) != NONE
         is_simple = np.isin(family, ("elementwise", "softmax")) & ~in_optimizer
         run, length = _runs(~is_product & ~in_optimizer)
         has_softmax = np.isin(run, run[family == "softmax"])
         in_attention = (
-            has_softmax & (length > 0) & (length <= ATTENTION_KERNELS) & (run > 0) & (run < run.max(initial=0))
+            has_softmax
+            & (length > 0)
+            & (length <= ATTENTION_KERNELS)
+            & (run > 0)
+            & (run < run.max(initial=0))
         )
-        in_attention &= np.append(is_product, False)[np.minimum(np.searchsorted(run, run + 1), len(work))]
+        in_attention &= np.append(is_product, False)[
+            np.minimum(np.searchsorted(run, run + 1), len(work))
+        ]
         # A loss's softmax lies between two products too, and so does one whose result is read back.
-        in_attention &= ~np.isin(run, run[(family == "loss") | (work.kind == tl.DOWNLOAD)])
+        in_attention &= ~np.isin(
+            run, run[(family == "loss") | (work.kind == tl.DOWNLOAD)]
+        )
         _, chain = _runs(is_simple & ~in_attention)
         factors = {
             "fused-optimizer": (in_optimizer & (family != "fused"), *FUSED_OPTIMIZER),
@@ -65,14 +80,23 @@ class Changes:
             peaks = self.device.operations_a_clock
             gain = np.select(
                 [precision == name for name in ("single", "tf32")],
-                [peaks.get(target, 0) / peaks.get(name, np.inf) for name in ("single", "tf32")],
+                [
+                    peaks.get(target, 0) / peaks.get(name, np.inf)
+                    for name in ("single", "tf32")
+                ],
                 0,
             )
             usual = np.maximum(gain * USUAL_SHARE_OF_PEAK[code], 1 + (gain - 1) / 4)
-            factors[code] = is_product & (gain > 1), 1 / np.maximum(usual, 1), 1 / np.maximum(gain, 1)
+            factors[code] = (
+                is_product & (gain > 1),
+                1 / np.maximum(usual, 1),
+                1 / np.maximum(gain, 1),
+            )
         found = {}
         for code, (is_touched, usual, best) in factors.items():
-            if (work.end - work.start)[is_touched].sum() > 0.005 * (work.end - work.start).sum():
+            if (work.end - work.start)[is_touched].sum() > 0.005 * (
+                work.end - work.start
+            ).sum():
                 found[code, False], found[code, True] = (
                     np.where(is_touched, usual, 1.0),
                     np.where(is_touched, np.asarray(best), 1.0),
@@ -85,7 +109,10 @@ def touched_by(
 ) -> dict[tuple[int, str], float]:
     """The GPU time that each change or part of the budget is about, by stack, of work launched in that time."""
     work, found = timeline.work, defaultdict[tuple[int, str], float](float)
-    is_copy, saves = np.isin(work.kind, (tl.UPLOAD, tl.DOWNLOAD)), timeline.named(timeline.chores, "checkpoint")
+    is_copy, saves = (
+        np.isin(work.kind, (tl.UPLOAD, tl.DOWNLOAD)),
+        timeline.named(timeline.chores, "checkpoint"),
+    )
     is_saved = tl.enclosing(saves, work.thread, work.launched) != NONE
     sets = {
         "transfer": is_copy & ~is_saved,
@@ -93,7 +120,8 @@ def touched_by(
         "communication": work.kind == tl.COLLECTIVE,
     }
     for code, is_member in (
-        sets | {code: factor != 1 for (code, is_best), factor in changes.items() if is_best}
+        sets
+        | {code: factor != 1 for (code, is_best), factor in changes.items() if is_best}
     ).items():
         rows = is_member & (work.launched >= start) & (work.launched < end)
         for stack, total, _ in sums((work.end - work.start)[rows], work.stack[rows]):

@@ -30,7 +30,9 @@ def _added_lines(lines: Iterable[Line]) -> list[Line]:
 def _added_functions(functions: Iterable[Function]) -> list[Function]:
     groups: dict[object, list[Function]] = {}
     for function in functions:
-        groups.setdefault((function.file, function.first_line, function.name, function.kind), []).append(function)
+        groups.setdefault(
+            (function.file, function.first_line, function.name, function.kind), []
+        ).append(function)
     return [
         replace(
             group[0],

@@ -27,12 +27,17 @@ from syncprof.model.timeline import (
 NO_SITE = Site("", 0)
 
 
-def measure(timeline: Timeline, stacks: Stacks, slow_steps: Coverage | None = None) -> Figures:
+def measure(
+    timeline: Timeline, stacks: Stacks, slow_steps: Coverage | None = None
+) -> Figures:
     figures = Figures()
     _add_host(figures, timeline)
     work = timeline.work.take(timeline.launched_here)
     busy = Coverage(
-        *(np.clip(times, timeline.start, timeline.end) for times in (timeline.work.start, timeline.work.end))
+        *(
+            np.clip(times, timeline.start, timeline.end)
+            for times in (timeline.work.start, timeline.work.end)
+        )
     )
     figures.busy, figures.lost_launches = busy.total, len(timeline.lost)
     if timeline.mode != tl.UNRECORDED:
@@ -43,19 +48,29 @@ def measure(timeline: Timeline, stacks: Stacks, slow_steps: Coverage | None = No
     return figures
 
 
-def line_times(timeline: Timeline, thread: int, without: Coverage, since: int | None = None) -> tuple[Ints, Ints]:
+def line_times(
+    timeline: Timeline, thread: int, without: Coverage, since: int | None = None
+) -> tuple[Ints, Ints]:
     """The stack of each of the thread's stays on a line, and how long it lasted outside `without`."""
     spans = timeline.lines[thread]
-    times = np.clip(np.append(spans.times, timeline.end), timeline.start if since is None else since, timeline.end)
+    times = np.clip(
+        np.append(spans.times, timeline.end),
+        timeline.start if since is None else since,
+        timeline.end,
+    )
     return spans.values, np.diff(times) - np.diff(without.until(times))
 
 
 def ours_in(timeline: Timeline, thread: int) -> Coverage:
-    return Coverage.of(timeline.pauses, timeline.callbacks.take(timeline.callbacks.thread == thread))
+    return Coverage.of(
+        timeline.pauses, timeline.callbacks.take(timeline.callbacks.thread == thread)
+    )
 
 
 def _add_host(figures: Figures, timeline: Timeline) -> None:
-    host = {tl.UNUSED: figures.before_cuda, tl.UNRECORDED: figures.unrecorded}.get(timeline.mode, figures.recorded)
+    host = {tl.UNUSED: figures.before_cuda, tl.UNRECORDED: figures.unrecorded}.get(
+        timeline.mode, figures.recorded
+    )
     host.span = timeline.end - timeline.start - Coverage.of(timeline.pauses).total
     if host is figures.recorded:
         figures.modes[timeline.mode] = host.span
@@ -70,10 +85,14 @@ def _add_host(figures: Figures, timeline: Timeline) -> None:
     for name, by_stack in (("gc", figures.gc), ("peer wait", figures.peer_wait)):
         chores = timeline.named(timeline.chores, name)
         for stack, total, _ in sums(
-            chores.end - chores.start, tl.look_up(timeline.lines, chores.thread, chores.end - 1)
+            chores.end - chores.start,
+            tl.look_up(timeline.lines, chores.thread, chores.end - 1),
         ):
             by_stack[stack] += total
-    for ranges, by_stack in ((timeline.held_up, figures.held_up), (timeline.bounds, figures.gpu_bound)):
+    for ranges, by_stack in (
+        (timeline.held_up, figures.held_up),
+        (timeline.bounds, figures.gpu_bound),
+    ):
         for stack, total, _ in sums(ranges.end - ranges.start, ranges.name):
             by_stack[stack] += total
 
@@ -91,19 +110,33 @@ def _add_work(figures: Figures, timeline: Timeline, work: Work) -> None:
     length = collectives.end - collectives.start
     exposed = length.copy()
     for device, rows in tl.groups(collectives.device).items():
-        compute = timeline.work.take((timeline.work.device == device) & (timeline.work.kind != tl.COLLECTIVE))
-        exposed[rows] -= Coverage.of(compute).within(collectives.start[rows], collectives.end[rows])
-    for by_stack, values in ((figures.communication, length), (figures.exposed, exposed)):
+        compute = timeline.work.take(
+            (timeline.work.device == device) & (timeline.work.kind != tl.COLLECTIVE)
+        )
+        exposed[rows] -= Coverage.of(compute).within(
+            collectives.start[rows], collectives.end[rows]
+        )
+    for by_stack, values in (
+        (figures.communication, length),
+        (figures.exposed, exposed),
+    ):
         for stack, total, _ in sums(values, collectives.stack):
             by_stack[stack] += total
 
 
 def sync_groups(timeline: Timeline) -> tuple[list[SyncAt], Ints]:
     """The distinct syncs, and each wait's index among them."""
-    waits, compiling = timeline.waits, Coverage.of(timeline.named(timeline.chores, "compile"))
+    waits, compiling = (
+        timeline.waits,
+        Coverage.of(timeline.named(timeline.chores, "compile")),
+    )
     # A compiler's syncs, like a profiler's, are not the program's.
-    observed = np.where(compiling.within(waits.called, waits.called + 1) > 0, tl.ON_PROFILER, waits.kind)
-    combinations, group = np.unique(np.stack([waits.stack, observed, waits.site]), axis=1, return_inverse=True)
+    observed = np.where(
+        compiling.within(waits.called, waits.called + 1) > 0, tl.ON_PROFILER, waits.kind
+    )
+    combinations, group = np.unique(
+        np.stack([waits.stack, observed, waits.site]), axis=1, return_inverse=True
+    )
     keys = []
     for stack, kind, index in combinations.T.tolist():
         site = timeline.sites[index] if index != NONE else NO_SITE
@@ -111,61 +144,98 @@ def sync_groups(timeline: Timeline) -> tuple[list[SyncAt], Ints]:
     return keys, group.reshape(-1).astype(np.int64)
 
 
-def _add_waits(figures: Figures, timeline: Timeline, slow_steps: Coverage | None) -> None:
+def _add_waits(
+    figures: Figures, timeline: Timeline, slow_steps: Coverage | None
+) -> None:
     waits, work = timeline.waits, timeline.work
     keys, group = sync_groups(timeline)
     for index, total, count in sums(waits.end - waits.start, group):
         figures.blocked[keys[index]] += total
         figures.sync_count[keys[index]] += count
-    typical = group if slow_steps is None else group[slow_steps.within(waits.called, waits.called + 1) == 0]
+    typical = (
+        group
+        if slow_steps is None
+        else group[slow_steps.within(waits.called, waits.called + 1) == 0]
+    )
     for index, _, count in sums(0, typical):
         figures.typical_count[keys[index]] += count
     shares = share_waits(work, waits)
     # A moment with no work behind it stays on the waiting line.
-    cause = np.where(shares.work != NONE, np.append(work.stack, 0)[shares.work], waits.stack[shares.wait])
-    is_collective = (np.append(work.kind, NONE)[shares.work] == tl.COLLECTIVE).astype(np.int64)
-    for index, stack, collective, total, _ in sums(shares.duration, group[shares.wait], cause, is_collective):
+    cause = np.where(
+        shares.work != NONE,
+        np.append(work.stack, 0)[shares.work],
+        waits.stack[shares.wait],
+    )
+    is_collective = (np.append(work.kind, NONE)[shares.work] == tl.COLLECTIVE).astype(
+        np.int64
+    )
+    for index, stack, collective, total, _ in sums(
+        shares.duration, group[shares.wait], cause, is_collective
+    ):
         figures.waited_on[Blame._make((*keys[index], stack, bool(collective)))] += total
 
 
 def _add_idle(figures: Figures, timeline: Timeline, work: Work, busy: Coverage) -> None:
     launching = set(np.unique(work.thread).tolist())
     for thread in timeline.lines:
-        stack_of, idle = line_times(timeline, thread, Coverage.of(busy, ours_in(timeline, thread)))
+        stack_of, idle = line_times(
+            timeline, thread, Coverage.of(busy, ours_in(timeline, thread))
+        )
         for stack, total, _ in sums(idle, stack_of):
             figures.idle[stack] += total
             if thread in launching:  # a logging thread that sleeps holds nothing up
                 figures.starving[stack] += total
 
 
-def _within(ranges: Ranges, threads: Ints, times: Ints, values: Ints) -> Iterator[tuple[int, int]]:
+def _within(
+    ranges: Ranges, threads: Ints, times: Ints, values: Ints
+) -> Iterator[tuple[int, int]]:
     """For each range name, the sum of the values whose time lies in a range of that name."""
     own_rows = tl.groups(threads)
     for thread, rows in tl.groups(ranges.thread).items():
         if thread in own_rows:
             own = own_rows[thread][np.argsort(times[own_rows[thread]])]
-            own_times, running = times[own], np.concatenate([[0], np.cumsum(values[own])])
+            own_times, running = (
+                times[own],
+                np.concatenate([[0], np.cumsum(values[own])]),
+            )
             for name, named in tl.groups(ranges.name[rows]).items():
                 union = Coverage(ranges.start[rows[named]], ranges.end[rows[named]])
-                first, last = np.searchsorted(own_times, union.starts), np.searchsorted(own_times, union.ends)
+                first, last = (
+                    np.searchsorted(own_times, union.starts),
+                    np.searchsorted(own_times, union.ends),
+                )
                 yield name, int((running[last] - running[first]).sum())
 
 
-def _add_ranges(figures: Figures, timeline: Timeline, work: Work, stacks: Stacks) -> None:
+def _add_ranges(
+    figures: Figures, timeline: Timeline, work: Work, stacks: Stacks
+) -> None:
     waits, paused = timeline.waits, Coverage.of(timeline.pauses)
     # Autograd's work is filed under the thread that called backward(), so its ranges must be too.
     ranges = Ranges.concatenate([timeline.ranges])
-    ranges.thread = callers(timeline, stacks, ranges.thread, (ranges.start + ranges.end) // 2)[0]
+    ranges.thread = callers(
+        timeline, stacks, ranges.thread, (ranges.start + ranges.end) // 2
+    )[0]
     has_ended = ranges.end <= timeline.end, timeline.phases.goes_on != 1
-    for sort, table, counts in zip(("range", "phase"), (ranges, timeline.phases), has_ended):
-        start, end = (np.clip(times, timeline.start, timeline.end) for times in (table.start, table.end))
+    for sort, table, counts in zip(
+        ("range", "phase"), (ranges, timeline.phases), has_ended
+    ):
+        start, end = (
+            np.clip(times, timeline.start, timeline.end)
+            for times in (table.start, table.end)
+        )
         for into, values in (
             (figures.range_wall, end - start - paused.within(start, end)),
             (figures.range_count, counts * 1),
         ):
             for name, total, _ in sums(values, table.name):
                 into[sort, timeline.names[name]] += total
-        for name, total in _within(table, work.thread, work.launched, work.end - work.start):
+        for name, total in _within(
+            table, work.thread, work.launched, work.end - work.start
+        ):
             figures.range_gpu[sort, timeline.names[name]] += total
-        for name, total in _within(table, waits.thread, waits.called, waits.end - waits.start):
+        for name, total in _within(
+            table, waits.thread, waits.called, waits.end - waits.start
+        ):
             figures.range_blocked[sort, timeline.names[name]] += total

@@ -19,7 +19,12 @@ _OPERATIONS = {
     (9, 0): {"single": 256, "tf32": 2048, "half": 4096},  # H100, H200
 }
 # Traces hold no clock rates: the boost clock in Hz, and bytes a second, of the fastest model of each name.
-_BY_NAME = {"V100": (1.53e9, 0.9e12), "A100": (1.41e9, 2.039e12), "H100": (1.98e9, 3.35e12), "H200": (1.98e9, 4.8e12)}
+_BY_NAME = {
+    "V100": (1.53e9, 0.9e12),
+    "A100": (1.41e9, 2.039e12),
+    "H100": (1.98e9, 3.35e12),
+    "H200": (1.98e9, 4.8e12),
+}
 
 
 @dataclass(frozen=True)
@@ -32,16 +37,30 @@ class Device:
 
     @property
     def operations_a_clock(self) -> dict[str, int]:
-        if re.search(r"AMD|Radeon|Instinct|MI\d{3}|GTX", self.name):  # their capabilities mean other things
+        if re.search(
+            r"AMD|Radeon|Instinct|MI\d{3}|GTX", self.name
+        ):  # their capabilities mean other things
             return {}
         table = _OPERATIONS.get(self.capability, {})
         # GeForce's tensor cores run at half rate when they accumulate in float32.
-        return {key: rate // 2 if key != "single" and "GeForce" in self.name else rate for key, rate in table.items()}
+        return {
+            key: rate // 2 if key != "single" and "GeForce" in self.name else rate
+            for key, rate in table.items()
+        }
 
     def peaks(self) -> dict[str, float]:
         """Operations a second by precision, and "bytes". What is unknown is left out."""
-        clock, bandwidth = next((rates for name, rates in _BY_NAME.items() if name in self.name), (0, 0))
+        clock, bandwidth = next(
+            (rates for name, rates in _BY_NAME.items() if name in self.name), (0, 0)
+        )
         peaks = {
-            key: rate * self.processors * (self.clock_hz or clock) for key, rate in self.operations_a_clock.items()
+            key: rate * self.processors * (self.clock_hz or clock)
+            for key, rate in self.operations_a_clock.items()
         }
-        return {key: rate for key, rate in (peaks | {"bytes": self.bytes_a_second or bandwidth}).items() if rate}
+        return {
+            key: rate
+            for key, rate in (
+                peaks | {"bytes": self.bytes_a_second or bandwidth}
+            ).items()
+            if rate
+        }

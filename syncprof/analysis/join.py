@@ -28,7 +28,10 @@ def _skew(work: Work, launches: Calls, syncs: Calls) -> int:
     lead = work.start - launches.start
     early = lead[(lead < 0) & (lead > -MAX_SKEW_NS)]
     if len(early):
-        return int(np.median(np.sort(launches.end - launches.start)[: len(work) // 2 + 1]) - early.min())
+        return int(
+            np.median(np.sort(launches.end - launches.start)[: len(work) // 2 + 1])
+            - early.min()
+        )
     overrun = 0
     for stream, rows in tl.groups(work.stream).items():
         own = syncs.take((syncs.stream == stream) | (syncs.kind == tl.DEVICE_SYNC))
@@ -43,12 +46,16 @@ def _correct_skew(work: Work, calls: Calls, call_rows: Ints) -> None:
     syncs = calls.take(np.isin(calls.kind, (tl.STREAM_SYNC, tl.DEVICE_SYNC)))
     devices = tl.groups(work.device)
     # A record that names no device still tells by its stream, or because there is only one.
-    is_placed = (syncs.device == NONE) & ((syncs.kind == tl.STREAM_SYNC) | (len(devices) == 1))
+    is_placed = (syncs.device == NONE) & (
+        (syncs.kind == tl.STREAM_SYNC) | (len(devices) == 1)
+    )
     for device, rows in devices.items():
         known = rows[call_rows[rows] != NONE]
         if len(known):
             shift = _skew(
-                work.take(known), calls.take(call_rows[known]), syncs.take((syncs.device == device) | is_placed)
+                work.take(known),
+                calls.take(call_rows[known]),
+                syncs.take((syncs.device == device) | is_placed),
             )
             work.start[rows] += shift
             work.end[rows] += shift
@@ -58,9 +65,15 @@ def _launch_times(work: Work, calls: Calls, call_rows: Ints, start: int) -> Ints
     """Work whose launch is not on record was launched right after the work before it."""
     launched = np.where(call_rows != NONE, np.append(calls.start, 0)[call_rows], start)
     for rows in tl.groups(work.device << 32 | work.stream & 0xFFFFFFFF).values():
-        if (call_rows[rows] == NONE).all():  # nothing to go by, so it was never seen pending
+        if (
+            call_rows[rows] == NONE
+        ).all():  # nothing to go by, so it was never seen pending
             launched[rows] = np.maximum(work.start[rows], start)
-        launched[rows] = np.where(call_rows[rows] != NONE, launched[rows], np.maximum.accumulate(launched[rows]))
+        launched[rows] = np.where(
+            call_rows[rows] != NONE,
+            launched[rows],
+            np.maximum.accumulate(launched[rows]),
+        )
     return launched
 
 
@@ -70,22 +83,36 @@ def _link(work: Work, streams: Streams, calls: Calls, call_rows: Ints) -> None:
     work.after[:] = np.where(streams.is_first, NONE, rows - 1)
     if len(streams.rows) < 2:
         return
-    issued = np.where(call_rows != NONE, np.append(calls.end, 0)[call_rows], work.launched)
-    ready = np.maximum(np.minimum(issued, work.start), np.where(streams.is_first, 0, work.end[rows - 1]))
+    issued = np.where(
+        call_rows != NONE, np.append(calls.end, 0)[call_rows], work.launched
+    )
+    ready = np.maximum(
+        np.minimum(issued, work.start),
+        np.where(streams.is_first, 0, work.end[rows - 1]),
+    )
     held = rows[work.start - ready > HELD_UP_NS]
     cause = streams.releaser(work.start[held], ready[held], work.launched[held])
     work.after[held[cause != NONE]] = cause[cause != NONE]
     # Before CUPTI 12.9, the records name the awaited event, which beats any inference.
-    named = calls.take((calls.kind == tl.STREAM_WAIT) & (calls.awaited != NONE) & (calls.stream != NONE))
+    named = calls.take(
+        (calls.kind == tl.STREAM_WAIT)
+        & (calls.awaited != NONE)
+        & (calls.stream != NONE)
+    )
     awaited = streams.behind_event(rows_by_correlation(calls, named.awaited), calls)
     waiter = streams.first_launched(named.stream, named.start)
     for row, cause_row in zip(waiter.tolist(), awaited.tolist()):
-        if NONE not in (row, cause_row) and ready[row] < work.end[cause_row] <= work.start[row]:
+        if (
+            NONE not in (row, cause_row)
+            and ready[row] < work.end[cause_row] <= work.start[row]
+        ):
             if work.start[row] - work.end[cause_row] < 2 * HELD_UP_NS:
                 work.after[row] = cause_row
 
 
-def callers(timeline: Timeline, stacks: Stacks, threads: Ints, times: Ints) -> tuple[Ints, Ints]:
+def callers(
+    timeline: Timeline, stacks: Stacks, threads: Ints, times: Ints
+) -> tuple[Ints, Ints]:
     """The thread and stack behind each moment. Autograd's threads answer to whoever called backward()."""
     own = tl.look_up(timeline.lines, threads, times)
     phases, threads = timeline.phases, threads.copy()
@@ -96,9 +123,15 @@ def callers(timeline: Timeline, stacks: Stacks, threads: Ints, times: Ints) -> t
         return threads, own
     backward = backward.take(np.argsort(backward.start))
     latest = np.searchsorted(backward.start, times[rows], side="right") - 1
-    for _ in range(len(np.unique(backward.thread)) - 1):  # an earlier call in another thread may still be on
+    for _ in range(
+        len(np.unique(backward.thread)) - 1
+    ):  # an earlier call in another thread may still be on
         latest -= (latest > 0) & (backward.end[latest] < times[rows])
-    inside = (latest >= 0) & (times[rows] <= backward.end[latest]) & (backward.thread[latest] != threads[rows])
+    inside = (
+        (latest >= 0)
+        & (times[rows] <= backward.end[latest])
+        & (backward.thread[latest] != threads[rows])
+    )
     rows, latest = rows[inside], latest[inside]
     threads[rows] = backward.thread[latest]
     pairs = tl.look_up(timeline.lines, threads[rows], times[rows]) << 32 | own[rows]
@@ -112,7 +145,9 @@ def _lost_launches(timeline: Timeline, call_rows: Ints) -> Calls:
     calls = timeline.calls
 
     def named(part: str) -> tl.Mask:
-        return np.array([part in text for text in [*timeline.names.texts, ""]])[calls.name]
+        return np.array([part in text for text in [*timeline.names.texts, ""]])[
+            calls.name
+        ]
 
     is_lost = (
         (calls.kind == tl.LAUNCH)
@@ -136,8 +171,12 @@ def join(timeline: Timeline, stacks: Stacks) -> Ints:
 
     streams = Streams(work, calls, call_rows)
     _link(work, streams, calls, call_rows)
-    waits = timeline.waits = find_waits(work, streams, calls, call_rows, timeline.names, timeline.stalls)
+    waits = timeline.waits = find_waits(
+        work, streams, calls, call_rows, timeline.names, timeline.stalls
+    )
     calling_threads = waits.thread
-    work.thread, work.stack = callers(timeline, stacks, np.append(calls.thread, NONE)[call_rows], work.launched)
+    work.thread, work.stack = callers(
+        timeline, stacks, np.append(calls.thread, NONE)[call_rows], work.launched
+    )
     waits.thread, waits.stack = callers(timeline, stacks, calling_threads, waits.called)
     return calling_threads

@@ -5,14 +5,19 @@ from __future__ import annotations
 import functools
 import re
 
-_GENERIC = re.compile(r"elementwise_kernel|^reduce_kernel|multi_tensor_apply|^Kernel2?$|^kernel$|^device_kernel")
+_GENERIC = re.compile(
+    r"elementwise_kernel|^reduce_kernel|multi_tensor_apply|^Kernel2?$|^kernel$|^device_kernel"
+)
 _OPERATION = re.compile(
     r"CUDAFunctor(?:OnSelf|OnOther)?_(\w+)|(\w+?)_kernel_(?:cuda|impl)\b|(\w+?)(?:Functor|Ops?)\b|(cutlass_\w+)"
     r"|(\w+?)_functor\b|(\w+?)_kernel\b"
 )
 _PRECISIONS = (
     ("tf32", r"tf32|tensorop_s1688gemm_\d|nvjet_sss"),
-    ("half", r"(?i)fp16|bf16|f16|half|bfloat|[sh]16816|h884|h1688|hgemm|nvjet_[ht]|e4m3|_HHS_|_BBS_"),
+    (
+        "half",
+        r"(?i)fp16|bf16|f16|half|bfloat|[sh]16816|h884|h1688|hgemm|nvjet_[ht]|e4m3|_HHS_|_BBS_",
+    ),
     ("double", r"dgemm|f64|d884|double"),
     ("single", r"sgemm|scudnn|f32f32|ffma|simt|_SB_|float"),
 )
@@ -24,7 +29,17 @@ _FAMILIES = (
     ("softmax", r"(?i)soft_?max"),
     ("elementwise", r"elementwise_kernel|\breduce_kernel"),
 )
-_WRAPPERS = {"gpu", "Binary", "AUnary", "BUnary", "Unary", "Reduce", "BinaryOpScalar", "BinaryOpList", "UnaryOp"}
+_WRAPPERS = {
+    "gpu",
+    "Binary",
+    "AUnary",
+    "BUnary",
+    "Unary",
+    "Reduce",
+    "BinaryOpScalar",
+    "BinaryOpList",
+    "UnaryOp",
+}
 
 
 @functools.lru_cache(4096)
@@ -36,7 +51,9 @@ def readable(name: str) -> str:
     base = head.rsplit("::", 1)[-1] or text
     if not _GENERIC.search(base):
         return base[:120]
-    family = next((word for word in ("elementwise", "reduce", "multi_tensor") if word in base), "")
+    family = next(
+        (word for word in ("elementwise", "reduce", "multi_tensor") if word in base), ""
+    )
     for match in _OPERATION.finditer(text, len(head)):
         operation = next(group for group in match.groups() if group)
         if operation not in _WRAPPERS and not operation.startswith("gpu_"):
@@ -56,4 +73,6 @@ def precision_of(name: str) -> str:
 @functools.lru_cache(4096)
 def family_of(name: str) -> str:
     """One of the families that advice is about, or empty."""
-    return next((family for family, pattern in _FAMILIES if re.search(pattern, name)), "")
+    return next(
+        (family for family, pattern in _FAMILIES if re.search(pattern, name)), ""
+    )

@@ -33,7 +33,9 @@ from syncprof.model.timeline import NONE, Coverage, Mask, Steps, Timeline
 MAX_COLLECTIVES = 4096
 REPEATS = 3
 BELIEVABLE_SHARE = 0.3  # of the GPU's work, that must lie in steps that nobody marked
-EVERYTHING, LAUNCHES, REPEATED_LAUNCHES, STEPS = range(4)  # what the loop rests on, the best last
+EVERYTHING, LAUNCHES, REPEATED_LAUNCHES, STEPS = range(
+    4
+)  # what the loop rests on, the best last
 
 
 class Series(NamedTuple):
@@ -60,8 +62,12 @@ def _repeated(timeline: Timeline) -> Mask:
     work, visit = timeline.work, np.zeros(len(timeline.work), np.int64)
     for thread, rows in tl.groups(work.thread).items():
         if thread in timeline.lines:
-            visit[rows] = np.searchsorted(timeline.lines[thread].times, work.launched[rows], side="right")
-    stacks, visits = np.unique(np.unique(work.stack << 32 | visit) >> 32, return_counts=True)
+            visit[rows] = np.searchsorted(
+                timeline.lines[thread].times, work.launched[rows], side="right"
+            )
+    stacks, visits = np.unique(
+        np.unique(work.stack << 32 | visit) >> 32, return_counts=True
+    )
     return np.isin(work.stack, stacks[(visits >= REPEATS) & (stacks != 0)])
 
 
@@ -83,7 +89,11 @@ class Ledger:
 
     def copy(self) -> Ledger:
         twin = copy.copy(self)
-        twin.whole, twin.loop, twin.tail = self.whole.copy(), self.loop.copy(), self.tail.copy()
+        twin.whole, twin.loop, twin.tail = (
+            self.whole.copy(),
+            self.loop.copy(),
+            self.tail.copy(),
+        )
         twin.steps = self.steps and self.steps.copy()
         return twin
 
@@ -109,30 +119,49 @@ class Ledger:
             )
             self._work_since_step = 0
         self._work_since_step += int(length[~is_stepped].sum())
-        if self.steps.count < (1 if series.starts_clean and series.source in MARKED else 2):
+        if self.steps.count < (
+            1 if series.starts_clean and series.source in MARKED else 2
+        ):
             return False
         total = sum(self.whole.gpu.values()) + int(length.sum())
         if series.source in MARKED or not total:
             return series.source != "calls"
         return self._work_in_steps >= BELIEVABLE_SHARE * total
 
-    def _bounds_by_steps(self, timeline: Timeline, series: Series, batch: Batch) -> tuple[int, int]:
+    def _bounds_by_steps(
+        self, timeline: Timeline, series: Series, batch: Batch
+    ) -> tuple[int, int]:
         """The first of the batch's rows that is in the loop, and where the loop reaches."""
         if self.basis != STEPS:
             self._rest_on(STEPS)
         first = 0
         if self._began is None:
-            first = count_warm_up(timeline, batch, series.starts_clean and batch.edges[0] >= timeline.start)
+            first = count_warm_up(
+                timeline,
+                batch,
+                series.starts_clean and batch.edges[0] >= timeline.start,
+            )
             if first < len(batch.edges) and len(batch.host):
-                self._began, self.warm_up = int(batch.edges[first]), int(batch.numbers[first])
+                self._began, self.warm_up = (
+                    int(batch.edges[first]),
+                    int(batch.numbers[first]),
+                )
         return first, int(batch.edges[-1]) if len(batch.host) else timeline.start
 
     def _bounds_by_work(self, timeline: Timeline) -> int:
         """Where the loop reaches."""
         work, waits, is_own = timeline.work, timeline.waits, timeline.launched_here
         is_repeated, length = is_own & _repeated(timeline), work.end - work.start
-        is_mostly_repeated = is_repeated.any() and 2 * length[is_repeated].sum() >= length[is_own].sum()
-        basis = REPEATED_LAUNCHES if is_mostly_repeated else LAUNCHES if is_own.any() else EVERYTHING
+        is_mostly_repeated = (
+            is_repeated.any() and 2 * length[is_repeated].sum() >= length[is_own].sum()
+        )
+        basis = (
+            REPEATED_LAUNCHES
+            if is_mostly_repeated
+            else LAUNCHES
+            if is_own.any()
+            else EVERYTHING
+        )
         if basis > self.basis or self.basis == STEPS:
             self._rest_on(basis)
         is_chosen = is_repeated if self.basis == REPEATED_LAUNCHES else is_own
@@ -141,10 +170,14 @@ class Ledger:
             return timeline.end
         if not is_chosen.any():
             return timeline.start
-        self._began = int(work.launched[is_chosen].min()) if self._began is None else self._began
+        self._began = (
+            int(work.launched[is_chosen].min()) if self._began is None else self._began
+        )
         last = int(work.launched[is_chosen].max()) + 1
         # The first wait for the last of that work still belongs to it.
-        closing = waits.returned[(waits.called >= last - 1) & (waits.start < work.end[is_chosen].max())]
+        closing = waits.returned[
+            (waits.called >= last - 1) & (waits.start < work.end[is_chosen].max())
+        ]
         return min(int(closing.min()) if len(closing) else last, timeline.end)
 
     def add(self, timeline: Timeline, series: Series | None) -> Timeline:
@@ -152,36 +185,70 @@ class Ledger:
         batch, slow, first, had_begun = None, None, 0, self._began
         if series:
             if series.key != self._key:
-                self._key, self.steps, self.warm_up = series.key, StepFigures(series.start, series.first_number), 0
+                self._key, self.steps, self.warm_up = (
+                    series.key,
+                    StepFigures(series.start, series.first_number),
+                    0,
+                )
                 self._work_in_steps = self._work_since_step = 0
                 if self.basis == STEPS:
                     self._rest_on(EVERYTHING)
             assert self.steps
             batch = self.steps.add(timeline, series.steps)
             if (series.steps.count == 1).all():
-                timeline = replace(timeline, step_edges=batch.edges, first_step=int(batch.numbers[0]))
+                timeline = replace(
+                    timeline, step_edges=batch.edges, first_step=int(batch.numbers[0])
+                )
         if series and batch and self.steps and self._believes(timeline, series, batch):
             first, reach = self._bounds_by_steps(timeline, series, batch)
             is_slow = self.steps.find_slow(timeline, batch, first)
-            slow, counts = Coverage(batch.edges[:-1][is_slow], batch.edges[1:][is_slow]), series.steps.count[first:]
+            slow, counts = (
+                Coverage(batch.edges[:-1][is_slow], batch.edges[1:][is_slow]),
+                series.steps.count[first:],
+            )
             self.loop.steps += int(counts.sum())
             self.loop.typical_steps += int(counts[~is_slow[first:]].sum())
             if is_slow[:1].any():  # it may have begun in an earlier timeline
                 self.tail.figures.typical_count.clear()
         else:
             reach = self._bounds_by_work(timeline)
-        begin = timeline.end if self._began is None else min(max(self._began, timeline.start), timeline.end)
-        if self._began is not None and (self._began != had_begun or self._since == NONE):
-            self._since = int(caught_up(timeline.work.take(main_stream(timeline.work)), np.array([begin]))[0])
-        self._file(timeline, [timeline.start, begin, max(reach, begin), timeline.end], slow, self._began != had_begun)
+        begin = (
+            timeline.end
+            if self._began is None
+            else min(max(self._began, timeline.start), timeline.end)
+        )
+        if self._began is not None and (
+            self._began != had_begun or self._since == NONE
+        ):
+            self._since = int(
+                caught_up(
+                    timeline.work.take(main_stream(timeline.work)), np.array([begin])
+                )[0]
+            )
+        self._file(
+            timeline,
+            [timeline.start, begin, max(reach, begin), timeline.end],
+            slow,
+            self._began != had_begun,
+        )
         self.whole.sample.add(measure_sample(timeline, self.stacks))
-        if not self.whole.unrecorded.span:  # ranks are matched by position, which a gap would break
-            work = timeline.work.take(timeline.launched_here & (timeline.work.kind == tl.COLLECTIVE))
+        if (
+            not self.whole.unrecorded.span
+        ):  # ranks are matched by position, which a gap would break
+            work = timeline.work.take(
+                timeline.launched_here & (timeline.work.kind == tl.COLLECTIVE)
+            )
             lengths = (work.end - work.start)[np.argsort(work.launched, kind="stable")]
             self.collectives = (self.collectives + lengths.tolist())[:MAX_COLLECTIVES]
         return timeline
 
-    def _file(self, timeline: Timeline, cuts: list[int], slow: Coverage | None, loop_begins: bool) -> None:
+    def _file(
+        self,
+        timeline: Timeline,
+        cuts: list[int],
+        slow: Coverage | None,
+        loop_begins: bool,
+    ) -> None:
         savings = find_savings(timeline, self.stacks, cuts, Changes(self.device))
         self.whole.savings.add(savings[0])
         for period, (start, end) in enumerate(zip(cuts, cuts[1:])):
@@ -194,8 +261,16 @@ class Ledger:
             if period:
                 figures.savings = savings[period]
                 since = self._since if self.basis != EVERYTHING else start
-                self.tail.add(Period(figures, account_of(piece, self.stacks, since, self.basis != STEPS)))
+                self.tail.add(
+                    Period(
+                        figures,
+                        account_of(piece, self.stacks, since, self.basis != STEPS),
+                    )
+                )
             self.whole.add(figures)
             if period == 1:  # so what seemed to be the tail was not
                 self.loop.add(self.tail)
-                self.tail, self.queued = Period(), account_of_queue(piece, self._since, self._began or 0)
+                self.tail, self.queued = (
+                    Period(),
+                    account_of_queue(piece, self._since, self._began or 0),
+                )

@@ -38,10 +38,26 @@ from syncprof.profile import (
     Sync,
 )
 
-_WAITS_FOR_PEERS = re.compile(r"\.wait\(\)|\b(dist|distributed)\.(barrier|all_|broadcast|reduce|gather|scatter|i?recv)")
-_NOT_AVERAGED = {"line", "index", "version", "rank", "world_size", "first_line", "peak_bytes"}
+_WAITS_FOR_PEERS = re.compile(
+    r"\.wait\(\)|\b(dist|distributed)\.(barrier|all_|broadcast|reduce|gather|scatter|i?recv)"
+)
+_NOT_AVERAGED = {
+    "line",
+    "index",
+    "version",
+    "rank",
+    "world_size",
+    "first_line",
+    "peak_bytes",
+}
 # These are left out of a line that has none.
-_ABSENT_IS_ZERO = {"beside_s", "communication_s", "self_communication_s", "exposed_s", "collective_wait_s"}
+_ABSENT_IS_ZERO = {
+    "beside_s",
+    "communication_s",
+    "self_communication_s",
+    "exposed_s",
+    "collective_wait_s",
+}
 _TRUE_OF_ALL = {"allowed", "warm_up"}
 _ADDED_BY_NAME = {"kernels", "operators"}
 _CAUSES = "waited_on", "loop_waited_on"
@@ -83,7 +99,9 @@ class Mean:
             elif name in _TRUE_OF_ALL:
                 self._others[name] = value and self._others.get(name, True)
             elif name in _ADDED_BY_NAME and value:
-                known = {entry.name: entry for entry in (*value, *self._others.get(name, ()))}
+                known = {
+                    entry.name: entry for entry in (*value, *self._others.get(name, ()))
+                }
                 self._others[name] = list(known.values())
             elif value and name not in _NOT_AVERAGED:
                 self._others.setdefault(name, value)
@@ -92,8 +110,12 @@ class Mean:
         """`over` may include ranks that never ran it, for which it is zero."""
         means = dict(self._others)
         for name, total in self._sums.items():
-            mean = total / max(max(over or 0, self.count) - self._unmeasured.get(name, 0), 1)
-            means[name] = max(round(mean), int(total > 0)) if isinstance(total, int) else mean
+            mean = total / max(
+                max(over or 0, self.count) - self._unmeasured.get(name, 0), 1
+            )
+            means[name] = (
+                max(round(mean), int(total > 0)) if isinstance(total, int) else mean
+            )
         return msgspec.structs.replace(self.first, **means)
 
 
@@ -101,7 +123,9 @@ class Mean:
 class LineAcross:
     mean: Mean
     text: str
-    ranks: array[int] = field(default_factory=lambda: array("i"))  # positions in the order of arrival
+    ranks: array[int] = field(
+        default_factory=lambda: array("i")
+    )  # positions in the order of arrival
     adjusted: array[float] = field(default_factory=lambda: array("f"))
     working: array[float] = field(default_factory=lambda: array("f"))
 
@@ -120,11 +144,17 @@ def _working_s(line: Line, text: str) -> float:
     """What the line costs without callees and without waiting for peers: on the host or the GPU."""
     if _WAITS_FOR_PEERS.search(text) or re.match(r"\s*(import|from)\s", text):
         return 0.0
-    return max(line.own_s - (line.collective_wait_s or 0), (line.self_gpu_s or 0) - (line.self_communication_s or 0), 0)
+    return max(
+        line.own_s - (line.collective_wait_s or 0),
+        (line.self_gpu_s or 0) - (line.self_communication_s or 0),
+        0,
+    )
 
 
 def _numbers(ranks: list[int]) -> str:
-    return ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
+    return ", ".join(map(str, ranks[:8])) + (
+        f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+    )
 
 
 class Merger:
@@ -159,12 +189,20 @@ class Merger:
 
     def add(self, profile: Profile) -> None:
         if profile.ranks:
-            raise SyncprofError("one of these profiles is a merge already; give the ranks' own files")
+            raise SyncprofError(
+                "one of these profiles is a merge already; give the ranks' own files"
+            )
         rank = profile.rank
         if rank is None:
-            rank = next(number for number in range(len(self._seen), 2**21) if number not in self._seen)
+            rank = next(
+                number
+                for number in range(len(self._seen), 2**21)
+                if number not in self._seen
+            )
         if rank in self._seen:
-            self._notice("ranks-repeated", "given more than once; the first is used", rank)
+            self._notice(
+                "ranks-repeated", "given more than once; the first is used", rank
+            )
             return
         self._seen.add(rank)
         self._world_size = max(self._world_size, profile.world_size or 0)
@@ -174,11 +212,19 @@ class Merger:
         for table in ("syncs", "outside_syncs"):
             for sync in getattr(profile, table):
                 sync.file = files.get(sync.file, sync.file)
-                key = table, sync.file, sync.line, sync.kind, sync.site and sync.site.line
+                key = (
+                    table,
+                    sync.file,
+                    sync.line,
+                    sync.kind,
+                    sync.site and sync.site.line,
+                )
                 self._mean(table, key, sync)
                 for name in _CAUSES:
                     for share in getattr(sync, name):
-                        self._waited_on[key, name][files.get(share.file, share.file), share.line] += share.seconds
+                        self._waited_on[key, name][
+                            files.get(share.file, share.file), share.line
+                        ] += share.seconds
         for table, names in _JOINED_BY.items():
             for item in getattr(profile, table):
                 if hasattr(item, "file"):
@@ -196,20 +242,31 @@ class Merger:
                 self._mean(table, None, item)
         if profile.evidence:
             self._budget.update(profile.budget or budget_of(profile.evidence))
-        self._measured_modes.update([profile.gpu_mode] * (profile.blocked_s is not None))
+        self._measured_modes.update(
+            [profile.gpu_mode] * (profile.blocked_s is not None)
+        )
         for notice in profile.warnings:
             self._notice(notice.code, notice.message, rank)
         self._add_summary(profile, rank)
 
-    def _add_observations(self, profile: Profile, rank: int, files: dict[str, str]) -> None:
+    def _add_observations(
+        self, profile: Profile, rank: int, files: dict[str, str]
+    ) -> None:
         """What holds for the job if any one rank has seen it."""
         if profile.run:
             self._runs.append(profile.run)
-        self._loaders += [loader for loader in profile.loaders if loader not in self._loaders]
+        self._loaders += [
+            loader for loader in profile.loaders if loader not in self._loaders
+        ]
         self._has_subgroups |= profile.has_subgroups
         if profile.out_of_memory and not self._out_of_memory:
-            self._out_of_memory = msgspec.structs.replace(profile.out_of_memory, rank=rank)
-            for place in (self._out_of_memory.place, *(place for place, _ in self._out_of_memory.holders)):
+            self._out_of_memory = msgspec.structs.replace(
+                profile.out_of_memory, rank=rank
+            )
+            for place in (
+                self._out_of_memory.place,
+                *(place for place, _ in self._out_of_memory.holders),
+            ):
                 if place:
                     place.file = files.get(place.file, place.file)
 
@@ -217,12 +274,20 @@ class Merger:
         """Returns what each of its files is called in the merge: machines may keep the code in different folders."""
         position, files = len(self._summaries), {}
         for function in profile.functions:
-            variants = self._variants[PureWindowsPath(function.file).name, function.name]
+            variants = self._variants[
+                PureWindowsPath(function.file).name, function.name
+            ]
             free = [variant for variant in variants if variant.ranks[-1] != position]
-            variant = next((variant for variant in free if self._is_same(variant, function)), None)
+            variant = next(
+                (variant for variant in free if self._is_same(variant, function)), None
+            )
             if variant is None:
                 if free and function.source:
-                    self._notice("ranks-differ", f"different code in {function.name}, which is listed apart", rank)
+                    self._notice(
+                        "ranks-differ",
+                        f"different code in {function.name}, which is listed apart",
+                        rank,
+                    )
                 variant = Variant(Mean(function), function.source)
                 variants.append(variant)
             files[function.file] = variant.mean.first.file
@@ -232,7 +297,11 @@ class Merger:
             texts = function.source.split("\n")
             for line in function.lines:
                 offset = line.line - function.first_line
-                text = texts[offset] if 0 <= offset < len(texts) and function.kind == "lines" else ""
+                text = (
+                    texts[offset]
+                    if 0 <= offset < len(texts) and function.kind == "lines"
+                    else ""
+                )
                 if line.line not in variant.lines:
                     variant.lines[line.line] = LineAcross(Mean(line), text)
                 across = variant.lines[line.line]
@@ -250,7 +319,9 @@ class Merger:
         return is_same_source(variant.source, function.source)
 
     def _add_summary(self, profile: Profile, rank: int) -> None:
-        summary = RankSummary(rank, profile.host, profile.wall_s, profile.blocked_s, profile.gpu_busy_s)
+        summary = RankSummary(
+            rank, profile.host, profile.wall_s, profile.blocked_s, profile.gpu_busy_s
+        )
         summary.gated_syncs = gated_rate(profile)
         lengths = np.array(profile.collectives_s)
         if self._quickest is None:
@@ -258,8 +329,14 @@ class Merger:
         self._collectives_match &= len(lengths) == len(self._quickest)
         if self._collectives_match:
             self._quickest = np.minimum(self._quickest, lengths)
-        waits = [line.collective_wait_s for _, line in profile.all_lines() if line.collective_wait_s is not None]
-        summary.peer_wait_s = float(lengths.sum()) if len(lengths) else sum(waits) if waits else None
+        waits = [
+            line.collective_wait_s
+            for _, line in profile.all_lines()
+            if line.collective_wait_s is not None
+        ]
+        summary.peer_wait_s = (
+            float(lengths.sum()) if len(lengths) else sum(waits) if waits else None
+        )
         self._summaries.append(summary)
         self._step_counts.append(profile.step_count)
 
@@ -278,27 +355,37 @@ class Merger:
         elif len(self._quickest):
             for summary in self._summaries:
                 summary.transfer_s = float(self._quickest.sum())
-                summary.peer_wait_s = max((summary.peer_wait_s or 0) - summary.transfer_s, 0)
+                summary.peer_wait_s = max(
+                    (summary.peer_wait_s or 0) - summary.transfer_s, 0
+                )
 
     def _programs(self) -> Any:
         """A label for each rank. Ranks with no function in common, such as Ray's tasks and actors, are not peers."""
         labels = np.arange(len(self._summaries))
         for variants in self._variants.values():
-            joined = np.unique(labels[np.concatenate([np.array(variant.ranks) for variant in variants])])
+            joined = np.unique(
+                labels[
+                    np.concatenate([np.array(variant.ranks) for variant in variants])
+                ]
+            )
             labels[np.isin(labels, joined)] = joined[0]
         return labels
 
     def result(self) -> Profile:
         if not self._summaries:
             raise SyncprofError("there are no profiles to merge")
-        count, ranks = len(self._summaries), np.array([summary.rank for summary in self._summaries])
+        count, ranks = (
+            len(self._summaries),
+            np.array([summary.rank for summary in self._summaries]),
+        )
         self._split_communication()
         merged: Profile = self._means["profile"][None].result()
         merged.outside = self._means["outside"][None].result()
         if self._means["evidence"]:
             merged.evidence = self._means["evidence"][None].result()
             merged.budget = {
-                key: seconds / self._means["evidence"][None].count for key, seconds in self._budget.items()
+                key: seconds / self._means["evidence"][None].count
+                for key, seconds in self._budget.items()
             }
             merged.verdict = verdict_of(merged.budget)
         merged.loop = (
@@ -307,19 +394,27 @@ class Merger:
             else None
         )
         if merged.loop:
-            merged.loop.set_up, merged.loop.tail = (self._means[name][None].result() for name in ("set_up", "tail"))
-        merged.gpu_mode = next(iter(dict(self._measured_modes.most_common())), merged.gpu_mode)
+            merged.loop.set_up, merged.loop.tail = (
+                self._means[name][None].result() for name in ("set_up", "tail")
+            )
+        merged.gpu_mode = next(
+            iter(dict(self._measured_modes.most_common())), merged.gpu_mode
+        )
         for table in _JOINED_BY:
             setattr(
                 merged,
                 table,
-                [mean.result(count if table == "advice" else None) for mean in self._means[table].values()],
+                [
+                    mean.result(count if table == "advice" else None)
+                    for mean in self._means[table].values()
+                ],
             )
         merged.steps.sort(key=lambda step: step.index)
         merged.advice.sort(key=lambda advice: -advice.least_s - advice.most_s)
         for table in ("syncs", "outside_syncs"):
             syncs = [
-                self._sync(key, mean, self._measured_modes.total() or count) for key, mean in self._means[table].items()
+                self._sync(key, mean, self._measured_modes.total() or count)
+                for key, mean in self._means[table].items()
             ]
             setattr(merged, table, sorted(syncs, key=lambda sync: -sync.blocked_s))
 
@@ -338,16 +433,34 @@ class Merger:
                 function.source, function.lines = variant.source, []
                 for _, across in sorted(variant.lines.items()):
                     adjusted, working = np.zeros((2, count))
-                    adjusted[np.array(across.ranks)], working[np.array(across.ranks)] = across.adjusted, across.working
-                    adjusted, line = adjusted[members], across.mean.result(int(members.sum()))
-                    spread = map(float, (adjusted.min(), np.median(adjusted), adjusted.max()))
-                    line.ranks = Spread(*spread, int(ranks[members][adjusted.argmax()]), len(across.ranks))  # type: ignore[call-arg, arg-type]
+                    (
+                        adjusted[np.array(across.ranks)],
+                        working[np.array(across.ranks)],
+                    ) = across.adjusted, across.working
+                    adjusted, line = (
+                        adjusted[members],
+                        across.mean.result(int(members.sum())),
+                    )
+                    spread = map(
+                        float, (adjusted.min(), np.median(adjusted), adjusted.max())
+                    )
+                    line.ranks = Spread(
+                        *spread,
+                        int(ranks[members][adjusted.argmax()]),
+                        len(across.ranks),
+                    )  # type: ignore[call-arg, arg-type]
                     function.lines.append(line)
                     candidates += find_stragglers(
-                        function.file, line, (working * scale)[members], ranks[members], merged
+                        function.file,
+                        line,
+                        (working * scale)[members],
+                        ranks[members],
+                        merged,
                     )
                 merged.functions.append(function)
-        merged.stragglers = sorted(candidates, key=lambda straggler: -straggler.seconds)[:20]
+        merged.stragglers = sorted(
+            candidates, key=lambda straggler: -straggler.seconds
+        )[:20]
         merged.ranks = sorted(self._summaries, key=lambda summary: summary.rank)
         merged.rank, merged.host, merged.collectives_s = None, None, []
         merged.children = self._children
@@ -355,10 +468,20 @@ class Merger:
         merged.loaders = self._loaders
         merged.out_of_memory = self._out_of_memory
         merged.world_size = max(self._world_size, int(ranks.max()) + 1)
-        if missing := [rank for rank in range(merged.world_size) if rank not in self._seen]:
-            self._notices["ranks-missing"] = "no profile, so the merge goes without", missing
+        if missing := [
+            rank for rank in range(merged.world_size) if rank not in self._seen
+        ]:
+            self._notices["ranks-missing"] = (
+                "no profile, so the merge goes without",
+                missing,
+            )
         merged.warnings = [
-            Notice(code, f"rank{'s' * (len(which) > 1)} {_numbers(sorted(which))}: {message}" if which else message)
+            Notice(
+                code,
+                f"rank{'s' * (len(which) > 1)} {_numbers(sorted(which))}: {message}"
+                if which
+                else message,
+            )
             for code, (message, which) in self._notices.items()
         ]
         return merged
@@ -367,7 +490,9 @@ class Merger:
         sync: Sync = mean.result(count)
         for name in _CAUSES:
             causes = self._waited_on[key, name].most_common(20)
-            setattr(sync, name, [Share(*place, total / count) for place, total in causes])
+            setattr(
+                sync, name, [Share(*place, total / count) for place, total in causes]
+            )
         return sync
 
 
@@ -380,14 +505,20 @@ def merge(profiles: Iterable[Profile]) -> Profile:
 
 def combine(driver: Profile, workers: list[Profile]) -> tuple[list[Profile], Profile]:
     """Every process's profile under a rank of its own, and their merge."""
-    profiles = [profile for profile in (*workers, driver) if profile.functions] or [driver]
+    profiles = [profile for profile in (*workers, driver) if profile.functions] or [
+        driver
+    ]
     for profile in profiles:
         profile.run = driver.run
     taken: set[int] = set()
     for profile in sorted(profiles, key=lambda profile: profile.rank is None):
         if profile.rank is None or profile.rank in taken:  # tasks and actors have none
-            profile.rank = next(number for number in range(len(profiles) + 1) if number not in taken)
+            profile.rank = next(
+                number for number in range(len(profiles) + 1) if number not in taken
+            )
         taken.add(profile.rank)
     merged = merge(profiles) if len(profiles) > 1 else profiles[0]
-    merged.warnings += [notice for notice in driver.warnings if notice.code == "ranks-missing"]
+    merged.warnings += [
+        notice for notice in driver.warnings if notice.code == "ranks-missing"
+    ]
     return profiles, merged

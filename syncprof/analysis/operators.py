@@ -31,8 +31,13 @@ NODE_PREFIX = "autograd::engine::evaluate_function: "
 def _makers(timeline: Timeline, top: Operators) -> Ints:
     """For each backward node among `top`, the stack of the forward operator that made it; otherwise NONE."""
     found, operators = np.full(len(top), NONE, np.int64), timeline.operators
-    forward = operators.take((operators.is_backward == 0) & (operators.sequence != NONE))
-    forward = forward.take(tl.enclosing(top.take(top.is_backward == 1), forward.thread, forward.start) == NONE)
+    forward = operators.take(
+        (operators.is_backward == 0) & (operators.sequence != NONE)
+    )
+    forward = forward.take(
+        tl.enclosing(top.take(top.is_backward == 1), forward.thread, forward.start)
+        == NONE
+    )
     # Operators that make no node repeat the next one's number, so the last with a number made it.
     forward = forward.take(np.lexsort((forward.start, forward.sequence)))
     nodes = np.flatnonzero((top.is_backward == 1) & (top.sequence != NONE))
@@ -40,7 +45,9 @@ def _makers(timeline: Timeline, top: Operators) -> Ints:
         maker = np.searchsorted(forward.sequence, top.sequence[nodes], side="right") - 1
         is_found = (maker >= 0) & (forward.sequence[maker] == top.sequence[nodes])
         found[nodes[is_found]] = tl.look_up(
-            timeline.lines, forward.thread[maker[is_found]], forward.start[maker[is_found]]
+            timeline.lines,
+            forward.thread[maker[is_found]],
+            forward.start[maker[is_found]],
         )
     return found
 
@@ -56,7 +63,9 @@ def _add_extent(sample: Sample, timeline: Timeline, work: Work) -> None:
         for stack, total, _ in sums(inside[inside > 0], spans.values[inside > 0]):
             sample.wall[stack] += total
     is_sampled = sampled.within(work.launched, work.launched + 1) > 0
-    for stack, total, _ in sums((work.end - work.start)[is_sampled], work.stack[is_sampled]):
+    for stack, total, _ in sums(
+        (work.end - work.start)[is_sampled], work.stack[is_sampled]
+    ):
         sample.gpu[stack] += total
 
 
@@ -67,23 +76,42 @@ def _innermost(operators: Operators, threads: Ints, times: Ints) -> Ints:
         level = remaining[tl.outermost(operators.take(remaining))]
         around = tl.enclosing(operators.take(level), threads, times)
         found[around != NONE] = level[around[around != NONE]]
-        remaining = np.setdiff1d(remaining, level) if (around != NONE).any() else remaining[:0]
+        remaining = (
+            np.setdiff1d(remaining, level) if (around != NONE).any() else remaining[:0]
+        )
     return found
 
 
 def _add_arithmetic(
-    sample: Sample, timeline: Timeline, work: Work, threads: Ints, owners: Ints, in_backward: Mask
+    sample: Sample,
+    timeline: Timeline,
+    work: Work,
+    threads: Ints,
+    owners: Ints,
+    in_backward: Mask,
 ) -> None:
     names, shapes = timeline.names, timeline.shapes
-    operators = timeline.operators.take(np.lexsort((timeline.operators.start, timeline.operators.thread)))
-    known = [name for name in np.unique(operators.name).tolist() if arithmetic.has_formula(names[name])]
+    operators = timeline.operators.take(
+        np.lexsort((timeline.operators.start, timeline.operators.thread))
+    )
+    known = [
+        name
+        for name in np.unique(operators.name).tolist()
+        if arithmetic.has_formula(names[name])
+    ]
     with_formula = np.flatnonzero(np.isin(operators.name, known))
     with_formula = with_formula[tl.outermost(operators.take(with_formula))]
-    row = np.append(with_formula, NONE)[tl.enclosing(operators.take(with_formula), threads, work.launched)]
+    row = np.append(with_formula, NONE)[
+        tl.enclosing(operators.take(with_formula), threads, work.launched)
+    ]
     row = np.where(row != NONE, row, _innermost(operators, threads, work.launched))
 
     def inputs(row: int) -> list[arithmetic.Shape]:
-        return arithmetic.tensors(shapes[operators.shapes[row]]) if operators.shapes[row] != NONE else []
+        return (
+            arithmetic.tensors(shapes[operators.shapes[row]])
+            if operators.shapes[row] != NONE
+            else []
+        )
 
     for own, rows in tl.groups(row).items():
         if own == NONE:
@@ -91,15 +119,28 @@ def _add_arithmetic(
         name, lengths = names[operators.name[own]], work.end[rows] - work.start[rows]
         if arithmetic.has_formula(name):
             later = (
-                n for n in range(own + 1, min(own + 200, len(operators))) if operators.start[n] >= operators.end[own]
+                n
+                for n in range(own + 1, min(own + 200, len(operators)))
+                if operators.start[n] >= operators.end[own]
             )
-            following = [shape for n in islice(later, 6) for shape in inputs(n)] if "conv" in name else []
+            following = (
+                [shape for n in islice(later, 6) for shape in inputs(n)]
+                if "conv" in name
+                else []
+            )
             flops, elements = arithmetic.by_formula(name, inputs(own), following)
         else:
             flops, elements = 0, arithmetic.elements_moved(name, inputs(own))
         longest = rows[np.argmax(lengths)]
-        key, precision = (int(owners[longest]), bool(in_backward[longest])), precision_of(names[work.name[longest]])
-        if elements and work.kind[longest] not in (tl.UPLOAD, tl.DOWNLOAD, tl.COLLECTIVE):
+        key, precision = (
+            (int(owners[longest]), bool(in_backward[longest])),
+            precision_of(names[work.name[longest]]),
+        )
+        if elements and work.kind[longest] not in (
+            tl.UPLOAD,
+            tl.DOWNLOAD,
+            tl.COLLECTIVE,
+        ):
             sample.flops[(*key, precision)] += flops
             sample.bytes[key] += elements * {"half": 2, "double": 8}.get(precision, 4)
             sample.known_gpu[key] += int(lengths.sum())
@@ -107,13 +148,19 @@ def _add_arithmetic(
 
 
 def measure_sample(timeline: Timeline, stacks: Stacks) -> Sample:
-    sample, operators, work = Sample(), timeline.operators, timeline.work.take(timeline.launched_here)
+    sample, operators, work = (
+        Sample(),
+        timeline.operators,
+        timeline.work.take(timeline.launched_here),
+    )
     if not len(operators):
         return sample
     _add_extent(sample, timeline, work)
     top = operators.take(tl.outermost(operators))
     _, stack_of = callers(timeline, stacks, top.thread, top.start)
-    launcher = np.append(timeline.calls.thread, NONE)[rows_by_correlation(timeline.calls, work.correlation)]
+    launcher = np.append(timeline.calls.thread, NONE)[
+        rows_by_correlation(timeline.calls, work.correlation)
+    ]
     row, length = tl.enclosing(top, launcher, work.launched), work.end - work.start
     gpu = np.bincount(row[row != NONE], length[row != NONE], len(top))
     for into, values in (
@@ -125,19 +172,35 @@ def measure_sample(timeline: Timeline, stacks: Stacks) -> Sample:
             into[stack, timeline.names[name].removeprefix(NODE_PREFIX)] += total
 
     makers = _makers(timeline, top)
-    for stack, maker, total, _ in sums((top.end - top.start)[makers > 0], stack_of[makers > 0], makers[makers > 0]):
+    for stack, maker, total, _ in sums(
+        (top.end - top.start)[makers > 0], stack_of[makers > 0], makers[makers > 0]
+    ):
         sample.backward_wall[stack, maker] += total
     maker_of_work = np.append(makers, NONE)[row]
     is_placed = maker_of_work > 0
-    for stack, maker, total, _ in sums(length[is_placed], work.stack[is_placed], maker_of_work[is_placed]):
+    for stack, maker, total, _ in sums(
+        length[is_placed], work.stack[is_placed], maker_of_work[is_placed]
+    ):
         sample.backward_gpu[stack, maker] += total
     if timeline.shapes:
         in_backward = np.append(top.is_backward, 0)[row] == 1
-        _add_arithmetic(sample, timeline, work, launcher, np.where(is_placed, maker_of_work, work.stack), in_backward)
+        _add_arithmetic(
+            sample,
+            timeline,
+            work,
+            launcher,
+            np.where(is_placed, maker_of_work, work.stack),
+            in_backward,
+        )
     return sample
 
 
-def to_forward_lines(values: ByStack, pairs: dict[tuple[int, int], float], sampled: ByStack, stacks: Stacks) -> None:
+def to_forward_lines(
+    values: ByStack,
+    pairs: dict[tuple[int, int], float],
+    sampled: ByStack,
+    stacks: Stacks,
+) -> None:
     """Hand on each backward() call's time as the sample divides it. A line of one's own that runs there keeps its."""
     before = dict(values)
     placed: dict[int, float] = defaultdict(float)
@@ -157,17 +220,26 @@ def to_forward_lines(values: ByStack, pairs: dict[tuple[int, int], float], sampl
 def with_compiled_backward(sample: Sample, gpu: ByStack, stacks: Stacks) -> Sample:
     """A compiled backward kernel's forward lines are known for the whole run, and better than any sample tells."""
     known = {
-        stack: stacks.backward_of[stacks.modules[stack]] for stack in gpu if stacks.modules[stack] in stacks.backward_of
+        stack: stacks.backward_of[stacks.modules[stack]]
+        for stack in gpu
+        if stacks.modules[stack] in stacks.backward_of
     }
     if not known:
         return sample
     sample = sample.copy()
     sample.backward_gpu = defaultdict(
-        float, {pair: value for pair, value in sample.backward_gpu.items() if pair[0] not in known}
+        float,
+        {
+            pair: value
+            for pair, value in sample.backward_gpu.items()
+            if pair[0] not in known
+        },
     )
     for stack, lines in known.items():
         sample.gpu[stack] = gpu[stack]
-        for makers in lines:  # the layers share a line's backward time as they do its forward time
+        for makers in (
+            lines
+        ):  # the layers share a line's backward time as they do its forward time
             forward = sum(gpu.get(maker, 0) for maker in makers)
             for maker in makers:
                 share = gpu.get(maker, 0) / forward if forward else 1 / len(makers)

@@ -17,7 +17,11 @@ _CALLS = [
     (r"Launch(?!HostFunc)|Memset|^INVALID$", tl.LAUNCH),
     (r"(Free|FreeHost|HostUnregister)(_v\d+)*$", tl.FREE),
 ]
-_COPIES = [(r"HtoD|HostToDevice", tl.UPLOAD), (r"DtoH|DeviceToHost", tl.DOWNLOAD), (r"", tl.DEVICE_COPY)]
+_COPIES = [
+    (r"HtoD|HostToDevice", tl.UPLOAD),
+    (r"DtoH|DeviceToHost", tl.DOWNLOAD),
+    (r"", tl.DEVICE_COPY),
+]
 # NCCL, RCCL, MSCCL, NVSHMEM, DeepEP, and the all-reduce kernels of vLLM, SGLang, TensorRT-LLM and torch itself.
 _COMMUNICATION = re.compile(
     r"(^|[ :])_?([nr]ccl|msccl|nvshmem|rocshmem)|deep_ep::|cross_device_reduce|"
@@ -28,7 +32,9 @@ _COMMUNICATION = re.compile(
 
 @functools.cache
 def call_kind(name: str) -> int:
-    return next((kind for pattern, kind in _CALLS if re.search(pattern, name)), tl.OTHER)
+    return next(
+        (kind for pattern, kind in _CALLS if re.search(pattern, name)), tl.OTHER
+    )
 
 
 @functools.cache
@@ -37,7 +43,11 @@ def work_kind(name: str) -> int:
         return next(kind for pattern, kind in _COPIES if re.search(pattern, name))
     if name.startswith("Memset"):
         return tl.MEMSET
-    return tl.COLLECTIVE if _COMMUNICATION.search(name.partition("<")[0].partition("(int")[0][:200]) else tl.KERNEL
+    return (
+        tl.COLLECTIVE
+        if _COMMUNICATION.search(name.partition("<")[0].partition("(int")[0][:200])
+        else tl.KERNEL
+    )
 
 
 def phase_of(name: str) -> str | None:

@@ -32,7 +32,9 @@ class Outcome:
 def _blocks(work: Work, waits: Waits, marks: list[int]) -> Ints:
     """The first row of each run of launches that nothing else looks into or interrupts."""
     rows = np.arange(len(work))
-    era = np.searchsorted(np.sort(np.append(waits.returned, marks)), work.launched, side="right")
+    era = np.searchsorted(
+        np.sort(np.append(waits.returned, marks)), work.launched, side="right"
+    )
     begins = (work.after != rows - 1) | (rows % BLOCK == 0)
     for column in (work.stream, work.device, work.thread, era):
         begins[1:] |= column[1:] != column[:-1]
@@ -41,12 +43,16 @@ def _blocks(work: Work, waits: Waits, marks: list[int]) -> Ints:
     return np.flatnonzero(begins)
 
 
-def _block_costs(work: Work, durations: Any, launched: Ints, firsts: Ints) -> tuple[Any, Any]:
+def _block_costs(
+    work: Work, durations: Any, launched: Ints, firsts: Ints
+) -> tuple[Any, Any]:
     """A block ends at max(previous end + length, host shift + earliest end)."""
     total = np.cumsum(durations)
     lasts = np.append(firsts[1:], len(work)) - 1
     remaining = np.repeat(total[lasts], lasts - firsts + 1) - total + durations
-    return np.add.reduceat(durations, firsts), np.maximum.reduceat(launched + START_NS + remaining, firsts)
+    return np.add.reduceat(durations, firsts), np.maximum.reduceat(
+        launched + START_NS + remaining, firsts
+    )
 
 
 def _without_stalls(times: Ints, threads: Ints, stalls: Waits) -> Ints:
@@ -54,12 +60,20 @@ def _without_stalls(times: Ints, threads: Ints, stalls: Waits) -> Ints:
     times = times.copy()
     for thread, rows in tl.groups(stalls.thread).items():
         own = threads == thread
-        times[own] -= tl.Coverage(stalls.start[rows], stalls.end[rows]).until(times[own])
+        times[own] -= tl.Coverage(stalls.start[rows], stalls.end[rows]).until(
+            times[own]
+        )
     return times
 
 
 def replay(
-    work: Work, waits: Waits, group: Ints, removed: list[set[int]], factors: list[Floats], origin: int, marks: list[int]
+    work: Work,
+    waits: Waits,
+    group: Ints,
+    removed: list[set[int]],
+    factors: list[Floats],
+    origin: int,
+    marks: list[int],
 ) -> Outcome:
     """Scenarios: as recorded; without each set of wait groups; with the work's lengths times each of `factors`."""
     count = 1 + len(removed) + len(factors)
@@ -68,7 +82,8 @@ def replay(
     stalls, waits, group = waits.take(is_stall), waits.take(~is_stall), group[~is_stall]
     launched = _without_stalls(work.launched, work.thread, stalls) - origin
     called, returned = (
-        _without_stalls(times, waits.thread, stalls) - origin for times in (waits.called, waits.returned)
+        _without_stalls(times, waits.thread, stalls) - origin
+        for times in (waits.called, waits.returned)
     )
 
     firsts = _blocks(work, waits, marks)
@@ -79,18 +94,31 @@ def replay(
     # Work that was under way when the timeline began counts from there.
     length = np.maximum(work.end - np.maximum(work.start, origin), 0).astype(float)
     costs = [_block_costs(work, length + gap, launched, firsts)] * (1 + len(removed))
-    costs += [_block_costs(work, length * factor + gap, launched, firsts) for factor in factors]
+    costs += [
+        _block_costs(work, length * factor + gap, launched, firsts)
+        for factor in factors
+    ]
     lengths, earliest = (np.stack(column, axis=1) for column in zip(*costs))
 
-    depth = 1 if len(stalls) > 2 else QUEUE_DEPTH  # a queue that was full has shown its depth
+    depth = (
+        1 if len(stalls) > 2 else QUEUE_DEPTH
+    )  # a queue that was full has shown its depth
     stream_first = np.zeros(len(work), np.int64)
     for rows in tl.groups(work.device << 32 | work.stream & 0xFFFFFFFF).values():
         stream_first[rows] = rows[0]
-        done = np.searchsorted(np.maximum.accumulate(work.end[rows]), work.launched[rows])
+        done = np.searchsorted(
+            np.maximum.accumulate(work.end[rows]), work.launched[rows]
+        )
         depth = max(depth, int((np.arange(len(rows)) - done).max()))
-    freeing = block_of[np.where(lasts - depth >= stream_first[lasts], lasts - depth, NONE)].tolist()
-    before = block_of[np.where(firsts > stream_first[firsts], firsts - 1, NONE)].tolist()
-    awaited = block_of[np.where(work.after[firsts] != firsts - 1, work.after[firsts], NONE)].tolist()
+    freeing = block_of[
+        np.where(lasts - depth >= stream_first[lasts], lasts - depth, NONE)
+    ].tolist()
+    before = block_of[
+        np.where(firsts > stream_first[firsts], firsts - 1, NONE)
+    ].tolist()
+    awaited = block_of[
+        np.where(work.after[firsts] != firsts - 1, work.after[firsts], NONE)
+    ].tolist()
 
     # A blocking copy launches its own target, so a wait is replayed once its call has returned.
     times = np.concatenate([work.launched[firsts], waits.returned - 1])
@@ -100,11 +128,24 @@ def replay(
     threads = np.concatenate([work.thread[firsts], waits.thread]).tolist()
     target_end = np.append(work.end, 0)[waits.target]
     blocked = waits.end - waits.start
-    tail = np.where(blocked > 0, np.clip(waits.end - target_end, 0, None), WAKE_NS).tolist()
-    start = (called + np.where(blocked > 0, waits.start, waits.returned) - waits.called).tolist()
+    tail = np.where(
+        blocked > 0, np.clip(waits.end - target_end, 0, None), WAKE_NS
+    ).tolist()
+    start = (
+        called + np.where(blocked > 0, waits.start, waits.returned) - waits.called
+    ).tolist()
     blocked_list, call_length = blocked.tolist(), (returned - called).tolist()
-    targets, groups, last_launch = block_of[waits.target].tolist(), group.tolist(), launched[lasts].tolist()
-    kept = {g: np.array([True, *(g not in gone for gone in removed), *[True] * len(factors)]) for g in set(groups)}
+    targets, groups, last_launch = (
+        block_of[waits.target].tolist(),
+        group.tolist(),
+        launched[lasts].tolist(),
+    )
+    kept = {
+        g: np.array(
+            [True, *(g not in gone for gone in removed), *[True] * len(factors)]
+        )
+        for g in set(groups)
+    }
 
     ends = np.full((len(firsts) + 1, count), -np.inf)  # the last row answers for NONE
     shifts: dict[int, Any] = {}
@@ -125,9 +166,16 @@ def replay(
                 waited[NONE] += stall
         else:
             row = event - len(firsts)
-            wait = np.maximum(ends[targets[row]] + (tail[row] - start[row]) - shift, 0) * kept[groups[row]]
+            wait = (
+                np.maximum(ends[targets[row]] + (tail[row] - start[row]) - shift, 0)
+                * kept[groups[row]]
+            )
             waited[groups[row]] += wait
-            shift = shift + wait - np.where(kept[groups[row]], blocked_list[row], call_length[row])
+            shift = (
+                shift
+                + wait
+                - np.where(kept[groups[row]], blocked_list[row], call_length[row])
+            )
         shifts[threads[event]] = shift
 
     host_threads, host_times = (
@@ -144,7 +192,12 @@ def replay(
         for thread, shift in shifts.items():
             until = last_active[thread] + cut - max(last_active.values())
             finish = np.maximum(
-                finish, shift + (_without_stalls(np.array([until]), np.array([thread]), stalls)[0] - origin)
+                finish,
+                shift
+                + (
+                    _without_stalls(np.array([until]), np.array([thread]), stalls)[0]
+                    - origin
+                ),
             )
         return np.maximum(finish[0] - finish, 0) if shifts else np.zeros(count)
 
@@ -153,5 +206,12 @@ def replay(
         for event in order[played : min(events, MAX_EVENTS)].tolist():
             play(event)
         played = min(events, MAX_EVENTS)
-        saved.append(saved_by(mark) if events == played else saved_by(int(times[order[played - 1]])) * events / played)
-    return Outcome(np.array(saved), {key: value * len(order) / played for key, value in waited.items()})
+        saved.append(
+            saved_by(mark)
+            if events == played
+            else saved_by(int(times[order[played - 1]])) * events / played
+        )
+    return Outcome(
+        np.array(saved),
+        {key: value * len(order) / played for key, value in waited.items()},
+    )

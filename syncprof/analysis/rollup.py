@@ -23,7 +23,9 @@ class Context:
     hidden: set[Scope] = field(default_factory=set)
     chosen: set[Scope] = field(default_factory=set)
     reached_from: Mapping[Scope, tuple[str, int]] = field(default_factory=dict)
-    modules: Mapping[int, tuple[str, str, str]] = field(default_factory=dict)  # root, name and type
+    modules: Mapping[int, tuple[str, str, str]] = field(
+        default_factory=dict
+    )  # root, name and type
     step_source: str | None = None
     step_name: str | None = None
     first_step: int = 0
@@ -50,7 +52,11 @@ class Rollup:
         """Innermost first, and each once, so that recursion does not count time twice."""
         levels = reversed(self.stacks.levels(stack))
         return list(
-            dict.fromkeys(at for at in levels if (at > 0 if isinstance(at, int) else at.scope not in self._hidden))
+            dict.fromkeys(
+                at
+                for at in levels
+                if (at > 0 if isinstance(at, int) else at.scope not in self._hidden)
+            )
         )
 
     def path(self, stack: int) -> list[Location]:
@@ -58,17 +64,31 @@ class Rollup:
 
     def leaf(self, stack: int) -> Location | None:
         leaf = self.stacks.leaves[stack := self.stacks.sharers(stack)[-1]]
-        return next(iter(self.path(stack)), None) if leaf and leaf.scope in self._hidden else leaf
+        return (
+            next(iter(self.path(stack)), None)
+            if leaf and leaf.scope in self._hidden
+            else leaf
+        )
 
     def chosen_leaf(self, stack: int) -> Location | None:
         return next((at for at in self.path(stack) if not at.scope.is_followed), None)
 
-    def spread(self, *tables: Mapping[int, float] | Iterable[tuple[int, float]], unit: float = 1e9) -> Spread:
+    def spread(
+        self,
+        *tables: Mapping[int, float] | Iterable[tuple[int, float]],
+        unit: float = 1e9,
+    ) -> Spread:
         by_stack: dict[int, float] = defaultdict(float)
         for values in tables:
-            for stack, value in values.items() if isinstance(values, Mapping) else values:
+            for stack, value in (
+                values.items() if isinstance(values, Mapping) else values
+            ):
                 by_stack[stack] += value / unit
-        for stack in [stack for stack in by_stack if self.stacks.modules[stack] in self.stacks.fused]:
+        for stack in [
+            stack
+            for stack in by_stack
+            if self.stacks.modules[stack] in self.stacks.fused
+        ]:
             value, sharers = by_stack.pop(stack), self.stacks.sharers(stack)
             for sharer in sharers:
                 by_stack[sharer] += value / len(sharers)
@@ -80,7 +100,9 @@ class Rollup:
                     found.whole[level] += value
         return found
 
-    def named(self, table: Mapping[tuple[int, str], float]) -> dict[Location, Counter[str]]:
+    def named(
+        self, table: Mapping[tuple[int, str], float]
+    ) -> dict[Location, Counter[str]]:
         """Each line's sums by name, with its callees."""
         found: dict[Location, Counter[str]] = defaultdict(Counter)
         for (stack, label), value in table.items():

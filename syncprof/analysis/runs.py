@@ -26,7 +26,9 @@ def _seconds(time: str) -> float | None:
 def _ended_before(first: Run, second: Run) -> bool:
     saved = _seconds(first.saved)
     started = _seconds(second.started)
-    return saved is not None and started is not None and saved + MAX_CLOCK_SKEW_S < started
+    return (
+        saved is not None and started is not None and saved + MAX_CLOCK_SKEW_S < started
+    )
 
 
 def is_same_run(first: Run | None, second: Run | None) -> bool:

@@ -20,8 +20,14 @@ HALVED_LINES = 5
 
 def _end_of_interest(timeline: Timeline) -> int:
     """Pending work would overlap with the interpreter's exit, but nobody would call that a saving."""
-    ends = [int(timeline.work.launched.max()), int(timeline.waits.returned.max(initial=timeline.start))]
-    ends += [timeline.end if spans.values[-1] else int(spans.times[-1]) for spans in timeline.lines.values()]
+    ends = [
+        int(timeline.work.launched.max()),
+        int(timeline.waits.returned.max(initial=timeline.start)),
+    ]
+    ends += [
+        timeline.end if spans.values[-1] else int(spans.times[-1])
+        for spans in timeline.lines.values()
+    ]
     return min(max(ends), timeline.end)
 
 
@@ -31,10 +37,15 @@ def _heaviest_lines(timeline: Timeline, stacks: Stacks) -> dict[Location, Floats
         if leaf := stacks.leaves[stack]:
             gpu_time[leaf] += total
             stacks_of[leaf].append(stack)
-    return {at: np.where(np.isin(work.stack, stacks_of[at]), 0.5, 1) for at, _ in gpu_time.most_common(HALVED_LINES)}
+    return {
+        at: np.where(np.isin(work.stack, stacks_of[at]), 0.5, 1)
+        for at, _ in gpu_time.most_common(HALVED_LINES)
+    }
 
 
-def find_savings(timeline: Timeline, stacks: Stacks, cuts: list[int], changes: Changes) -> list[Savings]:
+def find_savings(
+    timeline: Timeline, stacks: Stacks, cuts: list[int], changes: Changes
+) -> list[Savings]:
     """One for each period between two neighbouring cuts. The last of the cuts is the timeline's end."""
     periods, waits = [Savings() for _ in cuts[1:]], timeline.waits
     if not len(timeline.work):
@@ -43,7 +54,9 @@ def find_savings(timeline: Timeline, stacks: Stacks, cuts: list[int], changes: C
     # A sync is removed from the source, so from every stack that reaches it.
     members: dict[SyncKey, set[int]] = defaultdict(set)
     weight: Counter[SyncKey] = Counter()
-    sync_keys = [SyncKey.of(stacks.chosen_leaf(stack), kind, site) for stack, kind, site in keys]
+    sync_keys = [
+        SyncKey.of(stacks.chosen_leaf(stack), kind, site) for stack, kind, site in keys
+    ]
     for index, total, _ in sums(waits.returned - waits.called, group):
         if keys[index].kind not in UNREMOVABLE:
             members[sync_keys[index]].add(index)
@@ -53,9 +66,19 @@ def find_savings(timeline: Timeline, stacks: Stacks, cuts: list[int], changes: C
     halved, changed = _heaviest_lines(timeline, stacks), changes(timeline)
     last = _end_of_interest(timeline)
     marks = [min(cut, last) for cut in cuts[1:]]
-    outcome = replay(timeline.work, waits, group, removed, [*halved.values(), *changed.values()], timeline.start, marks)
+    outcome = replay(
+        timeline.work,
+        waits,
+        group,
+        removed,
+        [*halved.values(), *changed.values()],
+        timeline.start,
+        marks,
+    )
 
-    for savings, saved in zip(periods, np.diff(outcome.saved, axis=0, prepend=0).tolist()):
+    for savings, saved in zip(
+        periods, np.diff(outcome.saved, axis=0, prepend=0).tolist()
+    ):
         savings.of_all = saved[1]
         for key, value in zip(chosen, saved[2:]):
             if members[key] & outcome.waited.keys():
@@ -67,6 +90,10 @@ def find_savings(timeline: Timeline, stacks: Stacks, cuts: list[int], changes: C
     for scenario, key in enumerate(chosen, 2):
         for index, waited in outcome.waited.items():
             if waited[scenario] > waited[0]:
-                heir = None if index == NONE or keys[index].kind == "full-queue" else sync_keys[index]
+                heir = (
+                    None
+                    if index == NONE or keys[index].kind == "full-queue"
+                    else sync_keys[index]
+                )
                 periods[0].moved[key, heir] += float(waited[scenario] - waited[0])
     return periods

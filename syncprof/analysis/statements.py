@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import re
 
-_QUICK_CALLS = set("to cpu cuda numpy detach float half long view squeeze unsqueeze append items".split())
-_THREADING_CALLS = set("start join get put wait set notify acquire release result submit sleep range".split())
+_QUICK_CALLS = set(
+    "to cpu cuda numpy detach float half long view squeeze unsqueeze append items".split()
+)
+_THREADING_CALLS = set(
+    "start join get put wait set notify acquire release result submit sleep range".split()
+)
 _OPERATOR = re.compile(r"[-+*/@]")
 
 
@@ -20,7 +24,9 @@ def may_copy_from_pageable(statement: str) -> bool:
 def launches_nothing(statement: str) -> bool:
     """True of the lines on which threads hand over to one another."""
     code = statement.partition("#")[0].replace("-1", "")
-    return bool(code) and _calls(code) <= _THREADING_CALLS and not _OPERATOR.search(code)
+    return (
+        bool(code) and _calls(code) <= _THREADING_CALLS and not _OPERATOR.search(code)
+    )
 
 
 def ends_in_upload(statement: str, expression: str) -> bool:
@@ -29,7 +35,9 @@ def ends_in_upload(statement: str, expression: str) -> bool:
     A download does not count: its time may be mostly the host's page faults.
     """
     around, found, after = " ".join(statement.split()).partition(expression or "\n")
-    if not found or not re.search(r"\.(cuda|to)\((?![^)]*cpu)[^()]*(\([^()]*\))?[^()]*\)$", expression):
+    if not found or not re.search(
+        r"\.(cuda|to)\((?![^)]*cpu)[^()]*(\([^()]*\))?[^()]*\)$", expression
+    ):
         return False
     while (unclosed := re.sub(r"\([^()]*\)", "", around)) != around:
         around = unclosed

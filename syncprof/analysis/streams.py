@@ -15,14 +15,23 @@ def rows_by_correlation(calls: Calls, correlations: Ints) -> Ints:
     if not len(calls):
         return np.full(len(correlations), NONE, np.int64)
     order = np.argsort(calls.correlation, kind="stable")
-    rows = order[np.minimum(np.searchsorted(calls.correlation[order], correlations), len(calls) - 1)]
-    return np.where((calls.correlation[rows] == correlations) & (correlations != NONE), rows, NONE)
+    rows = order[
+        np.minimum(
+            np.searchsorted(calls.correlation[order], correlations), len(calls) - 1
+        )
+    ]
+    return np.where(
+        (calls.correlation[rows] == correlations) & (correlations != NONE), rows, NONE
+    )
 
 
 class Streams:
     def __init__(self, work: Work, calls: Calls, call_rows: Ints) -> None:
         self.work = work
-        self.rows = {(key >> 32, key & 0xFFFFFFFF): rows for key, rows in self._by_stream(work).items()}
+        self.rows = {
+            (key >> 32, key & 0xFFFFFFFF): rows
+            for key, rows in self._by_stream(work).items()
+        }
         self.is_first = np.zeros(len(work), bool)
         # Running maxima keep these sorted where records overlap or threads race.
         self._ends, self._launches = work.end.copy(), work.launched.copy()
@@ -42,7 +51,9 @@ class Streams:
 
     @staticmethod
     def _last(values: Ints, rows: Ints, times: Ints) -> Ints:
-        position = np.searchsorted(values[rows[0] : rows[-1] + 1], times, side="right") - 1
+        position = (
+            np.searchsorted(values[rows[0] : rows[-1] + 1], times, side="right") - 1
+        )
         return np.where(position >= 0, rows[0] + position, NONE)
 
     def last_launched(self, rows: Ints, times: Ints) -> Ints:
@@ -84,30 +95,50 @@ class Streams:
         """
         nearest = np.full(len(went_on), NONE, np.int64)
         marked = nearest.copy()
-        marked_rows = np.append(np.where(self._has_event, np.arange(len(self.work)), NONE), NONE)
+        marked_rows = np.append(
+            np.where(self._has_event, np.arange(len(self.work)), NONE), NONE
+        )
         last_marked = np.append(np.maximum.accumulate(marked_rows[:-1]), NONE)
         for rows in self.rows.values():
-            row = np.minimum(self.last_ended(rows, went_on + 2000), self.last_launched(rows, asked_at - 1))
+            row = np.minimum(
+                self.last_ended(rows, went_on + 2000),
+                self.last_launched(rows, asked_at - 1),
+            )
             nearest = self.later(nearest, row)
-            marked = self.later(marked, np.where(last_marked[row] >= rows[0], last_marked[row], NONE))
-        is_recent = self.end_of(marked) > np.maximum(waiting_since, went_on - 10 * HANDOVER_NS)
+            marked = self.later(
+                marked, np.where(last_marked[row] >= rows[0], last_marked[row], NONE)
+            )
+        is_recent = self.end_of(marked) > np.maximum(
+            waiting_since, went_on - 10 * HANDOVER_NS
+        )
         found = np.where(is_recent, marked, nearest)
         return np.where(self.end_of(found) > waiting_since, found, NONE)
 
     def drained_by(self, calls: Calls) -> Ints:
         """For each sync, the last work of the streams that it can have covered."""
-        found, numbers = np.full(len(calls), NONE, np.int64), Counter(stream for _, stream in self.rows)
+        found, numbers = (
+            np.full(len(calls), NONE, np.int64),
+            Counter(stream for _, stream in self.rows),
+        )
         for (device, stream), rows in self.rows.items():
             row = self.last_launched(rows, calls.start - 1)
             # A sync record's device can be wrong, so it only tells apart streams of the same number.
             is_named, is_possible = calls.stream == stream, calls.stream == NONE
             if numbers[stream] > 1:
                 is_named &= np.isin(calls.device, (device, NONE))
-            is_done = self.end_of(row) <= calls.end + np.where(is_named, 100 * EARLY_NS, EARLY_NS)
+            is_done = self.end_of(row) <= calls.end + np.where(
+                is_named, 100 * EARLY_NS, EARLY_NS
+            )
             # Another thread's launch may have been under way when the sync began.
-            racing = ~is_done & (row > rows[0]) & (self._launching_thread[row] != calls.thread)
+            racing = (
+                ~is_done
+                & (row > rows[0])
+                & (self._launching_thread[row] != calls.thread)
+            )
             racing &= calls.start - self.work.launched[row] < 100 * EARLY_NS
             row = np.where(racing, row - 1, row)
             is_done |= racing & (self.end_of(row) <= calls.end + EARLY_NS)
-            found = self.later(found, np.where((is_named | is_possible) & is_done, row, NONE))
+            found = self.later(
+                found, np.where((is_named | is_possible) & is_done, row, NONE)
+            )
         return found

@@ -23,7 +23,9 @@ PER_HIT, PER_SECOND, PER_SPAN, EXACT = "hit", "second", "span", "exact"
 
 def table(scaling: str = EXACT) -> Any:
     """A key of a table that scales per hit or per second is a stack, or starts with one."""
-    return field(default_factory=lambda: defaultdict(float), metadata={"scaling": scaling})
+    return field(
+        default_factory=lambda: defaultdict(float), metadata={"scaling": scaling}
+    )
 
 
 def number(scaling: str = EXACT) -> Any:
@@ -76,7 +78,11 @@ class Sums:
                 for key, value in theirs.items():
                     mine[key] += value * factor(scaling, key) if factor else value
             else:
-                setattr(self, column.name, mine + (theirs * factor(scaling, None) if factor else theirs))
+                setattr(
+                    self,
+                    column.name,
+                    mine + (theirs * factor(scaling, None) if factor else theirs),
+                )
         return self
 
     def copy(self: S) -> S:
@@ -107,9 +113,13 @@ class Savings(Sums):
 
     of_all: float = number(PER_SPAN)
     of_sync: defaultdict[SyncKey, float] = table(PER_SPAN)
-    moved: defaultdict[tuple[SyncKey, SyncKey | None], float] = table(PER_SPAN)  # None is the launch queue
+    moved: defaultdict[tuple[SyncKey, SyncKey | None], float] = table(
+        PER_SPAN
+    )  # None is the launch queue
     halved: defaultdict[Location, float] = table(PER_SPAN)
-    of_change: defaultdict[tuple[str, bool], float] = table(PER_SPAN)  # by its code, and whether at its best
+    of_change: defaultdict[tuple[str, bool], float] = table(
+        PER_SPAN
+    )  # by its code, and whether at its best
     touched: ByStackAndName = table(PER_SPAN)  # the GPU time that each change is about
 
 
@@ -139,12 +149,16 @@ class Figures(Sums):
     before_cuda: HostTime = field(default_factory=HostTime)
     recorded: HostTime = field(default_factory=HostTime)
     unrecorded: HostTime = field(default_factory=HostTime)
-    unlogged: float = number()  # the part of unrecorded.span in which not even lines are known
+    unlogged: float = (
+        number()
+    )  # the part of unrecorded.span in which not even lines are known
     modes: ByName = table()
     gc: ByStack = table()
     peer_wait: ByStack = table()
     held_up: ByStack = table()
-    range_count: defaultdict[tuple[str, str], float] = table()  # by "range" or "phase", and name
+    range_count: defaultdict[tuple[str, str], float] = (
+        table()
+    )  # by "range" or "phase", and name
     range_wall: defaultdict[tuple[str, str], float] = table()
     range_gpu: defaultdict[tuple[str, str], float] = table(PER_SPAN)
     range_blocked: defaultdict[tuple[str, str], float] = table(PER_SPAN)
@@ -176,24 +190,37 @@ class Figures(Sums):
 
     def scaling(self, stacks: Stacks) -> Callable[[str, Any], float]:
         seen, unseen = self.recorded, self.unrecorded
-        by_span, unlogged = (1 + part / seen.span if seen.span else 1 for part in (unseen.span, self.unlogged))
+        by_span, unlogged = (
+            1 + part / seen.span if seen.span else 1
+            for part in (unseen.span, self.unlogged)
+        )
 
         def factor(scaling: str, key: Any) -> float:
             if scaling == EXACT or not unseen.span:
                 return 1
-            stack = 0 if scaling == PER_SPAN else key[0] if isinstance(key, tuple) else key
+            stack = (
+                0 if scaling == PER_SPAN else key[0] if isinstance(key, tuple) else key
+            )
             stack = stacks.origins.get(stack, stack)
             if not stack:
                 return by_span
             # A line that runs once, for a long time, has no rate per hit.
-            if scaling == PER_HIT and unseen.hits.get(stack, 0) > 1 < seen.hits.get(stack, 0):
+            if scaling == PER_HIT and unseen.hits.get(stack, 0) > 1 < seen.hits.get(
+                stack, 0
+            ):
                 return unlogged + unseen.hits[stack] / seen.hits[stack]
-            return unlogged + unseen.wall.get(stack, 0) / seen.wall[stack] if seen.wall.get(stack) else 1
+            return (
+                unlogged + unseen.wall.get(stack, 0) / seen.wall[stack]
+                if seen.wall.get(stack)
+                else 1
+            )
 
         return factor
 
     def scaled(self, stacks: Stacks) -> Figures:
-        return Figures().add(self, self.scaling(stacks)) if self.unrecorded.span else self
+        return (
+            Figures().add(self, self.scaling(stacks)) if self.unrecorded.span else self
+        )
 
 
 @dataclass
@@ -202,9 +229,15 @@ class Account(Sums):
 
     span: float = number()
     ours: float = number()  # in syncprof's callbacks
-    budget: ByName = table()  # of the part in which the GPU was recorded, with `sync` still inside `host`
-    idle_at: ByStackAndName = table()  # the GPU's idle time, by line and by the budget's key
+    budget: ByName = (
+        table()
+    )  # of the part in which the GPU was recorded, with `sync` still inside `host`
+    idle_at: ByStackAndName = (
+        table()
+    )  # the GPU's idle time, by line and by the budget's key
     wall: ByStack = table()
     beside: ByStack = table()  # the part of `wall` in threads that launch nothing
-    waited: defaultdict[tuple[int, int], float] = table(PER_SECOND)  # by the waiting stack and the causing one
+    waited: defaultdict[tuple[int, int], float] = table(
+        PER_SECOND
+    )  # by the waiting stack and the causing one
     queued: ByStack = table()  # work that ran after the host had left the span

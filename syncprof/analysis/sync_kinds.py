@@ -28,7 +28,10 @@ UNREMOVABLE = {"full-queue", "deliberate", "profiler"}
 
 _LIBRARY_CHECKS = [
     (r"torch/distributions/", "Pass validate_args=False."),
-    (r"linalg[._](inv|cholesky|solve)|\.(inverse|cholesky)\(|_linalg_check", "Use the _ex variant."),
+    (
+        r"linalg[._](inv|cholesky|solve)|\.(inverse|cholesky)\(|_linalg_check",
+        "Use the _ex variant.",
+    ),
     (r"grad_scaler\.py", "Use a fused optimizer, or bf16 with no GradScaler."),
     (r"_detect_is_causal_mask", "Pass is_causal."),
 ]
@@ -41,14 +44,20 @@ _MOVES = r"\.(to|cpu|cuda|copy_|numpy)\("
 
 def _library_fix(site: Site) -> str | None:
     text = f"{site.file} {site.expression} {site.hints}".replace("\\", "/")
-    return next((fix for pattern, fix in _LIBRARY_CHECKS if re.search(pattern, text)), None)
+    return next(
+        (fix for pattern, fix in _LIBRARY_CHECKS if re.search(pattern, text)), None
+    )
 
 
 def _kind_of_download(site: Site, is_seen: bool) -> str | None:
     expression, hints = site.expression, site.hints
-    if re.search(_BRANCH_HINTS, hints) or re.match(r"(bool|max|min|any|all|sorted)\(", expression):
+    if re.search(_BRANCH_HINTS, hints) or re.match(
+        r"(bool|max|min|any|all|sorted)\(", expression
+    ):
         return "branch"
-    if re.search(r"_tensor_str|__format__", hints) or re.search(r"\.(item|tolist)\(\)$", expression):
+    if re.search(r"_tensor_str|__format__", hints) or re.search(
+        r"\.(item|tolist)\(\)$", expression
+    ):
         return "read"
     if re.search(_SHAPE_CALLS, f"{expression};{hints}"):
         return "data-dependent-shape"
@@ -59,7 +68,9 @@ def _kind_of_download(site: Site, is_seen: bool) -> str | None:
         index = expression[expression.rfind("[") :]
         is_mask = "counted" in hints or re.search(r"[<>~&|]|[=!]=|mask", index)
         return "data-dependent-shape" if is_mask else "tensor-as-number"
-    if re.search(r"\.(cpu|numpy)\(|\.to\(.*cpu|\.copy_\(", expression) or re.search(r"aten::(to|copy_)$", hints):
+    if re.search(r"\.(cpu|numpy)\(|\.to\(.*cpu|\.copy_\(", expression) or re.search(
+        r"aten::(to|copy_)$", hints
+    ):
         return "download"
     if is_seen and re.search(r"\.to\([^()]*(\(.*\))?[^()]*\)$", expression):
         return "download"
@@ -67,7 +78,10 @@ def _kind_of_download(site: Site, is_seen: bool) -> str | None:
         return "read"
     if re.match(r"(if|elif|while|assert)\b", expression):
         return "branch"
-    if re.search(r"\b(range|zeros|ones|empty|full|arange|randn?|view|reshape|expand|repeat|narrow|topk)\(", expression):
+    if re.search(
+        r"\b(range|zeros|ones|empty|full|arange|randn?|view|reshape|expand|repeat|narrow|topk)\(",
+        expression,
+    ):
         return "tensor-as-number"
     return "read" if is_seen else None
 
@@ -76,27 +90,44 @@ def _kind_of_download(site: Site, is_seen: bool) -> str | None:
 def kind_of(observed: int, site: Site) -> str:
     """`observed` is a kind of wait from the timeline. Event brackets see no copies, only ON_STREAM."""
     file, text = site.file.replace("\\", "/"), f"{site.expression};{site.hints}"
-    fixed = {tl.ON_QUEUE: "full-queue", tl.ON_FREE: "allocator", tl.ON_PROFILER: "profiler"}
+    fixed = {
+        tl.ON_QUEUE: "full-queue",
+        tl.ON_FREE: "allocator",
+        tl.ON_PROFILER: "profiler",
+    }
     if observed in fixed:
         return fixed[observed]
     if "torch/distributed/fsdp/" in file or "/_composable/fsdp/" in file:
         return "deliberate"
     if observed == tl.ON_PAGEABLE:
         return "pageable-copy"
-    if re.search(r"barrier\b|_object(_list)?\b", text) and ("distributed" in file + text or "dist." in text):
+    if re.search(r"barrier\b|_object(_list)?\b", text) and (
+        "distributed" in file + text or "dist." in text
+    ):
         return "distributed"
     if "empty_cache" in text:
         return "allocator"
-    if observed in (tl.ON_DEVICE, tl.ON_EVENT) or (observed == tl.ON_STREAM and "synchronize" in text):
+    if observed in (tl.ON_DEVICE, tl.ON_EVENT) or (
+        observed == tl.ON_STREAM and "synchronize" in text
+    ):
         return "explicit"
     if _library_fix(site):
         return "library-check"
     if observed == tl.ON_UPLOAD:
         return "upload"
     if observed == tl.ON_STREAM and not re.search(_BRANCH_HINTS, site.hints):
-        if re.search(r"(\.cuda|tensor)\([^()]*(\(.*\))?[^()]*\)$|\.to\((?![^)]*cpu)[^)]*\)$|\[\[", site.expression):
+        if re.search(
+            r"(\.cuda|tensor)\([^()]*(\(.*\))?[^()]*\)$|\.to\((?![^)]*cpu)[^)]*\)$|\[\[",
+            site.expression,
+        ):
             return "upload"
-    guess = "upload" if re.search(_MOVES, site.expression) else "read" if site.expression else "explicit"
+    guess = (
+        "upload"
+        if re.search(_MOVES, site.expression)
+        else "read"
+        if site.expression
+        else "explicit"
+    )
     return _kind_of_download(site, observed == tl.ON_DOWNLOAD) or guess
 
 

@@ -17,7 +17,11 @@ MOST_CAUSES = 20
 
 
 def _where(key: SyncKey) -> tuple[str, int]:
-    return (key.location.scope.file, key.location.line) if key.location else (key.file, key.line)
+    return (
+        (key.location.scope.file, key.location.line)
+        if key.location
+        else (key.file, key.line)
+    )
 
 
 def _heir(key: SyncKey | None) -> tuple[str, int]:
@@ -32,24 +36,37 @@ def _heir(key: SyncKey | None) -> tuple[str, int]:
 def _causes(figures: Figures, rollup: Rollup) -> dict[SyncKey, ByStack]:
     causes: dict[SyncKey, ByStack] = defaultdict(lambda: defaultdict(float))
     for blame, value in figures.waited_on.items():
-        causes[SyncKey.of(rollup.chosen_leaf(blame.stack), blame.kind, blame.site)][blame.cause] += value
+        causes[SyncKey.of(rollup.chosen_leaf(blame.stack), blame.kind, blame.site)][
+            blame.cause
+        ] += value
     return causes
 
 
 def _shares(causes: ByStack, rollup: Rollup) -> list[Share]:
     by_line = Counter(rollup.spread(causes).own).most_common(MOST_CAUSES)
-    return [Share(at.scope.file, at.line, seconds) for at, seconds in by_line if at and seconds > 0]
+    return [
+        Share(at.scope.file, at.line, seconds)
+        for at, seconds in by_line
+        if at and seconds > 0
+    ]
 
 
 def add_syncs(
-    profile: Profile, figures: Figures, loop: Figures, typical_steps: float, context: Context, rollup: Rollup
+    profile: Profile,
+    figures: Figures,
+    loop: Figures,
+    typical_steps: float,
+    context: Context,
+    rollup: Rollup,
 ) -> dict[int, Site]:
     """Returns each sync's site, by its id()."""
     sites = {}
     members: dict[SyncKey, list[SyncAt]] = defaultdict(list)
     for at in figures.sync_count:
         if at.kind != "profiler":
-            members[SyncKey.of(rollup.chosen_leaf(at.stack), at.kind, at.site)].append(at)
+            members[SyncKey.of(rollup.chosen_leaf(at.stack), at.kind, at.site)].append(
+                at
+            )
     waited_on, loop_waited_on = (_causes(period, rollup) for period in (figures, loop))
     heirs: dict[SyncKey, Counter[Any]] = defaultdict(Counter)
     for (key, heir), value in figures.savings.moved.items():
@@ -61,31 +78,64 @@ def add_syncs(
             return sum(table.get(at, 0) for at in stacks)
 
         site = max(stacks, key=figures.blocked.__getitem__).site
-        sync = Sync(*_where(key), key.kind, max(round(total(figures.sync_count)), 1), total(figures.blocked) / 1e9)
-        sync.site, sync.fix = Place(key.file, key.line, site.expression), fix_for(sync.kind, site)
-        to_forward_lines(loop_waited_on[key], figures.sample.backward_gpu, figures.sample.gpu, rollup.stacks)
-        sync.waited_on, sync.loop_waited_on = (_shares(causes[key], rollup) for causes in (waited_on, loop_waited_on))
+        sync = Sync(
+            *_where(key),
+            key.kind,
+            max(round(total(figures.sync_count)), 1),
+            total(figures.blocked) / 1e9,
+        )
+        sync.site, sync.fix = (
+            Place(key.file, key.line, site.expression),
+            fix_for(sync.kind, site),
+        )
+        to_forward_lines(
+            loop_waited_on[key],
+            figures.sample.backward_gpu,
+            figures.sample.gpu,
+            rollup.stacks,
+        )
+        sync.waited_on, sync.loop_waited_on = (
+            _shares(causes[key], rollup) for causes in (waited_on, loop_waited_on)
+        )
         # A caller's comment excuses the syncs under it.
         sync.allowed = all(
             at.site.is_allowed
-            or any(allows_sync(context.statement(line.scope.file, line.line)) for line in rollup.path(at.stack))
+            or any(
+                allows_sync(context.statement(line.scope.file, line.line))
+                for line in rollup.path(at.stack)
+            )
             for at in stacks
         )
-        sync.loop_count, sync.loop_blocked_s = round(total(loop.sync_count)), total(loop.blocked) / 1e9
+        sync.loop_count, sync.loop_blocked_s = (
+            round(total(loop.sync_count)),
+            total(loop.blocked) / 1e9,
+        )
         if profile.step_count > 1:
             # Slow steps gather where a recording is cut, so a scaled count of the others comes out too low.
             is_scaled = bool(figures.unrecorded.span)
             typical = total(loop.typical_count)
-            has_typical = typical_steps and not (is_scaled and typical > 0.9 * sync.count)
-            rate = typical / typical_steps if has_typical else sync.count / profile.step_count
+            has_typical = typical_steps and not (
+                is_scaled and typical > 0.9 * sync.count
+            )
+            rate = (
+                typical / typical_steps
+                if has_typical
+                else sync.count / profile.step_count
+            )
             sync.per_step = float(f"{rate:.{2 if is_scaled else 3}g}")
         if key in figures.savings.of_sync and profile.gpu_mode != "sync":
             sync.saving_s = max(figures.savings.of_sync[key], 0) / 1e9
-            sync.loop_saving_s = max(loop.savings.of_sync.get(key, 0), 0) / 1e9 * bool(sync.loop_count)
+            sync.loop_saving_s = (
+                max(loop.savings.of_sync.get(key, 0), 0) / 1e9 * bool(sync.loop_count)
+            )
             for heir, value in heirs[key].most_common(1):
                 if value / 1e9 > 0.25 * sync.blocked_s:
                     sync.moves_to = Share(*_heir(heir), value / 1e9)
-        if sync.kind == "full-queue" and profile.gpu_mode != "kernels" and sync.blocked_s < 0.001 * profile.wall_s:
+        if (
+            sync.kind == "full-queue"
+            and profile.gpu_mode != "kernels"
+            and sync.blocked_s < 0.001 * profile.wall_s
+        ):
             continue  # too little to tell from noise
         is_listed = key.location or context.lists_outside_syncs
         sites[id(sync)] = site

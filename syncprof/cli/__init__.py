@@ -10,7 +10,9 @@ from collections.abc import Callable
 from syncprof.errors import SyncprofError, describe_error
 from syncprof.importing import import_ours
 
-COMMANDS = {name: name for name in ("run", "attach", "report", "diff", "check", "doctor")} | {"import": "import_"}
+COMMANDS = {
+    name: name for name in ("run", "attach", "report", "diff", "check", "doctor")
+} | {"import": "import_"}
 USAGE = """\
 usage: syncprof COMMAND ...     (syncprof COMMAND --help lists its options)
 
@@ -36,11 +38,18 @@ def main(arguments: list[str] | None = None) -> int:
         return 0
     try:
         if first in COMMANDS:
-            command, arguments = import_ours(f"syncprof.cli.{COMMANDS[first]}"), arguments[1:]
+            command, arguments = (
+                import_ours(f"syncprof.cli.{COMMANDS[first]}"),
+                arguments[1:],
+            )
         elif first.startswith("-"):
             command = import_ours("syncprof.cli.kernprof")
         else:
-            hint = f"; to profile it, use `syncprof run {first}`" if first.endswith(".py") else f"\n\n{USAGE}"
+            hint = (
+                f"; to profile it, use `syncprof run {first}`"
+                if first.endswith(".py")
+                else f"\n\n{USAGE}"
+            )
             raise SyncprofError(f"there is no command {first!r}{hint}")
         start = command.prepare(arguments)
         if first in COMMANDS and first != "run":
@@ -56,7 +65,9 @@ def _refuse(error: Exception) -> int:
     if isinstance(error, SyncprofError):
         message = str(error)
     elif isinstance(error, OSError):
-        message = ": ".join(str(part) for part in (error.filename, error.strerror or error) if part)
+        message = ": ".join(
+            str(part) for part in (error.filename, error.strerror or error) if part
+        )
     else:
         message = f"syncprof failed: {describe_error(error)}"
     import_ours("syncprof.runtime.console").say(f"error: {message}")
@@ -81,9 +92,13 @@ class _Stdout(io.TextIOBase):
             self.real.write(text.encode(self.encoding, "replace").decode(self.encoding))
             self.real.flush()
         except OSError as error:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self.real.fileno())  # or Python fails again at exit
+            os.dup2(
+                os.open(os.devnull, os.O_WRONLY), self.real.fileno()
+            )  # or Python fails again at exit
             if not isinstance(error, BrokenPipeError):
-                raise SyncprofError(f"cannot write to stdout: {error.strerror}") from None
+                raise SyncprofError(
+                    f"cannot write to stdout: {error.strerror}"
+                ) from None
         return len(text)
 
 

@@ -42,27 +42,50 @@ def _why_no_gpu() -> str | None:
 def _test(source: str) -> dict[str, Any]:
     """In a process of its own, since CUPTI can leave a process slower and a crash should cost one row."""
     mode = SOURCES[source][0]
-    forced = {"SYNCPROF": "1", "SYNCPROF_GPU_SOURCE": source if mode == "kernels" else ""}
+    forced = {
+        "SYNCPROF": "1",
+        "SYNCPROF_GPU_SOURCE": source if mode == "kernels" else "",
+    }
     command = [sys.executable, "-m", "syncprof.cli.selftest", mode]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S, env=os.environ | forced)
+        done = subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            timeout=TIMEOUT_S,
+            env=os.environ | forced,
+        )
         return json.loads(done.stdout.splitlines()[-1])
     except subprocess.TimeoutExpired:
         return {"failure": f"no answer in {TIMEOUT_S} s"}
     except (IndexError, ValueError):
-        return {"failure": "".join(done.stderr.strip().splitlines()[-1:]) or f"status {done.returncode}"}
+        return {
+            "failure": "".join(done.stderr.strip().splitlines()[-1:])
+            or f"status {done.returncode}"
+        }
 
 
 def _is_good(source: str, result: dict[str, Any]) -> bool:
     limit = SOURCES[source][1]
-    return "failure" not in result and (limit is None or result["adjusted_error"] <= limit)
+    return "failure" not in result and (
+        limit is None or result["adjusted_error"] <= limit
+    )
 
 
 def _row(source: str, result: dict[str, Any]) -> str:
     if "failure" in result:
         return f"{source:<8} FAILED: {clean(result['failure'])}"
-    limit, gpu_error = SOURCES[source][1], DASH if result["gpu_error"] is None else f"{result['gpu_error']:.1%}"
-    outcome = "kernprof's view" if limit is None else "ok" if _is_good(source, result) else f"OVER {limit:.0%}"
+    limit, gpu_error = (
+        SOURCES[source][1],
+        DASH if result["gpu_error"] is None else f"{result['gpu_error']:.1%}",
+    )
+    outcome = (
+        "kernprof's view"
+        if limit is None
+        else "ok"
+        if _is_good(source, result)
+        else f"OVER {limit:.0%}"
+    )
     if result["used"] != source:
         outcome += f", but ran as {result['used']}"
     slow, quick = result["slowdowns"]
@@ -70,7 +93,9 @@ def _row(source: str, result: dict[str, Any]) -> str:
 
 
 def _self_test() -> dict[str, dict[str, Any]]:
-    print("\nSelf-test: two kernels of known length, then .item(). Overhead is on the mean step.\n")
+    print(
+        "\nSelf-test: two kernels of known length, then .item(). Overhead is on the mean step.\n"
+    )
     print("         Time on the  Error in  Overhead:    Overhead:")
     print("Source    wrong line  GPU time  GPU-bound  dispatch-bound", flush=True)
     results = {}
@@ -85,14 +110,22 @@ def _self_test() -> dict[str, dict[str, Any]]:
 
 def doctor(output: str | None = None) -> int:
     reason, facts = _why_no_gpu(), environment.describe()
-    facts["recorder"] = "C" if facts["recorder"] == "c" else "Python (slower; the C one needs a compiler at install)"
+    facts["recorder"] = (
+        "C"
+        if facts["recorder"] == "c"
+        else "Python (slower; the C one needs a compiler at install)"
+    )
     for package in ("line-profiler", "numpy", "rich"):
-        facts[package] = next((found.version for found in metadata.distributions(name=package)), "missing")
+        facts[package] = next(
+            (found.version for found in metadata.distributions(name=package)), "missing"
+        )
     print("syncprof doctor\n")
     for name, value in facts.items():
         print(f"{name:<15} {clean(value)}")
     if reason:
-        print(f"\nNo self-test: {reason}. syncprof works as a plain line profiler here.")
+        print(
+            f"\nNo self-test: {reason}. syncprof works as a plain line profiler here."
+        )
     results = {} if reason else _self_test()
     if output:
         everything = {"environment": facts, "no_self_test": reason, "sources": results}
@@ -102,8 +135,13 @@ def doctor(output: str | None = None) -> int:
 
 
 def prepare(arguments: list[str]) -> Start:
-    parser = Parser("doctor", "Print the environment, and test each source of GPU records on work of known length.")
-    parser.add_argument("-o", "--output", metavar="FILE", help="also save everything as one JSON file")
+    parser = Parser(
+        "doctor",
+        "Print the environment, and test each source of GPU records on work of known length.",
+    )
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help="also save everything as one JSON file"
+    )
     output = parser.parse_args(arguments).output
     if output:
         check_writable(output)

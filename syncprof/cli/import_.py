@@ -12,20 +12,42 @@ from syncprof.traces import import_traces, looks_like_trace
 
 
 def prepare(arguments: list[str]) -> Start:
-    parser = Parser("import", "Analyse torch.profiler traces or Nsight Systems SQLite exports; merge several ranks'.")
-    parser.add_argument("traces", nargs="+", metavar="TRACE", help="files, plain or gzip, or a log folder")
-    parser.add_argument("--source", action="append", default=[], metavar="DIR", help="where to find the source files")
-    parser.add_argument("--library-frames", action="store_true", help="attribute to libraries' functions too")
+    parser = Parser(
+        "import",
+        "Analyse torch.profiler traces or Nsight Systems SQLite exports; merge several ranks'.",
+    )
+    parser.add_argument(
+        "traces",
+        nargs="+",
+        metavar="TRACE",
+        help="files, plain or gzip, or a log folder",
+    )
+    parser.add_argument(
+        "--source",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="where to find the source files",
+    )
+    parser.add_argument(
+        "--library-frames",
+        action="store_true",
+        help="attribute to libraries' functions too",
+    )
     parser.add_output_options()
     parsed = parser.parse_intermixed_args(arguments)
-    files = expand_folders(parsed.traces, looks_like_trace, "traces (.json, .json.gz or .sqlite)")
+    files = expand_folders(
+        parsed.traces, looks_like_trace, "traces (.json, .json.gz or .sqlite)"
+    )
     protect_inputs(files, check_outputs(parsed.output))
     for folder in parsed.source:
         if not os.path.isdir(folder):
             raise SyncprofError(f"--source {folder} is not a folder")
     exports = any(ending_of(path) == TRACE_ENDING for path in parsed.output)
     if exports and len(files) > 1:
-        raise SyncprofError("a trace can be exported from one input only, since ranks share no clock")
+        raise SyncprofError(
+            "a trace can be exported from one input only, since ranks share no clock"
+        )
 
     def start() -> int:
         profile, export = import_traces(files, parsed.source, parsed.library_frames)

@@ -22,20 +22,67 @@ UNSUPPORTED = ("--config", "--no-config", "--preimports", "--no-preimports")
 
 def _parser() -> Parser:
     parser = Parser(
-        "", "kernprof's command line, with adjusted times.", "syncprof -l [options] script.py|-m module|-c code [args]"
+        "",
+        "kernprof's command line, with adjusted times.",
+        "syncprof -l [options] script.py|-m module|-c code [args]",
     )
     flag = parser.add_argument
-    flag("-l", "--line-by-line", action="store_true", help="profile by line, as syncprof always does")
-    flag("-b", "--builtin", action="store_true", help="provide the builtin `profile`, as syncprof always does")
+    flag(
+        "-l",
+        "--line-by-line",
+        action="store_true",
+        help="profile by line, as syncprof always does",
+    )
+    flag(
+        "-b",
+        "--builtin",
+        action="store_true",
+        help="provide the builtin `profile`, as syncprof always does",
+    )
     flag("-s", "--setup", metavar="FILE", help="run this first, unprofiled")
-    flag("-p", "--prof-mod", action="append", default=[], metavar="WHAT", help="paths or dotted names to profile")
-    flag("--prof-imports", action="store_true", help="with the script in -p, also profile what it imports")
+    flag(
+        "-p",
+        "--prof-mod",
+        action="append",
+        default=[],
+        metavar="WHAT",
+        help="paths or dotted names to profile",
+    )
+    flag(
+        "--prof-imports",
+        action="store_true",
+        help="with the script in -p, also profile what it imports",
+    )
     flag("-o", "--outfile", help="default: SCRIPT.lprof")
-    flag("-v", "--view", "--verbose", action="count", default=0, help="print the results too")
-    flag("-q", "--quiet", action="count", default=0, help="once: no messages; twice: no stdout; three times: no stderr")
+    flag(
+        "-v",
+        "--view",
+        "--verbose",
+        action="count",
+        default=0,
+        help="print the results too",
+    )
+    flag(
+        "-q",
+        "--quiet",
+        action="count",
+        default=0,
+        help="once: no messages; twice: no stdout; three times: no stderr",
+    )
     flag("-r", "--rich", action="store_true", help="colour the results")
-    flag("-u", "--unit", type=float, default=1e-6, help="the unit of printed times, in seconds")
-    flag("-z", "--skip-zero", action="store_true", help="hide functions that were never called")
+    flag(
+        "-u",
+        "--unit",
+        type=float,
+        default=1e-6,
+        help="the unit of printed times, in seconds",
+    )
+    flag(
+        "-z",
+        "--skip-zero",
+        action="store_true",
+        help="hide functions that were never called",
+    )
     flag("--summarize", action="store_true", help="print each function's total")
     flag(
         "-i",
@@ -56,7 +103,9 @@ def _imports_of(program: Program) -> list[str]:
     """kernprof's --prof-imports: what the script imports by name."""
     spec = importlib.util.find_spec(program.target) if program.kind == "-m" else None
     try:
-        with open(spec.origin if spec and spec.origin else program.target, "rb") as file:
+        with open(
+            spec.origin if spec and spec.origin else program.target, "rb"
+        ) as file:
             tree = ast.parse(file.read())
     except (OSError, SyntaxError, ValueError):
         return []  # running it will say what is wrong
@@ -65,7 +114,10 @@ def _imports_of(program: Program) -> list[str]:
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            names += [node.module if alias.name == "*" else f"{node.module}.{alias.name}" for alias in node.names]
+            names += [
+                node.module if alias.name == "*" else f"{node.module}.{alias.name}"
+                for alias in node.names
+            ]
     return names
 
 
@@ -78,12 +130,17 @@ def prepare(arguments: list[str]) -> Start:
         raise SyncprofError(f"{owner}{word} is not supported (see syncprof -l --help)")
     program = Program.parse(words)
     if not (parsed.line_by_line or parsed.builtin):
-        raise SyncprofError("kernprof without -l runs cProfile, which is not supported; add -l, or use `syncprof run`")
+        raise SyncprofError(
+            "kernprof without -l runs cProfile, which is not supported; add -l, or use `syncprof run`"
+        )
     if not 0 < parsed.unit < float("inf") or not 0 <= parsed.output_interval < 1e9:
         raise SyncprofError("-u and -i take a positive number of seconds")
     if parsed.setup and not os.path.isfile(parsed.setup):
         raise SyncprofError(f"cannot read {parsed.setup}: no such file")
-    options, path = Options.checked(**recording_options(parsed)), parsed.outfile or f"{program.name}.lprof"
+    options, path = (
+        Options.checked(**recording_options(parsed)),
+        parsed.outfile or f"{program.name}.lprof",
+    )
     check_writable(path)
     session = Session(options, Role.RUN)
     session.files = files_for(program, options, (os.path.abspath(path),))
@@ -105,8 +162,15 @@ def prepare(arguments: list[str]) -> Start:
             runpy.run_path(parsed.setup, run_name="__main__")
         patterns = split_patterns(parsed.prof_mod)
         session.stdout = sys.stdout
-        names = {program.target, os.path.abspath(program.target), program.name.removesuffix(".py")}
-        has_script = any(pattern in names or os.path.abspath(pattern) in names for pattern in patterns)
+        names = {
+            program.target,
+            os.path.abspath(program.target),
+            program.name.removesuffix(".py"),
+        }
+        has_script = any(
+            pattern in names or os.path.abspath(pattern) in names
+            for pattern in patterns
+        )
         imported = _imports_of(program) if parsed.prof_imports and has_script else []
         for stream in ("stdout", "stderr")[: max(parsed.quiet - parsed.view - 1, 0)]:
             setattr(sys, stream, open(os.devnull, "w"))

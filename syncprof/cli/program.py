@@ -39,7 +39,9 @@ def _is_python_file(path: str) -> bool:
     with open(path, "rb") as file:
         start = file.read(512)
     # Without #!, only text is left to tell: some file systems make every file executable.
-    return not start.startswith(b"#!") and b"\0" not in start and not path.endswith(".sh")
+    return (
+        not start.startswith(b"#!") and b"\0" not in start and not path.endswith(".sh")
+    )
 
 
 @dataclass
@@ -52,9 +54,14 @@ class Program:
     @classmethod
     def parse(cls, words: list[str]) -> Program:
         if words and words[0][:2] in ("-m", "-c"):
-            kind, rest = words[0][:2], ([words[0][2:]] if words[0][2:] else []) + words[1:]
+            kind, rest = (
+                words[0][:2],
+                ([words[0][2:]] if words[0][2:] else []) + words[1:],
+            )
             if not rest:
-                raise SyncprofError(f"{kind} needs {'a module' if kind == '-m' else 'some code'} after it")
+                raise SyncprofError(
+                    f"{kind} needs {'a module' if kind == '-m' else 'some code'} after it"
+                )
             return cls(kind, rest[0], rest[1:])
         if not words:
             raise SyncprofError("give a script to run, or -m and a module")
@@ -64,7 +71,9 @@ class Program:
             path = command.find_on_path(word) or path
         if path is None:
             raise SyncprofError(f"cannot read {word}: no such file")
-        if path == word and (os.path.isdir(path) or _is_python_file(path) or not os.path.isfile(path)):
+        if path == word and (
+            os.path.isdir(path) or _is_python_file(path) or not os.path.isfile(path)
+        ):
             if not os.access(path, os.R_OK):
                 raise SyncprofError(f"cannot read {word}: permission denied")
             return cls("script", path, words[1:])
@@ -77,7 +86,9 @@ class Program:
         """What its files are named after. For a launcher, that is the script that it runs."""
         if self.kind == "-c":
             return "command"
-        for before, word in itertools.pairwise(["", *self.arguments]) if self.kind == "command" else ():
+        for before, word in (
+            itertools.pairwise(["", *self.arguments]) if self.kind == "command" else ()
+        ):
             is_script = word.endswith((".py", ".sh")) and os.path.isfile(word)
             is_module = before == "-m" and word.replace(".", "_").isidentifier()
             if is_script or (is_module and word != "torch.distributed.run"):
@@ -98,7 +109,9 @@ class Program:
         folder = {"-m": os.getcwd(), "-c": "", "command": sys.path[0]}.get(self.kind)
         if folder is None:
             folder = (
-                os.path.abspath(self.target) if self._is_archive else os.path.dirname(os.path.realpath(self.target))
+                os.path.abspath(self.target)
+                if self._is_archive
+                else os.path.dirname(os.path.realpath(self.target))
             )
         if getattr(sys.flags, "safe_path", False):
             sys.path[:0] = [folder] * (self.kind == "script" and self._is_archive)
@@ -106,28 +119,45 @@ class Program:
             sys.path[0] = folder
         # Only the top package: finding a submodule would import its parents.
         if self.kind == "-m" and (
-            self.target[:1] in ("", ".") or not importlib.util.find_spec(self.target.split(".")[0])
+            self.target[:1] in ("", ".")
+            or not importlib.util.find_spec(self.target.split(".")[0])
         ):
             raise SyncprofError(f"no module named {self.target}")
 
     def execute(self) -> None:
         # It stays in place afterwards: threads and exit handlers may still pickle its classes.
         main = sys.modules["__main__"] = ModuleType("__main__")
-        vars(main).update(__builtins__=builtins, **{"__annotations__": {}} if sys.version_info < (3, 14) else {})
+        vars(main).update(
+            __builtins__=builtins,
+            **{"__annotations__": {}} if sys.version_info < (3, 14) else {},
+        )
         make_way_for(sys.path[0])
-        sys.argv = [self.target if self.kind == "script" else self.kind, *self.arguments]
+        sys.argv = [
+            self.target if self.kind == "script" else self.kind,
+            *self.arguments,
+        ]
         if self.kind == "-m":
             runpy._run_module_as_main(self.target)  # type: ignore[attr-defined]
         elif self.kind == "-c":
-            linecache.cache[COMMAND_FILE] = len(self.target), None, self.target.splitlines(True), COMMAND_FILE
-            exec(compile(self.target, COMMAND_FILE, "exec", dont_inherit=True), vars(main))
+            linecache.cache[COMMAND_FILE] = (
+                len(self.target),
+                None,
+                self.target.splitlines(True),
+                COMMAND_FILE,
+            )
+            exec(
+                compile(self.target, COMMAND_FILE, "exec", dont_inherit=True),
+                vars(main),
+            )
         elif self._is_archive:
             runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
         else:
             path = os.path.abspath(self.target)
             is_compiled = path.endswith(".pyc")
             loader = (
-                importlib.machinery.SourcelessFileLoader if is_compiled else importlib.machinery.SourceFileLoader
+                importlib.machinery.SourcelessFileLoader
+                if is_compiled
+                else importlib.machinery.SourceFileLoader
             )("__main__", path)
             vars(main).update(__file__=path, __cached__=None, __loader__=loader)
             code = (
@@ -140,11 +170,16 @@ class Program:
     def run(self) -> int:
         if self.kind == "command":
             return command.become(self.target, [self.as_typed, *self.arguments])
-        frame, depth = sys._getframe(), 1 + (sys.version_info < (3, 12))  # execute(), and its call of exec()
+        frame, depth = (
+            sys._getframe(),
+            1 + (sys.version_info < (3, 12)),
+        )  # execute(), and its call of exec()
         while frame:
             frame, depth = frame.f_back, depth + 1  # type: ignore[assignment]
         lend_frames = getattr(native.extension("tracing._recorder"), "lend_frames", int)
-        lend_frames(depth)  # the program gets the recursion that it would have without us
+        lend_frames(
+            depth
+        )  # the program gets the recursion that it would have without us
         try:
             self.execute()
         except SystemExit as error:
@@ -160,7 +195,10 @@ class Program:
 
 
 def _without_our_frames(
-    hook: Any, kind: type[BaseException], error: BaseException, frames: TracebackType | None
+    hook: Any,
+    kind: type[BaseException],
+    error: BaseException,
+    frames: TracebackType | None,
 ) -> None:
     first = frames
     while frames:
@@ -168,7 +206,11 @@ def _without_our_frames(
             first = frames.tb_next
         frames = frames.tb_next
     last = first  # a Ctrl-C can land in one of our callbacks
-    while last and last.tb_next and not last.tb_next.tb_frame.f_code.co_filename.startswith(PACKAGE):
+    while (
+        last
+        and last.tb_next
+        and not last.tb_next.tb_frame.f_code.co_filename.startswith(PACKAGE)
+    ):
         last = last.tb_next
     if last and isinstance(error, KeyboardInterrupt):
         last.tb_next = None

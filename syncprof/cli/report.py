@@ -18,6 +18,7 @@ from syncprof.model.text import clean, counted
 from syncprof.options import TRACE_ENDING, Files, check_outputs, with_profile
 from syncprof.profile import Profile, load, run_in
 from syncprof.reports import saving
+from syncprof.reports.earlier_runs import is_earlier_run
 from syncprof.reports.terminal import show
 from syncprof.runtime import console
 
@@ -32,7 +33,9 @@ def deliver(
     adds_json: bool = False,
 ) -> int:
     """Save and show a profile. `adds_json` is for one that could not be made again."""
-    files = Files(tuple(parsed.output), details=parsed.details, lprof_times=parsed.lprof_times)
+    files = Files(
+        tuple(parsed.output), details=parsed.details, lprof_times=parsed.lprof_times
+    )
     if adds_json and files.paths:
         files = with_profile(files)
     saved = saving.save(profile, files, saving.renderer(profile, files, trace))
@@ -47,12 +50,17 @@ def deliver(
 
 def is_rank_profile(path: str) -> bool:
     """A folder also holds configs, traces and perhaps an earlier merge."""
-    if not path.endswith(".json") or path.endswith(TRACE_ENDING):
+    if (
+        not path.endswith(".json")
+        or path.endswith(TRACE_ENDING)
+        or is_earlier_run(path)
+    ):
         return False
     try:
         with open(path, "rb") as file:
             return bool(
-                re.search(r"\.rank\d+\.json$", path) or re.search(rb'"format"\s*:\s*"syncprof"', file.read(4096))
+                re.search(r"\.rank\d+\.json$", path)
+                or re.search(rb'"format"\s*:\s*"syncprof"', file.read(4096))
             )
     except OSError:
         return True  # loading it says why
@@ -62,7 +70,9 @@ def _of_one_run(files: list[str], named: set[str]) -> list[str]:
     """A directory gives its latest run. Files that were named must all be of one."""
     runs = {file: run_in(file) for file in files}
     named_files = [file for file in files if file in named]
-    latest = max(named_files or files, key=lambda file: getattr(runs[file], "saved", ""))
+    latest = max(
+        named_files or files, key=lambda file: getattr(runs[file], "saved", "")
+    )
     # A damaged file names no run, and must not be passed over as an old one.
     for file in files:
         if runs[file] is None and runs[latest] is not None:
@@ -70,9 +80,13 @@ def _of_one_run(files: list[str], named: set[str]) -> list[str]:
     others = [file for file in files if not is_same_run(runs[file], runs[latest])]
     for file in others:
         if file in named:
-            raise SyncprofError(f"{file} and {latest} are of different runs, so they cannot be merged")
+            raise SyncprofError(
+                f"{file} and {latest} are of different runs, so they cannot be merged"
+            )
     if others:
-        console.say(f"left out {counted(len(others), 'file')} of other runs than that of {clean(latest)}")
+        console.say(
+            f"left out {counted(len(others), 'file')} of other runs than that of {clean(latest)}"
+        )
     left_out = set(others)
     return [file for file in files if file not in left_out]
 
@@ -101,14 +115,19 @@ def load_all(paths: list[str]) -> Profile:
 def _versions(paths: list[str]) -> list[tuple[str, int]] | None:
     """None until the run has saved something."""
     try:
-        return [(file, os.stat(file).st_mtime_ns) for file in expand_folders(paths, is_rank_profile, "profiles")]
+        return [
+            (file, os.stat(file).st_mtime_ns)
+            for file in expand_folders(paths, is_rank_profile, "profiles")
+        ]
     except (FileNotFoundError, SyncprofError):
         return None
 
 
 def _watch(parsed: argparse.Namespace) -> int:
     if _versions(parsed.profiles) is None:
-        console.say(f"waiting for {', '.join(parsed.profiles)}; a run saves its first snapshot after 3 s")
+        console.say(
+            f"waiting for {', '.join(parsed.profiles)}; a run saves its first snapshot after 3 s"
+        )
     shown = None
     while True:
         if (versions := _versions(parsed.profiles)) not in (None, shown):
@@ -122,16 +141,28 @@ def _watch(parsed: argparse.Namespace) -> int:
             # The answer is at the top, so that is what stays on the screen.
             room = shutil.get_terminal_size().lines - 3 if sys.stdout.isatty() else None
             lines = text.getvalue().splitlines()[:room]
-            saved_at = time.strftime("%X", time.localtime(max(stamp for _, stamp in shown or ()) / 1e9))
+            saved_at = time.strftime(
+                "%X", time.localtime(max(stamp for _, stamp in shown or ()) / 1e9)
+            )
             print(*lines, f"\nSaved at {saved_at}. Ctrl-C stops watching.", sep="\n")
         time.sleep(WATCH_S)
 
 
 def prepare(arguments: list[str]) -> Start:
-    parser = Parser("report", "Show or convert a saved profile, or merge those of several ranks.")
-    parser.add_argument("profiles", nargs="+", metavar="PROFILE", help="files, or a folder of them")
-    parser.add_argument("--watch", action="store_true", help="keep the report of a run in progress fresh")
+    parser = Parser(
+        "report", "Show or convert a saved profile, or merge those of several ranks."
+    )
+    parser.add_argument(
+        "profiles", nargs="+", metavar="PROFILE", help="files, or a folder of them"
+    )
+    parser.add_argument(
+        "--watch",
+        action="store_true",
+        help="keep the report of a run in progress fresh",
+    )
     parser.add_output_options()
     parsed = parser.parse_intermixed_args(arguments)
     protect_inputs(parsed.profiles, check_outputs(parsed.output))
-    return lambda: _watch(parsed) if parsed.watch else deliver(load_all(parsed.profiles), parsed)
+    return lambda: (
+        _watch(parsed) if parsed.watch else deliver(load_all(parsed.profiles), parsed)
+    )

@@ -38,7 +38,9 @@ def files_for(program: Program, options: Options, paths: tuple[str, ...]) -> Fil
     return files
 
 
-def run(program: Program, session: Session, patterns: list[str], also: Sequence[str] = ()) -> int:
+def run(
+    program: Program, session: Session, patterns: list[str], also: Sequence[str] = ()
+) -> int:
     """Record a program. The session ends at exit, after its threads and exit handlers.
 
     `also` are patterns that need not match anything.
@@ -69,19 +71,39 @@ def _stand_by(program: Program, patterns: list[str]) -> int:
 
 def prepare(arguments: list[str]) -> Start:
     usage = "syncprof run [options] script.py|-m module|-c code|command [args]"
-    parser = Parser("run", "Profile a program: all of your own code, or only what is decorated or selected.", usage)
+    parser = Parser(
+        "run",
+        "Profile a program: all of your own code, or only what is decorated or selected.",
+        usage,
+    )
     parser.add_output_options()
     parser.add_pattern_option()
     parser.add_recording_options()
-    parser.add_argument("--stop", action="store_true", help="end the program once the window of steps is saved")
-    parser.add_argument("--standby", action="store_true", help="record nothing until `syncprof attach` asks")
+    parser.add_argument(
+        "--stop",
+        action="store_true",
+        help="end the program once the window of steps is saved",
+    )
+    parser.add_argument(
+        "--standby",
+        action="store_true",
+        help="record nothing until `syncprof attach` asks",
+    )
     ours, words = parser.split_at_program(arguments)
     parsed = parser.parse_args(ours)
     program = Program.parse(words)
-    if parsed.standby or "syncprof.multiprocess.standby" in sys.modules:  # the variable has put it there
-        defaults = {**vars(parser.parse_args([])), "standby": parsed.standby, "prof_mod": parsed.prof_mod}
+    if (
+        parsed.standby or "syncprof.multiprocess.standby" in sys.modules
+    ):  # the variable has put it there
+        defaults = {
+            **vars(parser.parse_args([])),
+            "standby": parsed.standby,
+            "prof_mod": parsed.prof_mod,
+        }
         if {**vars(parsed), "quiet": False} != defaults:
-            raise SyncprofError("a run that stands by takes only -p; give the other options to `syncprof attach`")
+            raise SyncprofError(
+                "a run that stands by takes only -p; give the other options to `syncprof attach`"
+            )
         program.check()
         return lambda: _stand_by(program, split_patterns(parsed.prof_mod))
     options = Options.checked(

@@ -20,7 +20,10 @@ LONG_S, SHORT_S = 0.012, 0.004
 
 
 def _kernel_seconds(cycles: int) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start, end = (
+        torch.cuda.Event(enable_timing=True),
+        torch.cuda.Event(enable_timing=True),
+    )
     torch.cuda._sleep(cycles)  # so that the first event does not wait for the host
     start.record()
     torch.cuda._sleep(cycles)
@@ -53,7 +56,9 @@ def measure(mode: str) -> dict[str, Any]:
     x = torch.ones((), device="cuda")
     per_cycle = median(_kernel_seconds(10_000_000) for _ in range(5)) / 10_000_000
     cycles = [int(seconds / per_cycle) for seconds in (LONG_S, SHORT_S)]
-    true = [ROUNDS * median(_kernel_seconds(count) for _ in range(3)) for count in cycles] + [0.0]
+    true = [
+        ROUNDS * median(_kernel_seconds(count) for _ in range(3)) for count in cycles
+    ] + [0.0]
     workloads: list[Any] = [(known_work, ROUNDS, x, *cycles), (small_launches, 300, x)]
     bare = [min(_timed(*workload) for _ in range(2)) for workload in workloads]
 
@@ -64,15 +69,29 @@ def measure(mode: str) -> dict[str, Any]:
     profiled = [_timed(*workload) for workload in workloads]
     session.finish()
     assert session.profile
-    lines = next(function.lines for function in session.profile.functions if function.name == "known_work")
-    gpu_error = sum(abs((line.gpu_s or 0) - right) for line, right in zip(lines, true)) / sum(true)
+    lines = next(
+        function.lines
+        for function in session.profile.functions
+        if function.name == "known_work"
+    )
+    gpu_error = sum(
+        abs((line.gpu_s or 0) - right) for line, right in zip(lines, true)
+    ) / sum(true)
     return {
-        "used": session.profile.environment.get("gpu source") if mode == "kernels" else session.profile.gpu_mode,
+        "used": session.profile.environment.get("gpu source")
+        if mode == "kernels"
+        else session.profile.gpu_mode,
         "kernel_names": [kernel.name for kernel in session.profile.kernels],
-        "adjusted_error": sum(abs(line.adjusted_s - right) for line, right in zip(lines, true)) / 2 / sum(true),
+        "adjusted_error": sum(
+            abs(line.adjusted_s - right) for line, right in zip(lines, true)
+        )
+        / 2
+        / sum(true),
         "gpu_error": None if mode == "off" else gpu_error,
         "slowdowns": [after / before for before, after in zip(bare, profiled)],
-        "warnings": [f"{notice.code}: {notice.message}" for notice in session.profile.warnings],
+        "warnings": [
+            f"{notice.code}: {notice.message}" for notice in session.profile.warnings
+        ],
     }
 
 

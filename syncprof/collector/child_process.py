@@ -100,7 +100,9 @@ class ChildProcess:
             return []
         # multiprocessing imports the script into each of its processes, its helpers too.
         has_calls = any(function.name != "<module>" for function in profile.functions)
-        return as_child(profile) if self.may_lead or any(in_command) or has_calls else []
+        return (
+            as_child(profile) if self.may_lead or any(in_command) or has_calls else []
+        )
 
     def fork_collector(self) -> bool:
         """Returns whether that worked. There may be no descriptor or process left."""

@@ -135,7 +135,9 @@ class ChildRegistry:
     def _serve_counted(self, child: ChildProcess, wants_leader: bool) -> bool:
         """Returns whether it stays among them."""
         is_there = child.liveness.holds() and not child.header[layout.HAS_LEFT]
-        is_guess = wants_leader and child.may_lead and len(self.analysed) < MAX_GUESSED_LEADERS
+        is_guess = (
+            wants_leader and child.may_lead and len(self.analysed) < MAX_GUESSED_LEADERS
+        )
         if child.leads or child.header[layout.IS_ASKED] or is_guess:
             if len(self.analysed) < self._max_analysed and child.fork_collector():
                 self.analysed.append(child)
@@ -145,7 +147,9 @@ class ChildRegistry:
                 child.keep_waiting()
                 return True
             if child.leads and not is_there:
-                self.job.unseen[child.pid] = f"the GPU work and steps of process {child.pid}"
+                self.job.unseen[child.pid] = (
+                    f"the GPU work and steps of process {child.pid}"
+                )
         if is_there:
             child.keep_waiting()
         else:
@@ -166,7 +170,9 @@ class ChildRegistry:
             self.finished = [*self.finished, child][-MAX_FINISHED:]
         except (EOFError, OSError):
             if not child.header[layout.HAS_LEFT]:
-                self.job.unseen[child.pid] = f"process {child.pid}, whose collector has ended"
+                self.job.unseen[child.pid] = (
+                    f"process {child.pid}, whose collector has ended"
+                )
         child.pipe.close()
         self._note_end(child)
         return False
@@ -190,7 +196,9 @@ class ChildRegistry:
         self.accept()
         count = len(self.present)
         self.counted = [c for c in self.counted if self._serve_counted(c, wants_leader)]
-        self.analysed = [child for child in self.analysed if self._serve_analysed(child)]
+        self.analysed = [
+            child for child in self.analysed if self._serve_analysed(child)
+        ]
         if len(self.present) < count:
             gc.collect()  # which unmaps their memory
         self._reap()
@@ -223,7 +231,12 @@ class ChildRegistry:
         return [child.pid for child in self.present]
 
     def joined(
-        self, own: Result | None, report: JobReport, *, is_last: bool, wants_leader: bool
+        self,
+        own: Result | None,
+        report: JobReport,
+        *,
+        is_last: bool,
+        wants_leader: bool,
     ) -> Result | None:
         """With `is_last`, nothing more is recorded, so the children are finished first."""
         self.serve(wants_leader=wants_leader)

@@ -24,7 +24,9 @@ from syncprof.model.timeline import Ints
 # show and for savings to carry from one step to the next, so a slow step gets more room.
 SETTLED_ROWS, ROWS_FOR_FEW_STEPS, MOST_ROWS = 60_000, 300_000, 2_000_000
 ENOUGH_STEPS = 16
-LAG_NS = 200_000_000  # a message may arrive this long after the moment that it speaks of
+LAG_NS = (
+    200_000_000  # a message may arrive this long after the moment that it speaks of
+)
 
 
 def _empty(width: int) -> Any:
@@ -72,12 +74,16 @@ class Collector:
             "device": cupti.complete_until,  # a later claim to be complete does not know of the loss
         }
         self._steps.add(chunk.steps)
-        cupti.names += [name.decode(errors="replace") for name in chunk.names.split(b"\0")[:-1]]
+        cupti.names += [
+            name.decode(errors="replace") for name in chunk.names.split(b"\0")[:-1]
+        ]
         cupti.add(chunk.device)
         for name, *fields in chunk.messages:
             self._receivers[name](*fields)
         for ring in chunk.overflowed - {"steps"}:  # steps wait for room
-            self.on_dropped(reach.get(ring, reach["device"]) or before, chunk.now, ring == "lines")
+            self.on_dropped(
+                reach.get(ring, reach["device"]) or before, chunk.now, ring == "lines"
+            )
             if ring == "marks":
                 self._host.forget_open()
         self.catalog.add_nodes(chunk.nodes)
@@ -95,7 +101,9 @@ class Collector:
         raise ValueError("a message from the program could not be read")
 
     def on_session(self, number: int, settings: tuple) -> None:
-        self.sessions[number] = SessionState(self.catalog, msgspec.convert(settings, SessionSettings))
+        self.sessions[number] = SessionState(
+            self.catalog, msgspec.convert(settings, SessionSettings)
+        )
 
     def on_settings(self, number: int, settings: tuple) -> None:
         if number in self.sessions:
@@ -105,9 +113,13 @@ class Collector:
         if number in self.sessions:
             self.sessions[number].before_narrowing = set(self.catalog.scopes.values())
 
-    def on_record(self, number: int, time: int, counters: bytes, first_step: int | None) -> None:
+    def on_record(
+        self, number: int, time: int, counters: bytes, first_step: int | None
+    ) -> None:
         if number in self.sessions:  # a child's may have been finished from outside
-            self.sessions[number].begin(max(time, self._settled), _table(counters), first_step)
+            self.sessions[number].begin(
+                max(time, self._settled), _table(counters), first_step
+            )
 
     def on_rest(self, number: int, time: int, counters: bytes) -> None:
         if number in self.sessions:
@@ -137,14 +149,28 @@ class Collector:
         self.stretches.add_gap(start, end, lacks_lines)
         self.facts.dropped_ns += end - start
 
-    def _feed(self, recordings: list[SessionState], until: int, is_last: bool, trusts_open: bool = False) -> None:
-        spans = [(max(span.start, r.fed_until), min(span.end, until)) for r in recordings for span in r.spans]
+    def _feed(
+        self,
+        recordings: list[SessionState],
+        until: int,
+        is_last: bool,
+        trusts_open: bool = False,
+    ) -> None:
+        spans = [
+            (max(span.start, r.fed_until), min(span.end, until))
+            for r in recordings
+            for span in r.spans
+        ]
         if spans := [(start, end) for start, end in spans if start < end]:
             for recording in recordings:
                 recording.ledger.device = self.facts.device
-                recording.choose_steps(self._steps, until if is_last else self._latest.now - LAG_NS)
+                recording.choose_steps(
+                    self._steps, until if is_last else self._latest.now - LAG_NS
+                )
             start, end = max(min(spans)[0], self._settled), max(end for _, end in spans)
-            for timeline in self.stretches.timelines(start, end, self._latest.now, trusts_open):
+            for timeline in self.stretches.timelines(
+                start, end, self._latest.now, trusts_open
+            ):
                 for recording in recordings:
                     recording.take(timeline, self._steps, is_last)
 
@@ -152,17 +178,41 @@ class Collector:
         now, recordings = self._latest.now - LAG_NS, list(self.sessions.values())
         until = min(self.stretches.settled_until(now), now) if rows < MOST_ROWS else now
         key, _, _, ends, *_ = self._steps.between(self._settled, until)
-        ends = ends[key == next((r.choose_steps(self._steps, now) or 0 for r in recordings if r.is_open), 0)]
-        if len(ends) < ENOUGH_STEPS and len(self.stretches) and rows < ROWS_FOR_FEW_STEPS:
+        ends = ends[
+            key
+            == next(
+                (
+                    r.choose_steps(self._steps, now) or 0
+                    for r in recordings
+                    if r.is_open
+                ),
+                0,
+            )
+        ]
+        if (
+            len(ends) < ENOUGH_STEPS
+            and len(self.stretches)
+            and rows < ROWS_FOR_FEW_STEPS
+        ):
             return
-        until = int(ends[-1]) if len(ends) and 2 * (until - ends[-1]) < until - self._settled else until
+        until = (
+            int(ends[-1])
+            if len(ends) and 2 * (until - ends[-1]) < until - self._settled
+            else until
+        )
         if until > self._settled:
             self._feed(recordings, until, False, trusts_open=True)
             self._settled = until
             self._host.forget_before(self.stretches.forget_before(until))
             self._steps.forget_before(until)
 
-    def result(self, number: int, until: int | None = None, cut_short: str = "", ending: str | None = None) -> Result:
+    def result(
+        self,
+        number: int,
+        until: int | None = None,
+        cut_short: str = "",
+        ending: str | None = None,
+    ) -> Result:
         """The session's profile so far. Recording can go on.
 
         `cut_short` is the reason why it is incomplete. Without `ending`, the program has told it.
@@ -176,7 +226,9 @@ class Collector:
             recording.settings = recording.settings._replace(ending=ending)
         recording.rest(until, counters)
         self._feed([recording], until, True)
-        return build_result(recording, self.catalog, self.facts, self.stretches, chunk.nodes, cut_short)
+        return build_result(
+            recording, self.catalog, self.facts, self.stretches, chunk.nodes, cut_short
+        )
 
 
 def _table(counters: bytes) -> Ints:

@@ -61,7 +61,9 @@ class EventLog:
 
     @property
     def is_raced(self) -> bool:
-        return self._brackets.raced_ns > max(RACED_SHARE * self._brackets.total_ns, RACED_NS)
+        return self._brackets.raced_ns > max(
+            RACED_SHARE * self._brackets.total_ns, RACED_NS
+        )
 
     def add(self, markers: list[list[Any]], complete_until: int) -> None:
         self._unread += markers
@@ -92,10 +94,19 @@ class EventLog:
             if caller >= 0:
                 stack = blamed = catalog.stacks.graft(catalog.stack_of(caller), stack)
             marker = known[number] = Marker(
-                self._lanes[lane], since, before, after, thread & 0xFFFFFFFF, stack, blamed, tag
+                self._lanes[lane],
+                since,
+                before,
+                after,
+                thread & 0xFFFFFFFF,
+                stack,
+                blamed,
+                tag,
             )
             marker.is_main, marker.allocations = is_main, allocations
-            marker.awaits = awaits and [known[other] for other in awaits if other in known]
+            marker.awaits = awaits and [
+                known[other] for other in awaits if other in known
+            ]
             if sync:
                 marker.sync = (
                     _WAITS[sync[0]],
@@ -112,11 +123,15 @@ class EventLog:
         if len(known) > 2 * REMEMBERED:
             newest = max(known)
             self._known = {
-                n: marker for n, marker in known.items() if newest - n < (REMEMBERED if marker.tag == "record" else 100)
+                n: marker
+                for n, marker in known.items()
+                if newest - n < (REMEMBERED if marker.tag == "record" else 100)
             }
 
     def settled_until(self, now: int) -> int:
-        return self.complete_until - 200_000_000  # a marker speaks of the line before it
+        return (
+            self.complete_until - 200_000_000
+        )  # a marker speaks of the line before it
 
     def context_from(self, time: int) -> int:
         return time
@@ -124,7 +139,9 @@ class EventLog:
     def forget_before(self, time: int) -> None:
         self._brackets.forget_before(time)
 
-    def fill(self, timeline: Timeline, details: dict[str, Any], stretch_start: int) -> None:
+    def fill(
+        self, timeline: Timeline, details: dict[str, Any], stretch_start: int
+    ) -> None:
         self._host.name_autograd_threads(timeline)
         self._brackets.fill(timeline)
         timeline.sites = self._catalog.sites

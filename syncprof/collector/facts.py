@@ -18,7 +18,9 @@ class Facts:
         self.id_of_ranks = ""
         self.has_subgroups = False
         self.unmeasured_device = ""  # such as "mps"
-        self.loaders: dict[tuple[int, bool], tuple[str, int]] = {}  # (workers, pinning): where it was made
+        self.loaders: dict[
+            tuple[int, bool], tuple[str, int]
+        ] = {}  # (workers, pinning): where it was made
         self.optimizers: list[tuple[str, bool | None, str, int]] = []
         self.memory: tuple[dict[Place, int], dict[Place, int], Any] | None = None
         self.dropped_ns = 0
@@ -56,7 +58,11 @@ class Facts:
     def on_device(self, *properties: Any) -> None:
         self.device = Device(*properties)
 
-    def on_compiled(self, compiles: list[tuple[str, int, str, float]], breaks: list[tuple[str, int, str]]) -> None:
+    def on_compiled(
+        self,
+        compiles: list[tuple[str, int, str, float]],
+        breaks: list[tuple[str, int, str]],
+    ) -> None:
         self.compiles, self.graph_breaks = (
             [*self.compiles, *compiles][:MOST_COMPILES],
             [*self.graph_breaks, *breaks][:MOST_COMPILES],
@@ -67,8 +73,12 @@ class Facts:
         if file or not is_known:
             self.loaders[workers, pins] = file, line
 
-    def on_optimizer(self, name: str, is_fused: bool | None, file: str, line: int) -> None:
+    def on_optimizer(
+        self, name: str, is_fused: bool | None, file: str, line: int
+    ) -> None:
         self.optimizers.append((name, is_fused, file, line))
 
-    def on_memory(self, kept: dict[Place, int], peaks: dict[Place, int], out_of_memory: Any) -> None:
+    def on_memory(
+        self, kept: dict[Place, int], peaks: dict[Place, int], out_of_memory: Any
+    ) -> None:
         self.memory = kept, peaks, out_of_memory

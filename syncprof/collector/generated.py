@@ -13,10 +13,16 @@ from typing import NamedTuple
 Frame = tuple[str, int, str]  # file, line, function
 Chain = tuple[Frame, ...]  # outermost first
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)\n\s*(.*)')
-_PLACE = re.compile(r"\s*# (?:Backward of forward node: )?File: (.+):(\d+) in (\S+), code: (.*)")
+_PLACE = re.compile(
+    r"\s*# (?:Backward of forward node: )?File: (.+):(\d+) in (\S+), code: (.*)"
+)
 _NODE = re.compile(r"\s*(\w+)(?:: \S.*?)? = ")
-_SOURCE_NODES = re.compile(r"\s*# (?:Topologically Sorted |Unsorted )?Source Nodes: \[(.*?)\]")
-_LAUNCH = re.compile(r"\s*(?:\w+ = )?(?:(\w+)\.run\(|extern_kernels\.|torch\.ops\.|aten\.)")
+_SOURCE_NODES = re.compile(
+    r"\s*# (?:Topologically Sorted |Unsorted )?Source Nodes: \[(.*?)\]"
+)
+_LAUNCH = re.compile(
+    r"\s*(?:\w+ = )?(?:(\w+)\.run\(|extern_kernels\.|torch\.ops\.|aten\.)"
+)
 
 
 class Origin(NamedTuple):
@@ -27,19 +33,29 @@ class Origin(NamedTuple):
 
 class Generated:
     def __init__(self) -> None:
-        self.lines: dict[str, dict[int, list[Origin]]] = {}  # by a wrapper's file and line
+        self.lines: dict[
+            str, dict[int, list[Origin]]
+        ] = {}  # by a wrapper's file and line
         self.backward_files: set[str] = set()
         self.has_unplaced = False
-        self._latest: dict[str, Origin] = {}  # by the name of a node in Dynamo's latest graph
+        self._latest: dict[
+            str, Origin
+        ] = {}  # by the name of a node in Dynamo's latest graph
         self._by_text: dict[tuple[str, str], dict[Frame, Chain]] = defaultdict(dict)
 
-    def add_graph(self, traces: dict[str, str], modules: dict[str, tuple[int, ...]], caller: int) -> None:
+    def add_graph(
+        self, traces: dict[str, str], modules: dict[str, tuple[int, ...]], caller: int
+    ) -> None:
         self._latest = {}
         for name, trace in traces.items():
             if frames := _FRAME.findall(trace):
-                chain = tuple((file, int(line), function) for file, line, function, _ in frames)
+                chain = tuple(
+                    (file, int(line), function) for file, line, function, _ in frames
+                )
                 self._latest[name] = Origin(chain, modules.get(name, ()), caller)
-                self._by_text[frames[-1][2], frames[-1][3].strip()].setdefault(chain[-1], chain)
+                self._by_text[frames[-1][2], frames[-1][3].strip()].setdefault(
+                    chain[-1], chain
+                )
 
     def _repaired(self, graph: str) -> dict[str, Origin]:
         """By the name of a node in Inductor's graph. Text does not tell one layer from the next."""
@@ -62,9 +78,15 @@ class Generated:
                 chains[file, line] = fresh[sorted(fresh)[cached.index((file, line))]]
             elif (file, line, function) in fresh:
                 chains[file, line] = fresh[file, line, function]
-        return {name: Origin(chains[place[:2]]) for name, place in places.items() if place[:2] in chains}
+        return {
+            name: Origin(chains[place[:2]])
+            for name, place in places.items()
+            if place[:2] in chains
+        }
 
-    def add_wrapper(self, file: str, source: str, graph: str, is_backward: bool) -> None:
+    def add_wrapper(
+        self, file: str, source: str, graph: str, is_backward: bool
+    ) -> None:
         nodes, found = self._repaired(graph), {}
         members: dict[str, list[str]] = {}  # a Triton kernel's nodes
         fragment, named = list[str](), list[str]()
@@ -78,11 +100,17 @@ class Generated:
             elif named and text.startswith(" ") and (launch := _LAUNCH.match(text)):
                 # Its comment lists too many for a library's kernel, and in backward, Inductor's nodes among Dynamo's.
                 by_name = [
-                    (nodes if is_backward else self._latest).get(name) for name in (named if launch[1] else named[-1:])
+                    (nodes if is_backward else self._latest).get(name)
+                    for name in (named if launch[1] else named[-1:])
                 ]
                 # Layers share kernels, and a kernel's own comment speaks of its first use, so that comes second.
-                origins = [*filter(None, by_name)] or [*filter(None, map(nodes.get, members.get(launch[1], ())))]
-                found[number], named = list({origin.chain[-1]: origin for origin in origins}.values()), []
+                origins = [*filter(None, by_name)] or [
+                    *filter(None, map(nodes.get, members.get(launch[1], ())))
+                ]
+                found[number], named = (
+                    list({origin.chain[-1]: origin for origin in origins}.values()),
+                    [],
+                )
         if not any(found.values()) or (not nodes and " File: " in graph):
             self.has_unplaced |= bool(found)
         self.lines[file] = found

@@ -34,7 +34,11 @@ def files_of(settings: SessionSettings, rank: int | None) -> Files:
 
 
 def _save(
-    result: Result, files: Files, settings: SessionSettings, *, is_snapshot: bool = False
+    result: Result,
+    files: Files,
+    settings: SessionSettings,
+    *,
+    is_snapshot: bool = False,
 ) -> Saved:
     def trace() -> bytes:
         from syncprof.reports.chrome import export
@@ -88,12 +92,16 @@ def _save_own_rank(
     return _save(own, files, settings, is_snapshot=is_snapshot).problems
 
 
-def save_snapshot(result: Result, state: SessionState, own: Result | None = None) -> None:
+def save_snapshot(
+    result: Result, state: SessionState, own: Result | None = None
+) -> None:
     """A failure is not reported: the last save will meet it too, or not matter."""
     settings = state.settings
     _save_own_rank(own, result, settings, is_snapshot=True)
     if _is_published(result.profile, state):
-        _save(result, files_of(settings, result.profile.rank), settings, is_snapshot=True)
+        _save(
+            result, files_of(settings, result.profile.rank), settings, is_snapshot=True
+        )
 
 
 def _merge_ray_workers(result: Result, state: SessionState) -> tuple[Result, Saved]:
@@ -103,7 +111,9 @@ def _merge_ray_workers(result: Result, state: SessionState) -> tuple[Result, Sav
     advise_merged(merged)
     saved = Saved([], [])
     files = files_of(state.settings, None)
-    files = files._replace(paths=tuple(filter(is_profile_path, files.paths)), rank_path="")
+    files = files._replace(
+        paths=tuple(filter(is_profile_path, files.paths)), rank_path=""
+    )
     for worker in workers if len(workers) > 1 else ():
         own_result = result._replace(profile=worker)
         paths, problems = _save(own_result, files.for_rank(worker.rank), state.settings)
@@ -124,9 +134,15 @@ def _report(
         width, has_colour, encoding, directory = terminal
         text = text_for(profile, details, width, has_colour, encoding)
     except Exception as error:
-        text = warning_line("internal-error", f"the report failed: {describe_error(error)}")
+        text = warning_line(
+            "internal-error", f"the report failed: {describe_error(error)}"
+        )
     for path in saved:
-        name = path.removeprefix(terminal.directory + os.sep) if terminal.directory else path
+        name = (
+            path.removeprefix(terminal.directory + os.sep)
+            if terminal.directory
+            else path
+        )
         text += f"syncprof: saved {clean(name)}\n"
     return text
 
@@ -155,7 +171,9 @@ def _kernprof_text(
             rich=flags.is_rich,
         )
     else:
-        print(f"Inspect results with:\npython -m line_profiler -rmt {path}", file=stdout)
+        print(
+            f"Inspect results with:\npython -m line_profiler -rmt {path}", file=stdout
+        )
     view = View(profile)
     if not view.has_gpu:
         return Reply(stdout.getvalue())
@@ -173,9 +191,13 @@ def _text(profile: Profile, state: SessionState, saved: list[str]) -> Reply:
     is_merge = profile.ranks or state.remote_profiles
     if not is_merge and (profile.rank or 0) != min(settings.job.ranks or [0]):
         return Reply()  # the first rank speaks for all
-    unsaid = [notice for notice in profile.warnings if notice.code not in state.warnings]
+    unsaid = [
+        notice for notice in profile.warnings if notice.code not in state.warnings
+    ]
     if settings.kernprof:
-        reply = _kernprof_text(profile, settings.kernprof, settings.files.lprof_times, saved)
+        reply = _kernprof_text(
+            profile, settings.kernprof, settings.files.lprof_times, saved
+        )
         return reply._replace(stderr=reply.stderr + _warning_lines(unsaid))
     if not settings.terminal:
         return Reply(stderr=_warning_lines(unsaid))
@@ -214,5 +236,7 @@ def publish(result: Result, state: SessionState, own: Result | None = None) -> R
         warning = warning_line("not-saved", "; ".join(saved.problems))
         reply = reply._replace(stderr=reply.stderr + warning)
     if settings.role is Role.BLOCK:
-        reply = reply._replace(timelines=pickle.dumps((result.timelines, result.stacks)))
+        reply = reply._replace(
+            timelines=pickle.dumps((result.timelines, result.stacks))
+        )
     return reply._replace(profile=result.profile.to_json())

@@ -62,12 +62,16 @@ def _origin(script: str) -> dict[str, str]:
     return {"script": os.path.basename(script)} | ({"commit": commit} if commit else {})
 
 
-def _add_memory(profile: Profile, lines: dict[Location, Line], catalog: Catalog, facts: Facts) -> None:
+def _add_memory(
+    profile: Profile, lines: dict[Location, Line], catalog: Catalog, facts: Facts
+) -> None:
     assert facts.memory
     *tables, out_of_memory = facts.memory
     kept, peaks = Counter[Location](), Counter[Location]()
     for into, table in zip((kept, peaks), tables):
-        for place, size in (item for item in table.items() if item[0][0] in catalog.scopes):
+        for place, size in (
+            item for item in table.items() if item[0][0] in catalog.scopes
+        ):
             into[catalog.location(*place)] = max(into[catalog.location(*place)], size)
     for location, line in lines.items():
         line.allocated_bytes, line.peak_bytes = kept[location], peaks[location]
@@ -79,15 +83,23 @@ def _add_memory(profile: Profile, lines: dict[Location, Line], catalog: Catalog,
     if out_of_memory:
         where, requested, holders = out_of_memory
         profile.out_of_memory = OutOfMemory(
-            where and named(where), requested, [(named(at), size) for at, size in holders]
+            where and named(where),
+            requested,
+            [(named(at), size) for at, size in holders],
         )
 
 
 def _add_compiles(profile: Profile, facts: Facts) -> None:
     compiles: dict[tuple[str, int], Compile] = {}
     for file, line, reason, seconds in facts.compiles:
-        entry = compiles.setdefault((file, line), Compile(file, line, 0, "first call", 0.0))
-        entry.count, entry.seconds, entry.reason = entry.count + 1, entry.seconds + seconds, reason or entry.reason
+        entry = compiles.setdefault(
+            (file, line), Compile(file, line, 0, "first call", 0.0)
+        )
+        entry.count, entry.seconds, entry.reason = (
+            entry.count + 1,
+            entry.seconds + seconds,
+            reason or entry.reason,
+        )
     profile.compiles = sorted(compiles.values(), key=lambda entry: -entry.seconds)
     profile.graph_breaks = [
         GraphBreak(file, line, count, reason)
@@ -102,11 +114,19 @@ def _outermost(catalog: Catalog, stack: int) -> int:
 
 
 def _notices(
-    recording: SessionState, profile: Profile, catalog: Catalog, facts: Facts, stretches: Stretches
+    recording: SessionState,
+    profile: Profile,
+    catalog: Catalog,
+    facts: Facts,
+    stretches: Stretches,
 ) -> dict[str, str]:
     notices = {}
     settings = recording.settings
-    if recording.first_step is None and not settings.is_suspended and settings.has_window:
+    if (
+        recording.first_step is None
+        and not settings.is_suspended
+        and settings.has_window
+    ):
         notices["window-missed"] = (
             f"the program ended after {settings.steps_seen} steps, before the window began; "
             "lower --skip, or call syncprof.step() at the end of each step"
@@ -125,23 +145,22 @@ def _notices(
             "some compiled kernels stay on their region, since their lines are not known: the code was compiled "
             "before recording began, its cache is from other source text, or this torch does not tell"
         )
-    if settings.owner and not settings.has_window and not profile.functions and not recording.warnings:
-        notices["tracer-conflict"] = (
-            "no line of this block was recorded: it ran inside a debugger's or a profiler's own work, "
-            "as a signal handler can"
-        )
     if facts.unmeasured_device:
         notices["gpu-unmeasured"] = (
             f"the model is on an {facts.unmeasured_device} device, whose work is not measured; "
             "a line that waits for it gets all of that time"
         )
-    if profile.gpu_busy_s and facts.environment.get("CUDA_LAUNCH_BLOCKING", "0").strip() not in ("", "0"):
+    if profile.gpu_busy_s and facts.environment.get(
+        "CUDA_LAUNCH_BLOCKING", "0"
+    ).strip() not in ("", "0"):
         notices["launch-blocking"] = (
             "CUDA_LAUNCH_BLOCKING makes each launch wait for its kernel, so the CPU and GPU never overlap; "
             "unset it to profile the job as it really runs"
         )
     if stretches.was_raced:
-        notices["stream-shared"] = "threads launch on one stream at once, so events may mix up their work"
+        notices["stream-shared"] = (
+            "threads launch on one stream at once, so events may mix up their work"
+        )
     shown = {function.file.partition(" (version ")[0] for function in profile.functions}
     if changed := sorted(catalog.texts.changed & shown):
         notices["source-changed"] = (
@@ -151,8 +170,14 @@ def _notices(
 
 
 def _run_of(settings: SessionSettings, facts: Facts) -> Run:
-    now = datetime.now(timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-    return Run(facts.id_of_ranks or settings.run_id, settings.started, settings.ending, now)
+    now = (
+        datetime.now(timezone.utc)
+        .isoformat(timespec="milliseconds")
+        .replace("+00:00", "Z")
+    )
+    return Run(
+        facts.id_of_ranks or settings.run_id, settings.started, settings.ending, now
+    )
 
 
 def _trim_source(profile: Profile, settings: SessionSettings, catalog: Catalog) -> None:
@@ -163,13 +188,22 @@ def _trim_source(profile: Profile, settings: SessionSettings, catalog: Catalog) 
             return Keep.ALL
         # Under `syncprof run`, a script's lines before its block have been recorded too.
         is_block_alone = settings.owner or function.name != "<module>"
-        return Keep.WHAT_RAN if function.is_chosen and is_block_alone else Keep.WHAT_MATTERS
+        return (
+            Keep.WHAT_RAN
+            if function.is_chosen and is_block_alone
+            else Keep.WHAT_MATTERS
+        )
 
     trim_source(profile, policy)
 
 
 def build_result(
-    recording: SessionState, catalog: Catalog, facts: Facts, stretches: Stretches, nodes: Ints, cut_short: str
+    recording: SessionState,
+    catalog: Catalog,
+    facts: Facts,
+    stretches: Stretches,
+    nodes: Ints,
+    cut_short: str,
 ) -> Result:
     settings = recording.settings
     counters, context = recording.counters(nodes)
@@ -177,9 +211,13 @@ def build_result(
     profile = builder.build()
     profile.run = _run_of(settings, facts)
     profile.has_subgroups = facts.has_subgroups
-    if profile.gpu_mode == "off" and (stretches.cuda_since != FOREVER or facts.unmeasured_device):
+    if profile.gpu_mode == "off" and (
+        stretches.cuda_since != FOREVER or facts.unmeasured_device
+    ):
         profile.verdict = None
-    profile.excerpt = excerpt(recording.timelines, catalog.stacks, profile, context.hidden, context.first_step)
+    profile.excerpt = excerpt(
+        recording.timelines, catalog.stacks, profile, context.hidden, context.first_step
+    )
     if facts.memory and settings.tracks_memory:
         _add_memory(profile, builder.lines, catalog, facts)
     profile.loaders = [Loader(*loader) for loader in sorted(facts.loaders)]
@@ -189,14 +227,26 @@ def build_result(
     if stretches.sources:
         profile.environment["gpu source"] = ", ".join(sorted(stretches.sources))
     if facts.world_size > 1:
-        profile.rank, profile.world_size, profile.host = facts.rank, facts.world_size, socket.gethostname()
+        profile.rank, profile.world_size, profile.host = (
+            facts.rank,
+            facts.world_size,
+            socket.gethostname(),
+        )
     elif settings.names_host:
         profile.host = socket.gethostname()
     _add_compiles(profile, facts)
-    builder.findings.loaders, builder.findings.optimizers = facts.loaders, facts.optimizers
+    builder.findings.loaders, builder.findings.optimizers = (
+        facts.loaders,
+        facts.optimizers,
+    )
     advise(profile, builder.findings)
-    notices = _notices(recording, profile, catalog, facts, stretches) | recording.warnings
-    if any(time and _outermost(catalog, stack) in counters.detached for stack, time in builder.figures.gpu.items()):
+    notices = (
+        _notices(recording, profile, catalog, facts, stretches) | recording.warnings
+    )
+    if any(
+        time and _outermost(catalog, stack) in counters.detached
+        for stack, time in builder.figures.gpu.items()
+    ):
         notices["too-many-paths"] = (
             "some functions are reached in too many ways, so not all their callers include their GPU figures"
         )
@@ -204,4 +254,10 @@ def build_result(
         notices["incomplete"] = cut_short
     profile.warnings += [Notice(code, message) for code, message in notices.items()]
     _trim_source(profile, settings, catalog)
-    return Result(profile, recording.timelines, catalog.stacks, set(facts.matched), dict(facts.started))
+    return Result(
+        profile,
+        recording.timelines,
+        catalog.stacks,
+        set(facts.matched),
+        dict(facts.started),
+    )

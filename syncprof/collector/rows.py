@@ -19,9 +19,11 @@ class Rows:
 
     def add(self, rows: Any) -> Ints:
         """From bytes, tuples or an array. Returns them as an array."""
-        array = (np.frombuffer(rows, np.int64) if isinstance(rows, bytes) else np.asarray(rows, np.int64)).reshape(
-            -1, self._width
-        )
+        array = (
+            np.frombuffer(rows, np.int64)
+            if isinstance(rows, bytes)
+            else np.asarray(rows, np.int64)
+        ).reshape(-1, self._width)
         if len(array):
             self._parts.append(array)
             self._count += len(array)

@@ -100,4 +100,6 @@ def report_for_program(
     words = report.encode(errors="replace")[: len(shared.last_words)]
     shared.last_words[: len(words)] = words
     header[layout.LAST_WORDS_LENGTH] = len(words) + 1
-    time.sleep(5 * NAP_S)  # or the program could take us for dead before it has seen that
+    time.sleep(
+        5 * NAP_S
+    )  # or the program could take us for dead before it has seen that

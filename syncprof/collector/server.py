@@ -32,7 +32,12 @@ class OtherProcesses(Protocol):
     job: JobResults
 
     def joined(
-        self, own: Result | None, report: JobReport, *, is_last: bool, wants_leader: bool
+        self,
+        own: Result | None,
+        report: JobReport,
+        *,
+        is_last: bool,
+        wants_leader: bool,
     ) -> Result | None: ...
 
 
@@ -92,7 +97,9 @@ class CollectorServer:
         shared = self._shared
         chunk = Chunk(self._clock())
         used = shared.header[layout.THREAD_COUNT] * layout.THREAD_WORDS
-        chunk.positions = np.array(shared.threads[:used]).reshape(-1, layout.THREAD_WORDS)
+        chunk.positions = np.array(shared.threads[:used]).reshape(
+            -1, layout.THREAD_WORDS
+        )
         for name in _RINGS if with_timeline else ():
             setattr(chunk, name, getattr(shared, name).take())
         dropped = {name: getattr(shared, name).dropped for name in _RINGS}
@@ -149,13 +156,17 @@ class CollectorServer:
         state = self._sessions.pop(number)
         self._next_snapshots.pop(number, None)
         if not state.settings.role.is_child:
-            return publish(self._with_others(result, state, is_final=True), state, result)
+            return publish(
+                self._with_others(result, state, is_final=True), state, result
+            )
         # A rank's files must be there when the first process has its result.
         reply = publish(result, state)
         self._with_others(result, state, is_final=True)
         return reply
 
-    def _with_others(self, result: Result, state: SessionState, *, is_final: bool) -> Result:
+    def _with_others(
+        self, result: Result, state: SessionState, *, is_final: bool
+    ) -> Result:
         """The result of the whole job, where this is its first process."""
         settings = state.settings
         if settings.role.is_child and self.pass_on and not settings.is_private:
@@ -204,7 +215,9 @@ class CollectorServer:
     # A child's sessions
 
     def _child_sessions(self) -> list[int]:
-        return [n for n, state in self._sessions.items() if state.settings.role.is_child]
+        return [
+            n for n, state in self._sessions.items() if state.settings.role.is_child
+        ]
 
     def counted_result(self, until: int) -> Result | None:
         """A child's, from its counters alone."""
@@ -238,19 +251,28 @@ class CollectorServer:
         ]
         return "".join(dict.fromkeys(reports))
 
-    def _cut_short(self, number: int, until: int, fatal_signal: int, reason: str) -> str:
-        was_asked = any(q.what == "finish" and q.session == number for q in self._questions)
+    def _cut_short(
+        self, number: int, until: int, fatal_signal: int, reason: str
+    ) -> str:
+        was_asked = any(
+            q.what == "finish" and q.session == number for q in self._questions
+        )
         ending = None
         if not was_asked:
             ending = "signal" if fatal_signal else "killed"
         result = self._attempt(self._collector.result, number, until, "", ending)
         if not result:
             return self._failure
-        is_whole = fatal_signal == signal.SIGTERM and self._has_all_work(result.profile, until)
+        is_whole = fatal_signal == signal.SIGTERM and self._has_all_work(
+            result.profile, until
+        )
         if not was_asked and not is_whole:
             if fatal_signal:
                 reason = f"the run was cut short by {signal.Signals(fatal_signal).name}"
-            reason = reason or "the run was cut short: it was killed, crashed or called os._exit"
+            reason = (
+                reason
+                or "the run was cut short: it was killed, crashed or called os._exit"
+            )
             result.profile.warnings.append(Notice("incomplete", reason))
         reply = self._attempt(self._publish, number, result)
         return reply.stderr if reply else self._failure

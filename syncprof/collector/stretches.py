@@ -34,7 +34,9 @@ class Stretches:
         self._catalog, self._host = catalog, host
         self.cupti = KernelLog(catalog, host)
         self._all: list[Stretch] = []
-        self._gaps: list[tuple[int, int, bool]] = []  # start, end, and whether lines are missing too
+        self._gaps: list[
+            tuple[int, int, bool]
+        ] = []  # start, end, and whether lines are missing too
         self._windows = 0
         self.cuda_since = FOREVER
         self.was_raced = False
@@ -59,14 +61,18 @@ class Stretches:
             if isinstance(stretch.log, EventLog):
                 stretch.end = min(time, stretch.log.complete_until)
             elif stretch.details.get("has_tail"):
-                stretch.end = min(time, stretch.log.first_unmatched(stretch.began) or time)
+                stretch.end = min(
+                    time, stretch.log.first_unmatched(stretch.began) or time
+                )
             else:
                 stretch.end = time
         if source:
             log = (
                 self.cupti
                 if source == "cupti"
-                else (KernelLog if source == "kineto" else EventLog)(self._catalog, self._host)
+                else (KernelLog if source == "kineto" else EventLog)(
+                    self._catalog, self._host
+                )
             )
             self._all.append(Stretch(source, log, details, time, time))
             self.sources.add(source)
@@ -75,14 +81,18 @@ class Stretches:
         if self.open:
             self._all.pop()
 
-    def on_device_rows(self, rows: bytes, names: list[str], details: dict[str, Any]) -> None:
+    def on_device_rows(
+        self, rows: bytes, names: list[str], details: dict[str, Any]
+    ) -> None:
         if (stretch := self.open) and isinstance(stretch.log, KernelLog):
             stretch.log.names += names
             stretch.log.add(rows)
             stretch.details |= details
             # A later window must not be taken as typical while it waits for work that it did not see launched.
             if self._windows and stretch.details.get("was_busy"):
-                stretch.start = max(stretch.log.first_work() or stretch.start, stretch.start)
+                stretch.start = max(
+                    stretch.log.first_work() or stretch.start, stretch.start
+                )
             self._windows += 1
 
     def on_markers(self, markers: list[list[Any]], complete_until: int) -> None:
@@ -109,9 +119,14 @@ class Stretches:
             else max(min(stretch.log.settled_until(now), now), stretch.start)
         )
 
-    def _pieces(self, start: int, end: int, trusts_open: bool) -> Iterator[tuple[int, int, Stretch | None, bool]]:
+    def _pieces(
+        self, start: int, end: int, trusts_open: bool
+    ) -> Iterator[tuple[int, int, Stretch | None, bool]]:
         reach = {
-            id(s): s.end if s.end != FOREVER or trusts_open else max(s.log.complete_until, s.start) for s in self._all
+            id(s): s.end
+            if s.end != FOREVER or trusts_open
+            else max(s.log.complete_until, s.start)
+            for s in self._all
         }
         cuts = {
             start,
@@ -123,16 +138,35 @@ class Stretches:
         }
         times = sorted(time for time in cuts if start <= time <= end)
         for first, last in zip(times, times[1:]):
-            gaps = [lacks_lines for since, until, lacks_lines in self._gaps if since <= first < until]
-            stretch = next((s for s in self._all if s.start <= first < reach[id(s)] and not gaps), None)
+            gaps = [
+                lacks_lines
+                for since, until, lacks_lines in self._gaps
+                if since <= first < until
+            ]
+            stretch = next(
+                (s for s in self._all if s.start <= first < reach[id(s)] and not gaps),
+                None,
+            )
             yield first, last, stretch, any(gaps)
 
-    def timelines(self, start: int, end: int, now: int, trusts_open: bool = False) -> Iterator[Timeline]:
+    def timelines(
+        self, start: int, end: int, now: int, trusts_open: bool = False
+    ) -> Iterator[Timeline]:
         """Joined, one for each way in which that time was recorded. This changes nothing."""
         for first, last, stretch, lacks_lines in self._pieces(start, end, trusts_open):
-            mode = _MODES[stretch.source] if stretch else tl.UNUSED if first < self.cuda_since else tl.UNRECORDED
+            mode = (
+                _MODES[stretch.source]
+                if stretch
+                else tl.UNUSED
+                if first < self.cuda_since
+                else tl.UNRECORDED
+            )
             timeline = Timeline(first, last, mode=mode)
-            self._host.fill(timeline, stretch.log.context_from(first) if stretch else first, now if stretch else last)
+            self._host.fill(
+                timeline,
+                stretch.log.context_from(first) if stretch else first,
+                now if stretch else last,
+            )
             if lacks_lines:
                 timeline.lines = {}
             if stretch:

@@ -53,21 +53,26 @@ class Supervisor:
         liveness = Liveness(self._program)
         was_command = children.command_stderr is not None
 
-        def has_moved_on() -> bool:
-            is_command = children.command_stderr is not None
-            return bool(children.next_recordings) or is_command != was_command
+        def has_announced_exec() -> bool:
+            return children.command_stderr is not None and not was_command
 
         def goes_on() -> bool:
             children.serve(wants_leader=not server.has_code, stops=server.stops_program)
-            return not has_moved_on()
+            if has_announced_exec() and processes.has_replaced_itself(self._program):
+                return False
+            return not children.next_recordings
 
         serve_until_exit(server, shared.header, liveness, goes_on)
         children.accept()
-        is_alive = processes.is_running(self._program)
+        is_replaced = (
+            children.next_recordings
+            or has_announced_exec()
+            or processes.is_running(self._program)
+        )
         if server.is_dismissed:
             children.begin_new_job()
             self._wait_for_next_recording()
-        elif (is_alive or has_moved_on()) and not shared.header[layout.FATAL_SIGNAL]:
+        elif is_replaced and not shared.header[layout.FATAL_SIGNAL]:
             self._serve_after_exec(server)
         else:
             report_for_program(server, shared, liveness)
@@ -75,7 +80,9 @@ class Supervisor:
     def _wait_for_next_recording(self) -> None:
         deadline = time.monotonic() + layout.MAX_IDLE_S
         while self._can_wait and time.monotonic() < deadline:
-            if self._children.next_recordings or not processes.is_running(self._program):
+            if self._children.next_recordings or not processes.is_running(
+                self._program
+            ):
                 return
             self._children.turn_away(timeout_s=5 * NAP_S)
 

@@ -15,7 +15,9 @@ from syncprof.model.source import decode_source, definitions_in
 
 def _fingerprint(code: CodeType) -> object:
     """What a function does and on which lines, without the functions inside it."""
-    plain = tuple(repr(value) for value in code.co_consts if isinstance(value, int | float | str))
+    plain = tuple(
+        repr(value) for value in code.co_consts if isinstance(value, int | float | str)
+    )
     return (
         code.co_name,
         code.co_firstlineno,
@@ -31,11 +33,22 @@ def _fingerprints(text: str) -> frozenset[object]:
     found = set()
     for optimize in range(2):
         try:
-            pending = [compile(text, "<text>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True, optimize)]
+            pending = [
+                compile(
+                    text,
+                    "<text>",
+                    "exec",
+                    ast.PyCF_ALLOW_TOP_LEVEL_AWAIT,
+                    True,
+                    optimize,
+                )
+            ]
         except (SyntaxError, ValueError, RecursionError):
             break
         for code in pending:
-            pending += [value for value in code.co_consts if isinstance(value, CodeType)]
+            pending += [
+                value for value in code.co_consts if isinstance(value, CodeType)
+            ]
             found.add(_fingerprint(code))
     return frozenset(found)
 
@@ -50,7 +63,10 @@ def _definitions(text: str) -> dict[tuple[str, int], tuple[int, str]]:
     lines, found = text.split("\n"), {("<module>", 1): (text.count("\n") + 1, text)}
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            first, last = min(part.lineno for part in (node, *node.decorator_list)), node.end_lineno or node.lineno
+            first, last = (
+                min(part.lineno for part in (node, *node.decorator_list)),
+                node.end_lineno or node.lineno,
+            )
             found[node.name, first] = last, "\n".join(lines[first - 1 : last])
     return found
 
@@ -59,7 +75,9 @@ def _fits(code: CodeType, text: str) -> bool:
     if _fingerprint(code) in _fingerprints(text):
         return True
     # pytest rewrites assertions, and keeps their lines.
-    is_rewritten = any(name.startswith("@py") for name in (*code.co_names, *code.co_varnames))
+    is_rewritten = any(
+        name.startswith("@py") for name in (*code.co_names, *code.co_varnames)
+    )
     return is_rewritten and (code.co_name, code.co_firstlineno) in _definitions(text)
 
 
@@ -79,7 +97,10 @@ class Texts:
         """The qualified name and first line of the function of that name around a line."""
         name = re.sub(r"^(torch_dynamo_resume_in_)+(.+?)(_at_\d+)+$", r"\2", name)
         for definition in reversed(definitions_in("".join(self.lines.get(file, ())))):
-            is_around = definition.first_line <= line <= definition.last_line and not definition.is_class
+            is_around = (
+                definition.first_line <= line <= definition.last_line
+                and not definition.is_class
+            )
             if is_around and definition.name.rpartition(".")[2] == name:
                 return definition.name, definition.first_line
         return None
@@ -107,8 +128,14 @@ class Texts:
             )
             text = next(same, latest) if len(versions) > 1 else latest
         if (file, text) not in self._names:
-            count = sum(name == file for name, _ in self._names) if file in self.lines else 0
-            name = self._names[file, text] = f"{file} (version {count + 1})" if count else file
+            count = (
+                sum(name == file for name, _ in self._names)
+                if file in self.lines
+                else 0
+            )
+            name = self._names[file, text] = (
+                f"{file} (version {count + 1})" if count else file
+            )
             self.lines[name] = io.StringIO(text or "").readlines()
             if text is None or count:
                 self.changed.add(file)

@@ -32,7 +32,9 @@ class _Report:
         self._profile, self._details = profile, details
 
     def __repr__(self) -> str:
-        return import_ours("syncprof.reports.terminal").plain(self._profile, self._details)
+        return import_ours("syncprof.reports.terminal").plain(
+            self._profile, self._details
+        )
 
     def _repr_html_(self) -> str:
         return self._profile._repr_html_()
@@ -41,14 +43,19 @@ class _Report:
 def display(session: Session) -> None:
     if session.profile:
         sys.stdout.flush()
-        import_ours("IPython.display").display(_Report(session.profile, session.options.details))
+        import_ours("IPython.display").display(
+            _Report(session.profile, session.options.details)
+        )
 
 
 def running_cell() -> int | None:
     """The number of the cell that is being run."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_back:
-        if frame.f_back.f_code.co_name == "run_code" and (number := cell_number(frame.f_code.co_filename)) is not None:
+        if (
+            frame.f_back.f_code.co_name == "run_code"
+            and (number := cell_number(frame.f_code.co_filename)) is not None
+        ):
             return number
         frame = frame.f_back
     return None
@@ -60,7 +67,9 @@ def _shell() -> Any:
 
 def _hits() -> int:
     instruments = controller.instruments
-    counters = memoryview(instruments.client.shared.counters() if instruments else b"").cast("q")
+    counters = memoryview(
+        instruments.client.shared.counters() if instruments else b""
+    ).cast("q")
     return sum(counters[layout.HITS :: layout.NODE_WORDS])
 
 
@@ -74,7 +83,9 @@ class PlugIn(plugins.PlugIn):
         self._has_own_report = False  # this cell, from a block or a magic
 
     def on_decorated(self, function: FunctionType, options: Options) -> None:
-        if running_cell() is None or options.has_window or options.quiet:  # a window reports when it ends
+        if (
+            running_cell() is None or options.has_window or options.quiet
+        ):  # a window reports when it ends
             return
         if self._options is None:
             _shell().events.register("pre_run_cell", self._before_cell)
@@ -90,7 +101,9 @@ class PlugIn(plugins.PlugIn):
             return
         is_at_exit = session.role is Role.DECORATORS and not session.options.has_window
         if not is_at_exit:
-            self._has_own_report = self._options is not None  # until then, no cell's end resets it
+            self._has_own_report = (
+                self._options is not None
+            )  # until then, no cell's end resets it
         if hasattr(_shell(), "kernel") and not is_at_exit and not session.options.quiet:
             session.is_printed = False
             session.after_finish.append(display)
@@ -105,7 +118,9 @@ class PlugIn(plugins.PlugIn):
         if controller.instruments and not self._cell:
             self._open()
         elif self._cell and (self._has_own_report or _hits() == self._hits_before):
-            controller.reconfigure(self._cell, discards=True)  # the time since the last cell is nobody's
+            controller.reconfigure(
+                self._cell, discards=True
+            )  # the time since the last cell is nobody's
             self._hits_before = _hits()
         self._has_own_report = False
 

@@ -32,11 +32,21 @@ _WORD = re.compile(r"""\s*("[^"]*"|'[^']*'|\S+)""")
 
 
 def _parser() -> Parser:
-    parser = Parser("magic", "Profile a statement or a cell.", "%syncprof [options] statement, or %%syncprof [options]")
-    parser.add_argument(
-        "-f", dest="functions", action="append", default=[], help="a function, class or module to profile"
+    parser = Parser(
+        "magic",
+        "Profile a statement or a cell.",
+        "%syncprof [options] statement, or %%syncprof [options]",
     )
-    parser.add_argument("-r", dest="returns", action="store_true", help="return the profile")
+    parser.add_argument(
+        "-f",
+        dest="functions",
+        action="append",
+        default=[],
+        help="a function, class or module to profile",
+    )
+    parser.add_argument(
+        "-r", dest="returns", action="store_true", help="return the profile"
+    )
     parser.add_output_options()
     parser.add_recording_options()
     return parser
@@ -47,13 +57,18 @@ def _split(parser: Parser, line: str) -> tuple[list[str], str]:
     words = list(_WORD.finditer(line))
     count = len(parser.split_at_program([word[1] for word in words])[0])
     statement = line[words[count].start(1) :] if count < len(words) else ""
-    return [word[1] if word[1][0] not in "\"'" else shlex.split(word[1])[0] for word in words[:count]], statement
+    return [
+        word[1] if word[1][0] not in "\"'" else shlex.split(word[1])[0]
+        for word in words[:count]
+    ], statement
 
 
 def _compiled(shell: Any, source: str, is_body: bool, keeps_value: bool) -> CodeType:
     """With the number of the running cell, and for its body, the lines' numbers in it."""
     source = "# %%syncprof\n" * is_body + shell.transform_cell(source)
-    file = shell.compile.cache(source, cells.running_cell() or shell.execution_count, raw_code=source)
+    file = shell.compile.cache(
+        source, cells.running_cell() or shell.execution_count, raw_code=source
+    )
     tree = shell.transform_ast(ast.parse(source, file))
     if keeps_value and tree.body and isinstance(last := tree.body[-1], ast.Expr):
         target = ast.copy_location(ast.Name(_VALUE, ast.Store()), last)
@@ -66,7 +81,9 @@ class SyncprofMagics(Magics):
     @no_var_expand
     @needs_local_scope
     @line_cell_magic
-    def syncprof(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:
+    def syncprof(
+        self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None
+    ) -> Any:
         """Profile by line, with each GPU wait given back to its cause.
 
         %syncprof [-f function]... [options] statement
@@ -76,18 +93,29 @@ class SyncprofMagics(Magics):
         of a cell's own value. The other options are those of `syncprof run`.
         """
         shell, parser = self.shell, _parser()
-        namespaces = shell.user_global_ns, shell.user_ns if local_ns is None else local_ns
+        namespaces = (
+            shell.user_global_ns,
+            shell.user_ns if local_ns is None else local_ns,
+        )
         try:
             words, statement = _split(parser, line)
             parsed = parser.parse_args(words)
             source = "\n".join(filter(None, (statement, cell)))
             if not source.strip():
-                raise SyncprofError("give a statement to run, as in: %syncprof -f train_step train_step(batch)")
-            options = Options.checked(**recording_options(parsed), output=parsed.output, details=parsed.details)
+                raise SyncprofError(
+                    "give a statement to run, as in: %syncprof -f train_step train_step(batch)"
+                )
+            options = Options.checked(
+                **recording_options(parsed),
+                output=parsed.output,
+                details=parsed.details,
+            )
             targets = [self._evaluate(name, namespaces) for name in parsed.functions]
             keeps_value = cell is not None and not source.rstrip().endswith(";")
             code = _compiled(shell, source, not statement, keeps_value)
-            wanted = Wanted(functions=named_code(targets)) if targets else Wanted.for_run(())
+            wanted = (
+                Wanted(functions=named_code(targets)) if targets else Wanted.for_run(())
+            )
             session = Session(replace(options, quiet=True), wanted=wanted)
             open_session(session)
         except SyncprofError as error:
@@ -105,7 +133,9 @@ class SyncprofMagics(Magics):
         return session.profile if parsed.returns else value
 
     @staticmethod
-    def _evaluate(name: str, namespaces: tuple[dict[str, Any], dict[str, Any]]) -> object:
+    def _evaluate(
+        name: str, namespaces: tuple[dict[str, Any], dict[str, Any]]
+    ) -> object:
         try:
             return eval(name, *namespaces)
         except Exception as error:

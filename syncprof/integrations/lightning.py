@@ -9,7 +9,9 @@ from typing import Any
 from syncprof.integrations.trainer import TrainerWindow
 
 # The two packages' Callback classes are unrelated, so follow the one that the program uses.
-if "lightning" not in sys.modules and ("pytorch_lightning" in sys.modules or not importlib.util.find_spec("lightning")):
+if "lightning" not in sys.modules and (
+    "pytorch_lightning" in sys.modules or not importlib.util.find_spec("lightning")
+):
     from pytorch_lightning import Callback
 else:
     from lightning.pytorch import Callback

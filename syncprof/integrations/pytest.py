@@ -27,8 +27,14 @@ def _targets(item: pytest.Item) -> list[object]:
 def file_name(test: str) -> str:
     """A test's id may hold anything. Where that is lost, a checksum keeps two tests apart."""
     plain = test.replace(".py::", ".").replace("::", ".").replace("/", ".")
-    name = re.sub(r"[^a-z0-9_.-]+", "_", plain, flags=re.IGNORECASE | re.ASCII).strip("._")[-LONGEST_NAME:]
-    return f"{name}.json" if name == plain else f"{name}-{zlib.crc32(ascii(test).encode()):08x}.json"
+    name = re.sub(r"[^a-z0-9_.-]+", "_", plain, flags=re.IGNORECASE | re.ASCII).strip(
+        "._"
+    )[-LONGEST_NAME:]
+    return (
+        f"{name}.json"
+        if name == plain
+        else f"{name}-{zlib.crc32(ascii(test).encode()):08x}.json"
+    )
 
 
 class _Profiling:
@@ -52,27 +58,46 @@ class _Profiling:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Under xdist, this is how the first process hears of it."""
         if report.when == "call":
-            self._saved += [(report.duration, str(path)) for name, path in report.user_properties if name == "syncprof"]
+            self._saved += [
+                (report.duration, str(path))
+                for name, path in report.user_properties
+                if name == "syncprof"
+            ]
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         count = len(self._saved)
-        terminalreporter.write_line(f"syncprof: saved {count} profile{'s' * (count != 1)} in {self._folder}")
+        terminalreporter.write_line(
+            f"syncprof: saved {count} profile{'s' * (count != 1)} in {self._folder}"
+        )
         if self._saved:
-            terminalreporter.write_line(f"syncprof: for the slowest test, see `syncprof report {max(self._saved)[1]}`")
+            terminalreporter.write_line(
+                f"syncprof: for the slowest test, see `syncprof report {max(self._saved)[1]}`"
+            )
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("syncprof")
-    group.addoption("--syncprof", action="store_true", help="profile each test, and save its profile")
     group.addoption(
-        "--syncprof-dir", metavar="FOLDER", help="where --syncprof saves them (default: syncprof-profiles); implies it"
+        "--syncprof",
+        action="store_true",
+        help="profile each test, and save its profile",
+    )
+    group.addoption(
+        "--syncprof-dir",
+        metavar="FOLDER",
+        help="where --syncprof saves them (default: syncprof-profiles); implies it",
     )
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "no_syncs(gpu='kernels'): fail if the test makes the host wait for the GPU")
+    config.addinivalue_line(
+        "markers",
+        "no_syncs(gpu='kernels'): fail if the test makes the host wait for the GPU",
+    )
     if config.getoption("syncprof") or config.getoption("syncprof_dir"):
-        folder = config.invocation_params.dir / (config.getoption("syncprof_dir") or "syncprof-profiles")
+        folder = config.invocation_params.dir / (
+            config.getoption("syncprof_dir") or "syncprof-profiles"
+        )
         try:
             _ours("options").Options.checked(output=folder / "test.json")
         except SyncprofError as error:
@@ -88,8 +113,12 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
         return
     decorator = _ours("runtime.decorator")
     options = sys.modules["syncprof"].no_syncs(*marker.args, **marker.kwargs).options
-    wanted = _ours("runtime.tracing.selection").Wanted(functions=decorator.named_code(_targets(item)))
-    gate = _ours("runtime.session").Session(options, _ours("ipc.settings").Role.GATE, wanted)
+    wanted = _ours("runtime.tracing.selection").Wanted(
+        functions=decorator.named_code(_targets(item))
+    )
+    gate = _ours("runtime.session").Session(
+        options, _ours("ipc.settings").Role.GATE, wanted
+    )
     decorator.open_session(gate)
     outcome = yield
     gate.finish()

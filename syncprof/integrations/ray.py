@@ -50,7 +50,9 @@ def _arrive(code: CodeType, name: str, options: Options, source: list[str]) -> T
         process_session.choose([(code, name)], options)
         instruments = controller.instruments
         if instruments and source and is_worker():  # the file may be on another machine
-            instruments.selection.sources.give(os.path.abspath(code.co_filename), "".join(source))
+            instruments.selection.sources.give(
+                os.path.abspath(code.co_filename), "".join(source)
+            )
     return Tag(code, name, options)
 
 
@@ -78,7 +80,9 @@ class _Sender:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._key = _prefix() + f"{socket.gethostname()}-{os.getpid()}-{id(session)}".encode()
+        self._key = (
+            _prefix() + f"{socket.gethostname()}-{os.getpid()}-{id(session)}".encode()
+        )
         self._began, self._spent = time.monotonic_ns(), 0
         self._called_at = 0.0
         self._is_owed = False
@@ -109,14 +113,18 @@ class _Sender:
 
     def _send(self, reply: Reply) -> None:
         if reply.profile and _worker():
-            _store()._internal_kv_put(self._key, zlib.compress(reply.profile, 1), namespace=NAMESPACE)
+            _store()._internal_kv_put(
+                self._key, zlib.compress(reply.profile, 1), namespace=NAMESPACE
+            )
 
     def on_finish(self, session: Session) -> None:
         self._send(session.reply)
 
 
 def tag(function: FunctionType, options: Options) -> None:
-    vars(function)["__syncprof__"] = Tag(function.__code__, function.__qualname__, options)
+    vars(function)["__syncprof__"] = Tag(
+        function.__code__, function.__qualname__, options
+    )
 
 
 def serve_driver(session: Session) -> None:
@@ -133,9 +141,15 @@ def _take_sent(warn: Callable[[str, str], None]) -> Iterator[bytes]:
     if _worker() is None or is_worker():
         return
     store, deadline = _store(), time.monotonic() + COLLECT_S
-    while any(key.endswith(b"/owed") for key in store._internal_kv_list(_prefix(), namespace=NAMESPACE)):
+    while any(
+        key.endswith(b"/owed")
+        for key in store._internal_kv_list(_prefix(), namespace=NAMESPACE)
+    ):
         if time.monotonic() > deadline:
-            warn("ranks-missing", "a Ray worker ended or was still busy, so its last calls are missing")
+            warn(
+                "ranks-missing",
+                "a Ray worker ended or was still busy, so its last calls are missing",
+            )
             break
         time.sleep(QUIET_S / 3)
     for key in sorted(store._internal_kv_list(_prefix(), namespace=NAMESPACE)):

@@ -47,7 +47,9 @@ def _leave_export_to_program(profiler: Any, path: str) -> None:
 
 def _analyse(profiler: Any) -> Analysis:
     if not hasattr(profiler, "export_chrome_trace"):
-        raise SyncprofError(f"from_torch_profiler takes a torch.profiler.profile, not {type(profiler).__name__}")
+        raise SyncprofError(
+            f"from_torch_profiler takes a torch.profiler.profile, not {type(profiler).__name__}"
+        )
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = os.path.join(folder, "torch.profiler")
         try:
@@ -62,7 +64,9 @@ def _analyse(profiler: Any) -> Analysis:
     return analysis
 
 
-def handler(output: Any = None, quiet: bool = False, details: bool = False) -> Callable[[Any], Profile | None]:
+def handler(
+    output: Any = None, quiet: bool = False, details: bool = False
+) -> Callable[[Any], Profile | None]:
     paths = check_outputs(output)
 
     def analyse(profiler: Any) -> Profile:
@@ -70,14 +74,26 @@ def handler(output: Any = None, quiet: bool = False, details: bool = False) -> C
         profile = analysis.profile(_ImportPath(()))
         profile.environment |= describe()
         is_rank = profile.rank is not None and profile.world_size
-        run_id = run_identity.id_of_ranks(profile.world_size or 0) if is_rank else run_identity.RUN_ID
+        run_id = (
+            run_identity.id_of_ranks(profile.world_size or 0)
+            if is_rank
+            else run_identity.RUN_ID
+        )
         profile.run = Run(run_id, run_identity.STARTED, "ok", run_identity.now())
-        files = output_names.extend(Files(details=details), paths).for_rank(profile.rank)
-        saved = saving.save(profile, files, saving.renderer(profile, files, lambda: analysis.export(profile)))
+        files = output_names.extend(Files(details=details), paths).for_rank(
+            profile.rank
+        )
+        saved = saving.save(
+            profile,
+            files,
+            saving.renderer(profile, files, lambda: analysis.export(profile)),
+        )
         if saved.problems:
             console.say(f"warning [not-saved]: {'; '.join(saved.problems)}")
         if not quiet and not profile.rank:
-            console.write(sys.stderr, text_for(profile, details, *console.terminal_of(sys.stderr)))
+            console.write(
+                sys.stderr, text_for(profile, details, *console.terminal_of(sys.stderr))
+            )
         return profile
 
     def handle(profiler: Any) -> Profile | None:
@@ -89,7 +105,9 @@ def handler(output: Any = None, quiet: bool = False, details: bool = False) -> C
         try:  # as on_trace_ready it runs inside the program's own step()
             return analyse(profiler)
         except Exception as error:
-            console.say(f"warning [internal-error]: the trace was not analysed: {describe_error(error)}")
+            console.say(
+                f"warning [internal-error]: the trace was not analysed: {describe_error(error)}"
+            )
             return None
 
     return handle

@@ -23,20 +23,34 @@ def model_code(model: Any) -> list[FunctionType]:
     """The user's own methods, and the `forward` of every module that is not one of torch's building blocks."""
     functions = functions_of(model)
     for owner in dict.fromkeys(type(module) for module in model.modules()):
-        if not owner.__module__.startswith(("torch.", "lightning.", "pytorch_lightning.")) and hasattr(
-            owner, "forward"
-        ):
+        if not owner.__module__.startswith(
+            ("torch.", "lightning.", "pytorch_lightning.")
+        ) and hasattr(owner, "forward"):
             functions += functions_of(owner.forward)
     is_torchs = f"{os.sep}torch{os.sep}"
-    return [f for f in functions if is_users_file(f.__code__.co_filename) or is_torchs not in f.__code__.co_filename]
+    return [
+        f
+        for f in functions
+        if is_users_file(f.__code__.co_filename)
+        or is_torchs not in f.__code__.co_filename
+    ]
 
 
 class TrainerWindow:
     """`profile` is the result, once the window or the training has ended."""
 
-    def __init__(self, skip: int = 2, steps: int | None = 10, targets: Iterable[object] = (), **options: Any) -> None:
+    def __init__(
+        self,
+        skip: int = 2,
+        steps: int | None = 10,
+        targets: Iterable[object] = (),
+        **options: Any,
+    ) -> None:
         window = {} if options.get("schedule") else {"skip": skip, "steps": steps}
-        self._options, self._targets = Options.checked(**window, **options), list(targets)
+        self._options, self._targets = (
+            Options.checked(**window, **options),
+            list(targets),
+        )
         self._session: Session | None = None
 
     @property
@@ -55,11 +69,15 @@ class TrainerWindow:
         self._session = Session(self._options, step_sources=["trainer"])
         self._session.lists_outside_syncs = True
         try:
-            functions = decorator.named_code([*model_code(model), *targets, *self._targets])
+            functions = decorator.named_code(
+                [*model_code(model), *targets, *self._targets]
+            )
             self._session.wanted = Wanted(functions=functions, libraries=True)
             decorator.open_session(self._session)
         except Exception as error:
-            console.say(f"warning [internal-error]: syncprof did not start: {describe_error(error)}")
+            console.say(
+                f"warning [internal-error]: syncprof did not start: {describe_error(error)}"
+            )
 
     def _end_step(self) -> None:
         if self._session and self._session.is_open:

@@ -15,7 +15,9 @@ def _step_code() -> list[object]:
     """A callback is not given its Trainer, whose methods are the user's step. It is on the stack, though."""
     frame: FrameType | None = sys._getframe()
     while frame:
-        if frame.f_code.co_name == "train" and isinstance(trainer := frame.f_locals.get("self"), Trainer):
+        if frame.f_code.co_name == "train" and isinstance(
+            trainer := frame.f_locals.get("self"), Trainer
+        ):
             return [
                 trainer.training_step,
                 trainer.compute_loss,
@@ -28,7 +30,9 @@ def _step_code() -> list[object]:
 class SyncprofCallback(TrainerWindow, TrainerCallback):
     """Profiles the training step and the model over `steps` steps, after `skip`. It takes the decorator's options."""
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+    def on_train_begin(
+        self, args: Any, state: Any, control: Any, model: Any = None, **_: Any
+    ) -> None:
         self._open(model, *_step_code())
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -23,32 +23,61 @@ def log(result: Any, run: Any = None) -> None:
     """
     import wandb
 
-    session = None if isinstance(result, Profile) else getattr(result, "session", result)
-    profile = result if isinstance(result, Profile) else getattr(session, "profile", None)
+    session = (
+        None if isinstance(result, Profile) else getattr(result, "session", result)
+    )
+    profile = (
+        result if isinstance(result, Profile) else getattr(session, "profile", None)
+    )
     run = run or wandb.run
     if profile is None:
-        raise SyncprofError("there is no profile to log yet; call this once the block or the window has ended")
+        raise SyncprofError(
+            "there is no profile to log yet; call this once the block or the window has ended"
+        )
     if run is None:
         raise SyncprofError("there is no W&B run to log to; call wandb.init() first")
     view = View(profile)
     headline = {
         name: getattr(profile, name)
-        for name in ("verdict", "wall_s", "blocked_s", "gpu_busy_s", "step_s", "saving_all_s")
+        for name in (
+            "verdict",
+            "wall_s",
+            "blocked_s",
+            "gpu_busy_s",
+            "step_s",
+            "saving_all_s",
+        )
     }
     if view.has_gpu:
         headline["syncs_per_step"] = gated_rate(profile)
     rows = [
-        [view.where(s), s.function.name, s.text, s.hits, *(s.total(figure) for figure in _FIGURES)]
+        [
+            view.where(s),
+            s.function.name,
+            s.text,
+            s.hits,
+            *(s.total(figure) for figure in _FIGURES),
+        ]
         for s in view.ranked[:MOST_ROWS]
     ]
-    headline["lines"] = wandb.Table(columns=["line", "function", "source", "hits", *_FIGURES], data=rows)
+    headline["lines"] = wandb.Table(
+        columns=["line", "function", "source", "hits", *_FIGURES], data=rows
+    )
     headline["report"] = wandb.Html(page(profile), inject=False)
-    run.summary.update({f"syncprof/{name}": value for name, value in headline.items() if value is not None})
+    run.summary.update(
+        {
+            f"syncprof/{name}": value
+            for name, value in headline.items()
+            if value is not None
+        }
+    )
 
     artifact = wandb.Artifact(f"syncprof-{run.id}", type="profile")
     files = {"profile.syncprof.json": profile.to_json()}
     if session and session.reply.timelines:
-        files["trace.pt.trace.json"] = export(*pickle.loads(session.reply.timelines), profile)  # type: ignore[call-arg]
+        files["trace.pt.trace.json"] = export(
+            *pickle.loads(session.reply.timelines), profile
+        )  # type: ignore[call-arg]
     for name, content in files.items():
         with artifact.new_file(name, "wb") as file:
             file.write(content)

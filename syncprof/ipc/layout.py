@@ -19,19 +19,25 @@ HEARTBEAT = 1  # the collector's clock, when it last showed that it is alive
 FATAL_SIGNAL = 2  # the program is in our handler, and about to die of it
 SIGNALLED_AT = 3
 DEVICE_FLUSHED = 4  # the GPU reader has answered that signal
-LAST_WORDS_LENGTH = 5  # one more than the length of the report that answers it; 0 until there is one
+LAST_WORDS_LENGTH = (
+    5  # one more than the length of the report that answers it; 0 until there is one
+)
 NODE_COUNT = 6
 THREAD_COUNT = 7
 IS_ASKED = 8  # the program waits for an answer
 # The rest are for a child: a process whose memory is read by the collector of its job.
-NEEDS_ANALYSIS = 9  # it has GPU work, a rank or training steps, so its counters alone will not do
+NEEDS_ANALYSIS = (
+    9  # it has GPU work, a rank or training steps, so its counters alone will not do
+)
 DISMISSED = 10  # the collector wants it to finish: ASKED_TO_FINISH, and then its own IS_FINISHING
 HAS_LEFT = 11  # it will write nothing more
 STEPS_SEEN = 12
 TICKED_AT = 13
 IS_LOADER_WORKER, SAMPLES, LOADING_NS = 14, 15, 16
 HAS_STOPPED = 17  # it has ended itself, for --stop
-AWAITS_SAVE = 18  # it will not exit until the job's collector has saved, and cleared this
+AWAITS_SAVE = (
+    18  # it will not exit until the job's collector has saved, and cleared this
+)
 JOB_COLLECTOR_PID = 19
 ASKED_TO_FINISH, IS_FINISHING = 1, 2
 
@@ -41,7 +47,10 @@ NODE_WORDS = 9
 MAX_NODES = 1 << 19
 PARENT, CODE, LINE, OWNER, HITS, WALL, CPU, CPU_WALL, DETACHED = range(NODE_WORDS)
 # In place of a parent, once there are too many paths. The time of such a line is in its caller's DETACHED.
-NO_PATH, NO_PATH_REPEATED = -1, -2  # the second: this line is also among its own callers
+NO_PATH, NO_PATH_REPEATED = (
+    -1,
+    -2,
+)  # the second: this line is also among its own callers
 CALLS = -1  # in place of a line: the node counts its code's calls
 MODULE_CODE = 0  # in place of a code id: the line is the number of an nn.Module
 
@@ -74,24 +83,44 @@ _TABLES = {
     "threads": MAX_THREADS * THREAD_WORDS * 8,
     "nodes": MAX_NODES * NODE_WORDS * 8,
 }
-_RINGS = {"lines": 32, "marks": 16, "steps": 8, "device": 64, "names": 8, "messages": 16, "replies": 4}  # MiB
-SIZE = sum(_TABLES.values()) + sum(CONTROL_BYTES + size * MIB for size in _RINGS.values())
+_RINGS = {
+    "lines": 32,
+    "marks": 16,
+    "steps": 8,
+    "device": 64,
+    "names": 8,
+    "messages": 16,
+    "replies": 4,
+}  # MiB
+SIZE = sum(_TABLES.values()) + sum(
+    CONTROL_BYTES + size * MIB for size in _RINGS.values()
+)
 
 
 class Shared:
     """Views of the whole. Pages that are never written take no memory."""
 
-    def __init__(self, memory: memoryview, release: Callable[[int, int], None] | None = None) -> None:
+    def __init__(
+        self, memory: memoryview, release: Callable[[int, int], None] | None = None
+    ) -> None:
         views, rings, at = {}, {}, 0
         for name, size in _TABLES.items():
             views[name], at = memory[at : at + size], at + size
         for name, size in _RINGS.items():
             size = CONTROL_BYTES + size * MIB
-            shifted = release and partial(lambda base, start, length: release(base + start, length), at)
+            shifted = release and partial(
+                lambda base, start, length: release(base + start, length), at
+            )
             rings[name], at = Ring(memory[at : at + size], shifted), at + size
-        self.header, self.threads, self.nodes = (views[name].cast("q") for name in ("header", "threads", "nodes"))
+        self.header, self.threads, self.nodes = (
+            views[name].cast("q") for name in ("header", "threads", "nodes")
+        )
         self.last_words = views["last_words"]
-        self.lines, self.marks, self.steps = rings["lines"], rings["marks"], rings["steps"]
+        self.lines, self.marks, self.steps = (
+            rings["lines"],
+            rings["marks"],
+            rings["steps"],
+        )
         self.device, self.names = rings["device"], rings["names"]
         self.messages, self.replies = rings["messages"], rings["replies"]
 

@@ -9,7 +9,9 @@ from typing import Any
 
 from syncprof.unpatched import Lock
 
-CONTROL_BYTES = 65536  # the largest page size, so that the data can be given back page by page
+CONTROL_BYTES = (
+    65536  # the largest page size, so that the data can be given back page by page
+)
 HEAD, DROPPED, TAIL = 0, 1, 16
 PIECE_BYTES = 1 << 16
 
@@ -29,7 +31,9 @@ def _memory_barrier() -> None:
 
 
 class Ring:
-    def __init__(self, view: memoryview, release: Callable[[int, int], None] | None = None) -> None:
+    def __init__(
+        self, view: memoryview, release: Callable[[int, int], None] | None = None
+    ) -> None:
         """`release` gives a stretch of `view` back to the system, so that only the backlog takes memory."""
         self.view, self._release = view, release
         self._control, self._data = view[:CONTROL_BYTES].cast("q"), view[CONTROL_BYTES:]
@@ -105,7 +109,12 @@ class Outbox:
     def send(self, *message: Any) -> None:
         content = marshal.dumps(message)
         content = len(content).to_bytes(8, "little") + content
-        self._pieces.extend([content[at : at + PIECE_BYTES] for at in range(0, len(content), PIECE_BYTES)])
+        self._pieces.extend(
+            [
+                content[at : at + PIECE_BYTES]
+                for at in range(0, len(content), PIECE_BYTES)
+            ]
+        )
         self.flush()
 
     def flush(self) -> None:

@@ -15,7 +15,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 _ALLOW = re.compile(r"#\s*syncprof:\s*allow(?![\w-])")
-_SKIPPED = {tokenize.NL, tokenize.COMMENT, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER}
+_SKIPPED = {
+    tokenize.NL,
+    tokenize.COMMENT,
+    tokenize.INDENT,
+    tokenize.DEDENT,
+    tokenize.ENDMARKER,
+}
 
 
 def decode_source(content: bytes) -> str:
@@ -40,7 +46,9 @@ def allows_sync(statement: str) -> bool:
     """Whether it has the comment `# syncprof: allow`, and not just those words in a string."""
     if not _ALLOW.search(statement):
         return False
-    comments = (token.string for token in _tokens(statement) if token.type == tokenize.COMMENT)
+    comments = (
+        token.string for token in _tokens(statement) if token.type == tokenize.COMMENT
+    )
     return any(_ALLOW.search(comment) for comment in comments)
 
 
@@ -64,7 +72,9 @@ def function_source(file_lines: list[str], first_line: int, last_recorded: int) 
     start = first_line - 1
     length = 0
     if file_lines[start].lstrip().startswith(("@", "def ", "async ")):
-        with contextlib.suppress(tokenize.TokenError, SyntaxError):  # it is not the file that ran
+        with contextlib.suppress(
+            tokenize.TokenError, SyntaxError
+        ):  # it is not the file that ran
             length = len(inspect.getblock(_LinesFrom(file_lines, start)))
     end = start + length
     if last_recorded > end:
@@ -89,7 +99,9 @@ def statements(source: str) -> list[tuple[int, int]]:
 def is_same_source(first: str, second: str) -> bool:
     """Whether two profiles' texts of a function agree. Each may lack any of its lines."""
     pairs = zip(first.split("\n"), second.split("\n"))
-    return first == second or all(one == other or not one or not other for one, other in pairs)
+    return first == second or all(
+        one == other or not one or not other for one, other in pairs
+    )
 
 
 def combined_source(first: str, second: str) -> str:
@@ -118,11 +130,17 @@ def definitions_in(text: str) -> list[Definition]:
     for prefix, parent in pending:
         for node in ast.iter_child_nodes(parent):
             inner = prefix
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef):
+            if isinstance(
+                node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef
+            ):
                 name = prefix + getattr(node, "name", "<lambda>")
-                first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+                first = min(
+                    part.lineno for part in (node, *getattr(node, "decorator_list", ()))
+                )
                 is_class = isinstance(node, ast.ClassDef)
-                found.append(Definition(first, node.end_lineno or node.lineno, name, is_class))
+                found.append(
+                    Definition(first, node.end_lineno or node.lineno, name, is_class)
+                )
                 inner = f"{name}." if is_class else f"{name}.<locals>."
             pending.append((inner, node))
     return found

@@ -15,7 +15,9 @@ class Scope(NamedTuple):
     file: str
     name: str
     first_line: int
-    kind: str = "lines"  # or "compiled", "function", "annotation", "operator": timed as a whole
+    kind: str = (
+        "lines"  # or "compiled", "function", "annotation", "operator": timed as a whole
+    )
     is_followed: bool = False  # a library's, which nobody chose
 
 
@@ -28,7 +30,9 @@ class Stacks:
     def __init__(self) -> None:
         self.parents = [0]
         self.leaves: list[Location | None] = [None]
-        self.modules = [0]  # where a stack is the call of an nn.Module, its number; its leaf is then its parent's
+        self.modules = [
+            0
+        ]  # where a stack is the call of an nn.Module, its number; its leaf is then its parent's
         self._children: dict[tuple[int, Location | int], int] = {}
         # A grafted stack has no host time of its own: it runs as often as the caller that it was put under.
         self.origins: dict[int, int] = {}
@@ -70,11 +74,16 @@ class Stacks:
 
     def sharers(self, stack: int) -> list[int]:
         """The stacks among which its time is shared equally: itself, unless it is a fused kernel's."""
-        return [self.under(self.parents[stack], lines) for lines in self.fused.get(self.modules[stack], ())] or [stack]
+        return [
+            self.under(self.parents[stack], lines)
+            for lines in self.fused.get(self.modules[stack], ())
+        ] or [stack]
 
     def region_of(self, stack: int) -> int:
         """The innermost compiled region that it is in, or 0."""
-        while (leaf := self.leaves[stack]) and (leaf.scope.kind != "compiled" or self.modules[stack]):
+        while (leaf := self.leaves[stack]) and (
+            leaf.scope.kind != "compiled" or self.modules[stack]
+        ):
             stack = self.parents[stack]
         return stack if leaf else 0
 
@@ -110,5 +119,11 @@ def line_label(location: Location) -> str:
 
 
 def parse_line_label(label: str) -> Location | None:
-    match = re.fullmatch(r"(.+):(\d{1,9}) in (\S+):(\d{1,9})", label.removesuffix(CONTINUED))
-    return Location(Scope(match[1], match[3], int(match[4])), int(match[2])) if match else None
+    match = re.fullmatch(
+        r"(.+):(\d{1,9}) in (\S+):(\d{1,9})", label.removesuffix(CONTINUED)
+    )
+    return (
+        Location(Scope(match[1], match[3], int(match[4])), int(match[2]))
+        if match
+        else None
+    )

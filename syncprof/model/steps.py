@@ -14,7 +14,13 @@ _PREFERENCE = (*MARKED, "chosen", "backward", "module")
 
 
 def source_of(key: int) -> str:
-    return "calls" if key >= FIRST_CALL_KEY else "module" if key >= FIRST_MODULE_KEY else SOURCES[key - 1]
+    return (
+        "calls"
+        if key >= FIRST_CALL_KEY
+        else "module"
+        if key >= FIRST_MODULE_KEY
+        else SOURCES[key - 1]
+    )
 
 
 class StepChoice:
@@ -25,9 +31,13 @@ class StepChoice:
         self.sources, self._least_passes = sources, least_passes
         self.counts: Counter[int] = Counter()
         self._times: Counter[int] = Counter()
-        self._leaders: dict[str, int] = {}  # of each class of candidates, the one that the time goes to
+        self._leaders: dict[
+            str, int
+        ] = {}  # of each class of candidates, the one that the time goes to
 
-    def add(self, key: int, count: int, nanoseconds: int, is_chosen: bool = False) -> None:
+    def add(
+        self, key: int, count: int, nanoseconds: int, is_chosen: bool = False
+    ) -> None:
         """`is_chosen` is for a function that the user picked."""
         group = source_of(key)
         if group not in self.sources:
@@ -47,7 +57,12 @@ class StepChoice:
         for group in (*_PREFERENCE, "repeated"):
             key = self._leaders.get(group)
             # A helper that is called often is no step of a main() that takes far longer.
-            is_helper = key and once and group in ("chosen", "repeated") and self._times[key] * 10 < self._times[once]
+            is_helper = (
+                key
+                and once
+                and group in ("chosen", "repeated")
+                and self._times[key] * 10 < self._times[once]
+            )
             if key and not is_helper:
                 return key
         return once

@@ -20,11 +20,31 @@ NONE = -1
 UNUSED, UNRECORDED = "unused", "unrecorded"
 
 # Kinds of runtime call.
-OTHER, LAUNCH, COPY, STREAM_SYNC, DEVICE_SYNC, EVENT_SYNC, FREE, EVENT_RECORD, STREAM_WAIT = range(9)
+(
+    OTHER,
+    LAUNCH,
+    COPY,
+    STREAM_SYNC,
+    DEVICE_SYNC,
+    EVENT_SYNC,
+    FREE,
+    EVENT_RECORD,
+    STREAM_WAIT,
+) = range(9)
 # Kinds of work. UNSEEN is work that was pending when recording began, or that is another block's.
 KERNEL, COLLECTIVE, UPLOAD, DOWNLOAD, DEVICE_COPY, MEMSET, UNSEEN = range(7)
 # Kinds of wait, as far as the records tell. analysis/sync_kinds.py names them for people.
-ON_STREAM, ON_DEVICE, ON_EVENT, ON_DOWNLOAD, ON_UPLOAD, ON_PAGEABLE, ON_FREE, ON_QUEUE, ON_PROFILER = range(9)
+(
+    ON_STREAM,
+    ON_DEVICE,
+    ON_EVENT,
+    ON_DOWNLOAD,
+    ON_UPLOAD,
+    ON_PAGEABLE,
+    ON_FREE,
+    ON_QUEUE,
+    ON_PROFILER,
+) = range(9)
 
 
 @dataclass
@@ -38,24 +58,38 @@ class Table:
         return len(self.start)
 
     def take(self: T, rows: Ints | Mask) -> T:
-        return type(self)(*(getattr(self, column.name)[rows] for column in fields(self)))
+        return type(self)(
+            *(getattr(self, column.name)[rows] for column in fields(self))
+        )
 
     @classmethod
     def of(cls: type[T], **columns: Any) -> T:
         """Columns that are not given are filled with NONE."""
         count = len(columns.get("start", ()))
         values = (columns.get(column.name, NONE) for column in fields(cls))
-        return cls(*(np.array(np.broadcast_to(value, count), dtype=np.int64) for value in values))
+        return cls(
+            *(
+                np.array(np.broadcast_to(value, count), dtype=np.int64)
+                for value in values
+            )
+        )
 
     @classmethod
     def from_rows(cls: type[T], rows: Sequence[Any]) -> T:
         """From tuples, or from one flat sequence, in the order of the fields."""
-        return cls(*np.array(rows, dtype=np.int64).reshape(-1, len(fields(cls))).T.copy())
+        return cls(
+            *np.array(rows, dtype=np.int64).reshape(-1, len(fields(cls))).T.copy()
+        )
 
     @classmethod
     def concatenate(cls: type[T], tables: Sequence[T]) -> T:
         parts = [cls.of(), *tables]
-        return cls(*(np.concatenate([getattr(part, column.name) for part in parts]) for column in fields(cls)))
+        return cls(
+            *(
+                np.concatenate([getattr(part, column.name) for part in parts])
+                for column in fields(cls)
+            )
+        )
 
 
 @dataclass
@@ -137,7 +171,9 @@ class Spans(NamedTuple):
     values: Ints
 
     def at(self, times: Ints) -> Ints:
-        return np.concatenate([[0], self.values])[np.searchsorted(self.times, times, side="right")]
+        return np.concatenate([[0], self.values])[
+            np.searchsorted(self.times, times, side="right")
+        ]
 
 
 class Site(NamedTuple):
@@ -182,12 +218,20 @@ class Timeline:
     nodes: dict[int, Spans] = field(default_factory=dict)
     ranges: Ranges = field(default_factory=Ranges.of)  # record_function and NVTX
     phases: Phases = field(default_factory=Phases.of)
-    chores: Ranges = field(default_factory=Ranges.of)  # gc, import, checkpoint, compile, loading, capture, peer wait
-    pauses: Pauses = field(default_factory=Pauses.of)  # the profiler's, which are no part of the span
-    callbacks: Ranges = field(default_factory=Ranges.of)  # the profiler's, which are no line's time
+    chores: Ranges = field(
+        default_factory=Ranges.of
+    )  # gc, import, checkpoint, compile, loading, capture, peer wait
+    pauses: Pauses = field(
+        default_factory=Pauses.of
+    )  # the profiler's, which are no part of the span
+    callbacks: Ranges = field(
+        default_factory=Ranges.of
+    )  # the profiler's, which are no line's time
     operators: Operators = field(default_factory=Operators.of)
     sampled: Ranges = field(default_factory=Ranges.of)  # when operators were logged
-    sampled_hits: list[tuple[int, int, int]] = field(default_factory=list)  # in a sample, a stack, and its hits
+    sampled_hits: list[tuple[int, int, int]] = field(
+        default_factory=list
+    )  # in a sample, a stack, and its hits
     shapes: list[Any] = field(default_factory=list)
     calls: Calls = field(default_factory=Calls.of)
     stalls: Calls | None = None  # on a full queue, where the source itself reports them
@@ -196,8 +240,12 @@ class Timeline:
     waits: Waits = field(default_factory=Waits.of)
     sites: list[Site] = field(default_factory=list)
     # From events. The name of each row is a stack.
-    bounds: Ranges = field(default_factory=Ranges.of)  # host time that may have been GPU time
-    held_up: Ranges = field(default_factory=Ranges.of)  # waits in our own calls, which are the line's time after all
+    bounds: Ranges = field(
+        default_factory=Ranges.of
+    )  # host time that may have been GPU time
+    held_up: Ranges = field(
+        default_factory=Ranges.of
+    )  # waits in our own calls, which are the line's time after all
     step_edges: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     first_step: int = 0  # the number of the step between the first two edges
 
@@ -206,7 +254,11 @@ class Timeline:
 
     @property
     def launched_here(self) -> Mask:
-        return (self.work.launched >= self.start) & (self.work.launched < self.end) & (self.work.kind != UNSEEN)
+        return (
+            (self.work.launched >= self.start)
+            & (self.work.launched < self.end)
+            & (self.work.kind != UNSEEN)
+        )
 
     def between(self, start: int, end: int) -> Timeline:
         def begun(table: T) -> T:
@@ -216,25 +268,55 @@ class Timeline:
             table = table.take((table.end > start) & (table.start < end))
             if isinstance(table, Phases):
                 table.goes_on[table.end > end] = 1
-            table.start, table.end = np.maximum(table.start, start), np.minimum(table.end, end)
+            table.start, table.end = (
+                np.maximum(table.start, start),
+                np.minimum(table.end, end),
+            )
             return table
 
         lines = {}
         for thread, (times, values) in self.lines.items():
-            first, last = max(int(np.searchsorted(times, start, side="right")) - 1, 0), np.searchsorted(times, end)
+            first, last = (
+                max(int(np.searchsorted(times, start, side="right")) - 1, 0),
+                np.searchsorted(times, end),
+            )
             if values[first:last].any():
-                lines[thread] = Spans(np.maximum(times[first:last], start), values[first:last].copy())
-        waits = self.waits.take((self.waits.called >= start) & (self.waits.called < end))
-        is_kept = (self.work.launched < end) & ((self.work.launched >= start) | (self.work.end > start))
+                lines[thread] = Spans(
+                    np.maximum(times[first:last], start), values[first:last].copy()
+                )
+        waits = self.waits.take(
+            (self.waits.called >= start) & (self.waits.called < end)
+        )
+        is_kept = (self.work.launched < end) & (
+            (self.work.launched >= start) | (self.work.end > start)
+        )
         is_kept[waits.target[waits.target != NONE]] = True
-        work, new_row = self.work.take(is_kept), np.append(np.where(is_kept, np.cumsum(is_kept) - 1, NONE), NONE)
+        work, new_row = (
+            self.work.take(is_kept),
+            np.append(np.where(is_kept, np.cumsum(is_kept) - 1, NONE), NONE),
+        )
         work.after, waits.target = new_row[work.after], new_row[waits.target]
         parts: dict[str, Any] = {
-            name: clipped(getattr(self, name)) for name in ("phases", "chores", "pauses", "callbacks", "sampled")
+            name: clipped(getattr(self, name))
+            for name in ("phases", "chores", "pauses", "callbacks", "sampled")
         }
-        parts |= {name: begun(getattr(self, name)) for name in ("operators", "calls", "lost", "bounds", "held_up")}
-        parts["ranges"] = self.ranges.take((self.ranges.end > start) & (self.ranges.start < end))
-        return replace(self, start=start, end=end, lines=lines, work=work, waits=waits, stalls=None, **parts)
+        parts |= {
+            name: begun(getattr(self, name))
+            for name in ("operators", "calls", "lost", "bounds", "held_up")
+        }
+        parts["ranges"] = self.ranges.take(
+            (self.ranges.end > start) & (self.ranges.start < end)
+        )
+        return replace(
+            self,
+            start=start,
+            end=end,
+            lines=lines,
+            work=work,
+            waits=waits,
+            stalls=None,
+            **parts,
+        )
 
 
 def groups(keys: Ints) -> dict[int, Ints]:
@@ -260,7 +342,9 @@ def enclosing(ranges: Ranges, threads: Ints, times: Ints) -> Ints:
     own_rows = groups(ranges.thread)
     for thread, rows in groups(threads).items():
         if thread in own_rows:
-            own = own_rows[thread][np.argsort(ranges.start[own_rows[thread]], kind="stable")]
+            own = own_rows[thread][
+                np.argsort(ranges.start[own_rows[thread]], kind="stable")
+            ]
             latest = np.searchsorted(ranges.start[own], times[rows], side="right") - 1
             inside = (latest >= 0) & (times[rows] <= ranges.end[own[latest]])
             found[rows[inside]] = own[latest[inside]]
@@ -273,7 +357,9 @@ def outermost(ranges: Ranges) -> Ints:
     for rows in groups(ranges.thread).values():
         rows = rows[np.lexsort((-ranges.end[rows], ranges.start[rows]))]
         reach = np.maximum.accumulate(ranges.end[rows])
-        kept.append(rows[np.concatenate([[True], ranges.start[rows][1:] >= reach[:-1]])])
+        kept.append(
+            rows[np.concatenate([[True], ranges.start[rows][1:] >= reach[:-1]])]
+        )
     return np.concatenate(kept)
 
 
@@ -290,14 +376,19 @@ class Coverage:
 
     @classmethod
     def of(cls, *tables: Table | Coverage) -> Coverage:
-        pairs = [(t.starts, t.ends) if isinstance(t, Coverage) else (t.start, t.end) for t in tables]
+        pairs = [
+            (t.starts, t.ends) if isinstance(t, Coverage) else (t.start, t.end)
+            for t in tables
+        ]
         return cls(*map(np.concatenate, zip(*pairs)))
 
     def until(self, times: Any) -> Any:
         begun = np.searchsorted(self.starts, times, side="right")
         if not len(self.starts):
             return begun
-        return self._before[begun] - np.where(begun > 0, np.maximum(self.ends[begun - 1] - times, 0), 0)
+        return self._before[begun] - np.where(
+            begun > 0, np.maximum(self.ends[begun - 1] - times, 0), 0
+        )
 
     def within(self, starts: Any, ends: Any) -> Any:
         return self.until(ends) - self.until(starts)
@@ -309,6 +400,12 @@ def sums(values: Any, *keys: Ints) -> Iterator[tuple[Any, ...]]:
         return iter(())
     order = np.lexsort(keys)
     columns = np.stack(keys)[:, order]
-    firsts = np.flatnonzero(np.concatenate([[True], (columns[:, 1:] != columns[:, :-1]).any(axis=0)]))
+    firsts = np.flatnonzero(
+        np.concatenate([[True], (columns[:, 1:] != columns[:, :-1]).any(axis=0)])
+    )
     totals = np.add.reduceat(np.broadcast_to(values, len(order))[order], firsts)
-    return zip(*columns[:, firsts].tolist(), totals.tolist(), np.diff(firsts, append=len(order)).tolist())
+    return zip(
+        *columns[:, firsts].tolist(),
+        totals.tolist(),
+        np.diff(firsts, append=len(order)).tolist(),
+    )

@@ -21,7 +21,13 @@ def _has_mapping(pid: int, name: str) -> bool:
 
 
 def _is_python(pid: int) -> bool:
-    return bool(re.search(rb"/(lib)?python[\d.]*t?(\.so[\d.]*)?$", processes.read(pid, "maps"), re.MULTILINE))
+    return bool(
+        re.search(
+            rb"/(lib)?python[\d.]*t?(\.so[\d.]*)?$",
+            processes.read(pid, "maps"),
+            re.MULTILINE,
+        )
+    )
 
 
 def check_process(pid: int) -> None:
@@ -30,7 +36,9 @@ def check_process(pid: int) -> None:
     if not 0 < pid < 2**31 or not processes.is_running(pid):
         raise SyncprofError(f"there is no process {pid}")
     if os.stat(f"/proc/{pid}").st_uid != os.geteuid():
-        raise SyncprofError(f"process {pid} belongs to another user, and only a job's own user can attach to it")
+        raise SyncprofError(
+            f"process {pid} belongs to another user, and only a job's own user can attach to it"
+        )
 
 
 class AttachClient:
@@ -38,7 +46,10 @@ class AttachClient:
 
     def __init__(self, pid: int, job: JobSpec, follows_children: bool) -> None:
         self._pid, self._follows_children = pid, follows_children
-        self._answers = {handoff.HELLO: job.encode().encode(), handoff.WHERE: os.fsencode(PACKAGE)}
+        self._answers = {
+            handoff.HELLO: job.encode().encode(),
+            handoff.WHERE: os.fsencode(PACKAGE),
+        }
         self._listeners: dict[int, handoff.Listener] = {}
         self._done: set[int] = {os.getpid()}
         self._refusal = ""
@@ -59,18 +70,26 @@ class AttachClient:
         return True
 
     def call(self, joined: set[int]) -> None:
-        pids = processes.with_descendants(self._pid) if self._follows_children else [self._pid]
+        pids = (
+            processes.with_descendants(self._pid)
+            if self._follows_children
+            else [self._pid]
+        )
         for pid in (pid for pid in pids if pid not in self._done | joined):
             try:
                 if pid not in self._listeners:
-                    self._listeners[pid] = handoff.listen(handoff.address_for_attach(pid))
+                    self._listeners[pid] = handoff.listen(
+                        handoff.address_for_attach(pid)
+                    )
                 if not self._ask(pid):
                     self._listeners.pop(pid).close()
             except ProcessLookupError:
                 self._done.add(pid)
             except OSError as error:
                 if error.errno == errno.EADDRINUSE:
-                    raise SyncprofError(f"another `syncprof attach` is recording process {pid}") from None
+                    raise SyncprofError(
+                        f"another `syncprof attach` is recording process {pid}"
+                    ) from None
         for pid in self._listeners.keys() - set(pids):
             self._listeners.pop(pid).close()
         if not self._listeners and not self.answered:
@@ -81,7 +100,11 @@ class AttachClient:
             return f"process {self._pid} has ended"
         if _has_mapping(self._pid, "syncprof"):
             return _already_recorded(self._pid)
-        other_way = f"attaching unprepared failed{self._refusal}" if self._refusal else "Python 3.14 needs no preparing"
+        other_way = (
+            f"attaching unprepared failed{self._refusal}"
+            if self._refusal
+            else "Python 3.14 needs no preparing"
+        )
         return (
             f"process {self._pid} is not prepared: start it with `syncprof run --standby`, "
             f"or with SYNCPROF_STANDBY=1 if it imports syncprof; {other_way}"
@@ -89,7 +112,11 @@ class AttachClient:
 
     def listen(self) -> None:
         for pid, listener in self._listeners.items():
-            for greeting in (greeting for greeting in handoff.accept_pending(listener, self._answers) if greeting.words != handoff.WHERE):
+            for greeting in (
+                greeting
+                for greeting in handoff.accept_pending(listener, self._answers)
+                if greeting.words != handoff.WHERE
+            ):
                 if greeting.words == handoff.BUSY and not self.answered:
                     raise SyncprofError(_already_recorded(pid))
                 self._done.add(pid)
@@ -97,7 +124,11 @@ class AttachClient:
 
     def silent(self, joined: set[int]) -> list[int]:
         """Those that stand by and have not answered."""
-        return [pid for pid in self._listeners.keys() - self.answered - joined if _has_mapping(pid, standby.MARK)]
+        return [
+            pid
+            for pid in self._listeners.keys() - self.answered - joined
+            if _has_mapping(pid, standby.MARK)
+        ]
 
     def hang_up(self, dismissed: Iterable[int]) -> None:
         """One that is blocked in a wait hears that it is dismissed only if it is woken."""

@@ -24,21 +24,36 @@ class _UserImportFinder:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         package = name.partition(".")[0]
-        if self._is_searching or package in sys.stdlib_module_names or torch_internals.is_being_imported():
+        if (
+            self._is_searching
+            or package in sys.stdlib_module_names
+            or torch_internals.is_being_imported()
+        ):
             return
-        if path is None or not getattr(sys.modules.get(package), "__file__", None):  # a folder without __init__.py
+        if path is None or not getattr(
+            sys.modules.get(package), "__file__", None
+        ):  # a folder without __init__.py
             self._is_searching = True
             try:
-                spec = importlib.util.find_spec(name) if name not in sys.modules else None
+                spec = (
+                    importlib.util.find_spec(name) if name not in sys.modules else None
+                )
             except (ImportError, ValueError):
                 spec = None
             finally:
                 self._is_searching = False
-            if spec and spec.has_location and owner_of(os.path.abspath(spec.origin or "")) == USER:
+            if (
+                spec
+                and spec.has_location
+                and owner_of(os.path.abspath(spec.origin or "")) == USER
+            ):
                 self.join()
 
     def on_torch(self) -> None:
-        if self in sys.meta_path and torch_internals.find("torch.cuda", "_queued_calls") is not None:
+        if (
+            self in sys.meta_path
+            and torch_internals.find("torch.cuda", "_queued_calls") is not None
+        ):
             torch_internals.when_cuda_starts(self.join)
 
     def join(self) -> None:
@@ -60,7 +75,9 @@ def _join(job: JobSpec) -> None:
     if job.stands_by:
         import_ours("syncprof.multiprocess.standby").stand_by(job)
     else:
-        process_session = import_ours("syncprof.runtime.process_session").process_session
+        process_session = import_ours(
+            "syncprof.runtime.process_session"
+        ).process_session
         process_session.join_job(job, may_lead=job_spec.may_lead())
 
 
@@ -76,7 +93,10 @@ def start() -> None:
     if not job:
         return
     script = sys.argv[0] if sys.argv[0] not in ("", "-", "-c", "-m") else ""
-    is_worker = job_spec.is_of_multiprocessing() and "resource_tracker" not in job_spec.command()
+    is_worker = (
+        job_spec.is_of_multiprocessing()
+        and "resource_tracker" not in job_spec.command()
+    )
     # Nothing here tells who wrote a command, so the collector drops those of libraries.
     is_command = bool(job_spec.command()) and not job_spec.is_of_multiprocessing()
     is_users = bool(script) and owner_of(os.path.abspath(script)) == USER
@@ -88,4 +108,10 @@ def start() -> None:
         finder = _UserImportFinder(job)
         sys.meta_path.insert(0, finder)
         after_import("torch", finder.on_torch)
-    make_way_for(job.directory if is_worker else os.path.dirname(os.path.realpath(script)) if script else "")
+    make_way_for(
+        job.directory
+        if is_worker
+        else os.path.dirname(os.path.realpath(script))
+        if script
+        else ""
+    )

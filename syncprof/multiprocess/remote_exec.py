@@ -14,7 +14,10 @@ def _package_folder() -> str:
     try:
         connection.settimeout(1)
         connection.connect(f"\0syncprof-attach-{os.geteuid()}-{os.getpid()}")
-        user = int.from_bytes(connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)[4:8], sys.byteorder)
+        user = int.from_bytes(
+            connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)[4:8],
+            sys.byteorder,
+        )
         if user != os.geteuid():
             return ""
         connection.send(b"where", _socket.MSG_NOSIGNAL)

@@ -30,7 +30,10 @@ def _can_begin() -> bool:
     """If not, `attach` asks again."""
     if controller.lock._is_owned():
         return False
-    return not torch_internals.is_being_imported() and not torch_internals.stream_is_capturing()
+    return (
+        not torch_internals.is_being_imported()
+        and not torch_internals.stream_is_capturing()
+    )
 
 
 def _answer() -> None:
@@ -57,7 +60,9 @@ def _join(job: JobSpec) -> None:
 
 
 def _fail(error: BaseException) -> None:
-    console.say(f"warning [internal-error]: syncprof could not be attached: {describe_error(error)}")
+    console.say(
+        f"warning [internal-error]: syncprof could not be attached: {describe_error(error)}"
+    )
 
 
 _guarded_answer = ErrorGuard(_fail)(_answer)
@@ -80,9 +85,13 @@ def stand_by(job: JobSpec) -> None:
     was_standing_by, _job = _job.stands_by, job._replace(stands_by=True)
     process_session.stands_by = True
     if not handoff.EXISTS or threading.current_thread() is not threading.main_thread():
-        console.say("warning [not-standing-by]: standby needs Linux, and must begin in the main thread")
+        console.say(
+            "warning [not-standing-by]: standby needs Linux, and must begin in the main thread"
+        )
         return
-    job_spec.announce(_job._replace(directory=job.directory or "".join(sys.path[:1])), with_hook=True)
+    job_spec.announce(
+        _job._replace(directory=job.directory or "".join(sys.path[:1])), with_hook=True
+    )
     if not was_standing_by:
         signal.signal(SIGNAL, answer)
         leave_mark(MARK)

@@ -7,7 +7,9 @@ from syncprof.options import ending_of
 from syncprof.profile import Profile
 
 
-def render(profile: Profile, path: str, details: bool = False, lprof_times: str = "adjusted") -> bytes:
+def render(
+    profile: Profile, path: str, details: bool = False, lprof_times: str = "adjusted"
+) -> bytes:
     ending = ending_of(path)
     if ending == ".json":
         return profile.to_json()
@@ -36,5 +38,7 @@ def render(profile: Profile, path: str, details: bool = False, lprof_times: str 
 
         text = plain(profile, details)
     else:
-        raise SyncprofError(f"cannot write {path}: a profile holds no timeline; ask for it when you run or import")
+        raise SyncprofError(
+            f"cannot write {path}: a profile holds no timeline; ask for it when you run or import"
+        )
     return text.encode(errors="replace")

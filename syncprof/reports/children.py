@@ -9,12 +9,24 @@ from syncprof.profile import GPU_CHILD, LOADER_WORKER, PARENT, Child, Profile
 from syncprof.reports.tables import Table
 from syncprof.reports.view import View
 
-_NOUNS = {LOADER_WORKER: "loader worker", PARENT: "parent", GPU_CHILD: "other GPU child"}
+_NOUNS = {
+    LOADER_WORKER: "loader worker",
+    PARENT: "parent",
+    GPU_CHILD: "other GPU child",
+}
 
 
 def view_of(child: Child, job: View) -> View:
     waited = 0.0 if child.gpu_busy_s else None
-    return View(Profile(gpu_mode="off", wall_s=0, blocked_s=waited, functions=child.functions, cells=job.profile.cells))
+    return View(
+        Profile(
+            gpu_mode="off",
+            wall_s=0,
+            blocked_s=waited,
+            functions=child.functions,
+            cells=job.profile.cells,
+        )
+    )
 
 
 def title_of(child: Child) -> str:
@@ -27,7 +39,13 @@ def _table(child: Child, job: View, most: int) -> Table:
     view, samples = view_of(child, job), child.samples or 1
     whole = max(child.loading_s or 0, view.total_s)
     rows = [
-        [str(s.line), duration(s.weight_s / samples), percent(s.weight_s / whole), view.where(s), s.text]
+        [
+            str(s.line),
+            duration(s.weight_s / samples),
+            percent(s.weight_s / whole),
+            view.where(s),
+            s.text,
+        ]
         for s in view.ranked[:most]
         if s.weight_s >= 0.01 * whole
     ]
@@ -44,6 +62,10 @@ def tables(view: View, most: int, details: bool) -> Iterator[Table]:
     """A parent only waits, and workers matter little while they keep up."""
     is_fed = bool(view.budget) and view.budget.get("input", 0) < 0.02 * view.span_s
     for child in view.profile.children:
-        is_idle = is_fed or child.keeps_up if child.role == LOADER_WORKER else child.role == PARENT
+        is_idle = (
+            is_fed or child.keeps_up
+            if child.role == LOADER_WORKER
+            else child.role == PARENT
+        )
         if details or child.gpu_busy_s or not is_idle:
             yield _table(child, view, most)

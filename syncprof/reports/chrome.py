@@ -15,7 +15,10 @@ from syncprof.model.timeline import NONE, Calls, Timeline
 from syncprof.profile import Profile
 
 HOST = 1000  # a process id above every device's
-SIDE_TRACKS = {"ranges": 1000, "phases": 2000}  # they cross line boundaries, so they cannot nest under lines
+SIDE_TRACKS = {
+    "ranges": 1000,
+    "phases": 2000,
+}  # they cross line boundaries, so they cannot nest under lines
 STEP_TRACK = 999
 MAX_CALLS = 100_000
 _CATEGORIES = {
@@ -40,14 +43,36 @@ def _calls_for_brackets(timeline: Timeline, first_id: int) -> tuple[Calls, tl.In
     work, waits = timeline.work, timeline.waits.take(timeline.waits.kind != tl.ON_QUEUE)
     launched = np.minimum(work.launched, work.start)
     for thread, rows in tl.groups(work.thread).items():
-        if spans := timeline.lines.get(thread):  # a bracket closes just after its line has ended
+        if spans := timeline.lines.get(
+            thread
+        ):  # a bracket closes just after its line has ended
             late = rows[spans.at(launched[rows]) != work.stack[rows]]
-            launched[late] = spans.times[np.maximum(np.searchsorted(spans.times, launched[late], "right") - 1, 0)] - 1
+            launched[late] = (
+                spans.times[
+                    np.maximum(
+                        np.searchsorted(spans.times, launched[late], "right") - 1, 0
+                    )
+                ]
+                - 1
+            )
     ids = first_id + np.arange(len(work) + len(waits))
-    names = timeline.names.add("cudaLaunchKernel"), timeline.names.add("cudaStreamSynchronize")
-    launches = Calls.of(start=launched, end=launched, thread=work.thread, kind=tl.LAUNCH, name=names[0])
-    syncs = Calls.of(start=waits.called, end=waits.returned, thread=waits.thread, kind=tl.STREAM_SYNC, name=names[1])
-    syncs.device, syncs.stream = (np.append(column, NONE)[waits.target] for column in (work.device, work.stream))
+    names = (
+        timeline.names.add("cudaLaunchKernel"),
+        timeline.names.add("cudaStreamSynchronize"),
+    )
+    launches = Calls.of(
+        start=launched, end=launched, thread=work.thread, kind=tl.LAUNCH, name=names[0]
+    )
+    syncs = Calls.of(
+        start=waits.called,
+        end=waits.returned,
+        thread=waits.thread,
+        kind=tl.STREAM_SYNC,
+        name=names[1],
+    )
+    syncs.device, syncs.stream = (
+        np.append(column, NONE)[waits.target] for column in (work.device, work.stream)
+    )
     calls = Calls.concatenate([launches, syncs])
     calls.correlation = ids
     return calls, ids[: len(work)]
@@ -60,7 +85,9 @@ class _Exporter:
         self._threads: dict[int, int] = {}
         self._tracks: set[tuple[int, int]] = set()
         self._next_id = 1 << 30
-        self._unfinished: set[tuple[int, Location]] = set()  # lines that the last timeline ended on
+        self._unfinished: set[tuple[int, Location]] = (
+            set()
+        )  # lines that the last timeline ended on
 
     def _time(self, nanoseconds: int) -> float:
         return (nanoseconds - self._origin) / 1000
@@ -71,10 +98,18 @@ class _Exporter:
         common = {"ph": "M", "ts": 0, "pid": process, "tid": track}
         if all(process != known for known, _ in self._tracks):
             label = "CPU" if process == HOST else f"GPU {process}"
-            self.events.append({**common, "name": "process_name", "args": {"name": label}})
-            self.events.append({**common, "name": "process_labels", "args": {"labels": label}})
             self.events.append(
-                {**common, "name": "process_sort_index", "args": {"sort_index": process % HOST + (process != HOST)}}
+                {**common, "name": "process_name", "args": {"name": label}}
+            )
+            self.events.append(
+                {**common, "name": "process_labels", "args": {"labels": label}}
+            )
+            self.events.append(
+                {
+                    **common,
+                    "name": "process_sort_index",
+                    "args": {"sort_index": process % HOST + (process != HOST)},
+                }
             )
         self._tracks.add((process, track))
         self.events.append({**common, "name": "thread_name", "args": {"name": name}})
@@ -84,19 +119,54 @@ class _Exporter:
         self._track(HOST, number, f"thread {number}")
         return number
 
-    def _slice(self, category: str, name: str, track: tuple[int, int], start: int, end: int, **args: Any) -> None:
+    def _slice(
+        self,
+        category: str,
+        name: str,
+        track: tuple[int, int],
+        start: int,
+        end: int,
+        **args: Any,
+    ) -> None:
         times = {"ts": self._time(start), "dur": (end - start) / 1000}
         self.events.append(
-            {"ph": "X", "cat": category, "name": name, "pid": track[0], "tid": track[1], **times, "args": args}
+            {
+                "ph": "X",
+                "cat": category,
+                "name": name,
+                "pid": track[0],
+                "tid": track[1],
+                **times,
+                "args": args,
+            }
         )
 
-    def _arrow(self, category: str, number: int, *ends: tuple[tuple[int, int], int]) -> None:
+    def _arrow(
+        self, category: str, number: int, *ends: tuple[tuple[int, int], int]
+    ) -> None:
         for phase, ((process, track), time) in zip("sf", ends):
-            event = {"ph": phase, "id": number, "pid": process, "tid": track, "ts": self._time(time)}
-            self.events.append({**event, "cat": category, "name": category, **({"bp": "e"} if phase == "f" else {})})
+            event = {
+                "ph": phase,
+                "id": number,
+                "pid": process,
+                "tid": track,
+                "ts": self._time(time),
+            }
+            self.events.append(
+                {
+                    **event,
+                    "cat": category,
+                    "name": category,
+                    **({"bp": "e"} if phase == "f" else {}),
+                }
+            )
 
     def add(self, timeline: Timeline) -> None:
-        calls, correlations, end = timeline.calls, timeline.work.correlation, timeline.end
+        calls, correlations, end = (
+            timeline.calls,
+            timeline.work.correlation,
+            timeline.end,
+        )
         if not len(calls) and len(timeline.work):
             calls, correlations = _calls_for_brackets(timeline, self._next_id)
             self._next_id += len(calls)
@@ -111,7 +181,10 @@ class _Exporter:
         resumed, self._unfinished = self._unfinished, set()
         for thread, spans in timeline.lines.items():
             track = HOST, self._thread(thread)
-            found = sorted(line_slices(spans, self._stacks, timeline.start, end), key=lambda item: (item[2], item[0]))
+            found = sorted(
+                line_slices(spans, self._stacks, timeline.start, end),
+                key=lambda item: (item[2], item[0]),
+            )
             for _, location, start, stop in found:
                 label = line_label(location) if location.line else location.scope.name
                 if start == found[0][2] and (thread, location) in resumed:
@@ -121,9 +194,13 @@ class _Exporter:
                 self._slice("user_annotation", label, track, start, stop)
         for start, stop, thread in _rows(timeline.callbacks, "start", "end", "thread"):
             if thread in timeline.lines and stop <= end:
-                self._slice("syncprof", "syncprof", (HOST, self._thread(thread)), start, stop)
+                self._slice(
+                    "syncprof", "syncprof", (HOST, self._thread(thread)), start, stop
+                )
         for table, offset in SIDE_TRACKS.items():
-            for start, stop, thread, name in _rows(getattr(timeline, table), "start", "end", "thread", "name"):
+            for start, stop, thread, name in _rows(
+                getattr(timeline, table), "start", "end", "thread", "name"
+            ):
                 if start < end and stop > timeline.start:
                     owner = self._thread(thread)
                     self._track(HOST, owner + offset, f"{table} of thread {owner}")
@@ -136,16 +213,40 @@ class _Exporter:
                         **{f"{table} of": owner},
                     )
         edges = timeline.step_edges.tolist()
-        for number, (start, stop) in enumerate(zip(edges, edges[1:]), timeline.first_step):
+        for number, (start, stop) in enumerate(
+            zip(edges, edges[1:]), timeline.first_step
+        ):
             if timeline.start <= start and stop <= end:
                 self._track(HOST, STEP_TRACK, "steps")
-                self._slice("user_annotation", f"ProfilerStep#{number}", (HOST, STEP_TRACK), start, stop)
+                self._slice(
+                    "user_annotation",
+                    f"ProfilerStep#{number}",
+                    (HOST, STEP_TRACK),
+                    start,
+                    stop,
+                )
 
-    def _add_calls(self, timeline: Timeline, calls: Calls) -> dict[int, tuple[tuple[int, int], int]]:
+    def _add_calls(
+        self, timeline: Timeline, calls: Calls
+    ) -> dict[int, tuple[tuple[int, int], int]]:
         launchers = {}
-        columns = "start", "end", "thread", "kind", "name", "correlation", "device", "stream"
-        for start, end, thread, kind, name, correlation, device, stream in _rows(calls, *columns):
-            track, ids = (HOST, self._thread(thread)), {"External id": correlation, "correlation": correlation}
+        columns = (
+            "start",
+            "end",
+            "thread",
+            "kind",
+            "name",
+            "correlation",
+            "device",
+            "stream",
+        )
+        for start, end, thread, kind, name, correlation, device, stream in _rows(
+            calls, *columns
+        ):
+            track, ids = (
+                (HOST, self._thread(thread)),
+                {"External id": correlation, "correlation": correlation},
+            )
             self._slice("cuda_runtime", timeline.names[name], track, start, end, **ids)
             launchers[correlation] = track, start
             if kind in _SYNC_NAMES and device != NONE:
@@ -162,13 +263,32 @@ class _Exporter:
                 )
         return launchers
 
-    def _add_work(self, timeline: Timeline, correlations: tl.Ints, launchers: dict[int, Any], until: int) -> None:
+    def _add_work(
+        self,
+        timeline: Timeline,
+        correlations: tl.Ints,
+        launchers: dict[int, Any],
+        until: int,
+    ) -> None:
         work = timeline.work
-        is_shown = (work.kind != tl.UNSEEN) & (work.launched >= timeline.start) & (work.launched < until)
-        columns = _rows(work.take(is_shown), "start", "end", "device", "stream", "kind", "name")
-        for (start, end, device, stream, kind, name), correlation in zip(columns, correlations[is_shown].tolist()):
+        is_shown = (
+            (work.kind != tl.UNSEEN)
+            & (work.launched >= timeline.start)
+            & (work.launched < until)
+        )
+        columns = _rows(
+            work.take(is_shown), "start", "end", "device", "stream", "kind", "name"
+        )
+        for (start, end, device, stream, kind, name), correlation in zip(
+            columns, correlations[is_shown].tolist()
+        ):
             self._track(device, stream, f"stream {stream}")
-            args = {"External id": correlation, "correlation": correlation, "device": device, "stream": stream}
+            args = {
+                "External id": correlation,
+                "correlation": correlation,
+                "device": device,
+                "stream": stream,
+            }
             self._slice(
                 _CATEGORIES.get(kind, "kernel"),
                 timeline.names[name] or "GPU work",
@@ -178,23 +298,45 @@ class _Exporter:
                 **args,
             )
             if correlation in launchers:
-                self._arrow("ac2g", correlation, launchers[correlation], ((device, stream), start))
-        waits = timeline.waits.take((timeline.waits.end > timeline.waits.start) & (timeline.waits.target != NONE))
+                self._arrow(
+                    "ac2g",
+                    correlation,
+                    launchers[correlation],
+                    ((device, stream), start),
+                )
+        waits = timeline.waits.take(
+            (timeline.waits.end > timeline.waits.start)
+            & (timeline.waits.target != NONE)
+        )
         for end, thread, target in _rows(waits, "end", "thread", "target"):
             if is_shown[target] and end <= until:
                 self._next_id += 1
-                source = (int(work.device[target]), int(work.stream[target])), min(int(work.end[target]), end) - 2
-                self._arrow("wait", self._next_id, source, ((HOST, self._thread(thread)), end - 1))
+                source = (
+                    (int(work.device[target]), int(work.stream[target])),
+                    min(int(work.end[target]), end) - 2,
+                )
+                self._arrow(
+                    "wait",
+                    self._next_id,
+                    source,
+                    ((HOST, self._thread(thread)), end - 1),
+                )
 
 
 def export(timelines: Sequence[Timeline], stacks: Stacks, profile: Profile) -> bytes:
-    exporter = _Exporter(stacks, min((timeline.start for timeline in timelines), default=0))
+    exporter = _Exporter(
+        stacks, min((timeline.start for timeline in timelines), default=0)
+    )
     for timeline in timelines:
         exporter.add(timeline)
     header = {
         "schemaVersion": 1,
         "deviceProperties": [],
-        "distributedInfo": {"backend": "", "rank": profile.rank or 0, "world_size": profile.world_size or 1},
+        "distributedInfo": {
+            "backend": "",
+            "rank": profile.rank or 0,
+            "world_size": profile.world_size or 1,
+        },
         "syncprof": profile.gpu_mode,
     }
     # HolisticTraceAnalysis finds the rank by reading lines, with a space after the colon.

@@ -7,6 +7,7 @@ train.syncprof.2026-01-31T09-30-00_5f3a.json.
 from __future__ import annotations
 
 import contextlib
+import fnmatch
 import glob
 import os
 import time
@@ -18,6 +19,7 @@ from syncprof.options import split_ending
 from syncprof.profile import Run, run_in
 
 MAX_KEPT = 5
+_STAMP = "????-??-??T??-??-??_????"  # as a glob pattern
 _written: dict[str, Run] = {}  # what this process last saved at each path
 
 
@@ -38,10 +40,14 @@ def _earlier_name(path: str) -> str:
     return _name_for(path, started, str(saved_at))
 
 
+def is_earlier_run(path: str) -> bool:
+    return fnmatch.fnmatch(path, f"*.{_STAMP}.json")
+
+
 def earlier_runs(path: str) -> list[str]:
     """The files that have been moved aside from this path, the latest first."""
     stem, ending = split_ending(path)
-    pattern = f"{glob.escape(stem)}.????-??-??T??-??-??_????{ending}"
+    pattern = f"{glob.escape(stem)}.{_STAMP}{ending}"
     return sorted(glob.glob(pattern), key=os.path.getmtime, reverse=True)
 
 

@@ -10,7 +10,9 @@ from syncprof.reports.modules import folded
 
 def by_stack(profile: Profile) -> list[Frame]:
     """A profile without stacks gives one level."""
-    if profile.stacks and all(-1 <= frame.parent < position for position, frame in enumerate(profile.stacks)):
+    if profile.stacks and all(
+        -1 <= frame.parent < position for position, frame in enumerate(profile.stacks)
+    ):
         return profile.stacks
     return [
         Frame(-1, function.name, function.file, line.line, line.own_s)
@@ -23,13 +25,19 @@ def by_module(profile: Profile) -> list[Frame]:
     frames: list[Frame] = []
     above: list[int] = []
     forwards = {
-        f.name.removesuffix(".forward"): f for f in profile.functions if f.name.endswith(".forward") and f.lines
+        f.name.removesuffix(".forward"): f
+        for f in profile.functions
+        if f.name.endswith(".forward") and f.lines
     }
     for row in folded(profile, 1e-9):
         del above[row.depth :]
         forward = forwards.get(row.members[0].type)
         place = (forward.file, forward.lines[0].line) if forward else ("", 0)
-        frames.append(Frame(above[-1] if above else -1, row.name or row.root, *place, row.weight_s))
+        frames.append(
+            Frame(
+                above[-1] if above else -1, row.name or row.root, *place, row.weight_s
+            )
+        )
         if above:
             frames[above[-1]].seconds = max(frames[above[-1]].seconds - row.weight_s, 0)
         above.append(len(frames) - 1)
@@ -39,11 +47,20 @@ def by_module(profile: Profile) -> list[Frame]:
 def speedscope(profile: Profile) -> str:
     shared: list[dict[str, object]] = []
     profiles: list[dict[str, object]] = []
-    for name, frames in (("By call stack", by_stack(profile)), ("By module", by_module(profile))):
+    for name, frames in (
+        ("By call stack", by_stack(profile)),
+        ("By module", by_module(profile)),
+    ):
         paths: list[list[int]] = []
         for frame in frames:
-            paths.append([*(paths[frame.parent] if frame.parent >= 0 else ()), len(shared)])
-            label = f"{frame.name}:{frame.line}" if frame.line and name == "By call stack" else frame.name
+            paths.append(
+                [*(paths[frame.parent] if frame.parent >= 0 else ()), len(shared)]
+            )
+            label = (
+                f"{frame.name}:{frame.line}"
+                if frame.line and name == "By call stack"
+                else frame.name
+            )
             shared.append({"name": label, "file": frame.file, "line": frame.line})
         weights = [max(frame.seconds, 0) for frame in frames]
         if frames or not profiles:
@@ -58,5 +75,8 @@ def speedscope(profile: Profile) -> str:
                     "weights": weights,
                 }
             )
-    header = {"$schema": "https://www.speedscope.app/file-format-schema.json", "exporter": "syncprof"}
+    header = {
+        "$schema": "https://www.speedscope.app/file-format-schema.json",
+        "exporter": "syncprof",
+    }
     return json.dumps({**header, "shared": {"frames": shared}, "profiles": profiles})

@@ -13,8 +13,14 @@ def describe(profile: Profile, rates: list[tuple[Sync, float]], unit: str) -> st
     for sync, count in rates:
         statement = view.at.get((sync.file, sync.line))
         source = f"  {statement.text[:120]}" if statement else ""
-        lines.append(f"  {view.place(sync.file, sync.line)}: {count:g} {clean(sync.kind)}{unit}{source}")
-        lines += [f"      {note}" for note in (view.library_site(sync), clean(sync.fix or "")) if note]
+        lines.append(
+            f"  {view.place(sync.file, sync.line)}: {count:g} {clean(sync.kind)}{unit}{source}"
+        )
+        lines += [
+            f"      {note}"
+            for note in (view.library_site(sync), clean(sync.fix or ""))
+            if note
+        ]
     return "\n".join(lines)
 
 

@@ -28,13 +28,18 @@ _TOKEN_CLASSES = (
     (Name.Decorator, "f"),
 )
 OPEN_FUNCTIONS = 4
-FOLDED_FROM, CONTEXT = 15, 2  # statements: in a longer function, only hot ones and their neighbours show at first
+FOLDED_FROM, CONTEXT = (
+    15,
+    2,
+)  # statements: in a longer function, only hot ones and their neighbours show at first
 
 
 @functools.cache
 def _template() -> jinja2.Template:
     loader = jinja2.FileSystemLoader(_FOLDER)
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
     environment.filters.update(duration=duration, percent=percent, clean=clean)
     return environment.get_template("report.html")
 
@@ -42,7 +47,10 @@ def _template() -> jinja2.Template:
 class _Page:
     def __init__(self, profile: Profile) -> None:
         self.view = View(profile)
-        self._ids = {id(statement): f"L{number}" for number, statement in enumerate(self.view.timed)}
+        self._ids = {
+            id(statement): f"L{number}"
+            for number, statement in enumerate(self.view.timed)
+        }
         self._lexer = PythonLexer(stripnl=False, ensurenl=False)
 
     def anchor(self, file: str, line: int) -> str:
@@ -52,15 +60,24 @@ class _Page:
         if statement.function.kind != "lines" or not statement.line:
             return [("", statement.text)]
         text = "\n".join(
-            clean(line)[margin:][:500] if clean(line)[:margin].isspace() else clean(line)[:500]
+            clean(line)[margin:][:500]
+            if clean(line)[:margin].isspace()
+            else clean(line)[:500]
             for line in statement.texts
         )
         tokens = self._lexer.get_tokens(text)
-        return [(next((name for kind, name in _TOKEN_CLASSES if token in kind), ""), value) for token, value in tokens]
+        return [
+            (next((name for kind, name in _TOKEN_CLASSES if token in kind), ""), value)
+            for token, value in tokens
+        ]
 
     def function(self, function: Function, listing: list[Statement]) -> dict[str, Any]:
         if function.kind == "lines":
-            listing = [statement for statement in listing if statement.rows or any(statement.texts)]
+            listing = [
+                statement
+                for statement in listing
+                if statement.rows or any(statement.texts)
+            ]
         else:
             listing = [statement for statement in listing if statement.rows]
         starts = [clean(statement.texts[0]) for statement in listing if statement.texts]
@@ -68,20 +85,29 @@ class _Page:
         hot = [
             n
             for n, s in enumerate(listing)
-            if self.view.fraction(s) >= 0.01 or any(sync.loop_count != 0 for sync in s.syncs)
+            if self.view.fraction(s) >= 0.01
+            or any(sync.loop_count != 0 for sync in s.syncs)
         ]
         rows = [
             {
                 "id": self._ids.get(id(s), ""),
                 "statement": s,
                 "gpu": gpu_text(s) if s.rows and gpu_text(s) != "0" else "",
-                "shares": (self.view.fraction(s), min(s.measured_s / self.view.total_s, 1) * (not s.is_import)),
-                "is_cold": len(listing) > FOLDED_FROM and not any(abs(n - other) <= CONTEXT for other in hot),
+                "shares": (
+                    self.view.fraction(s),
+                    min(s.measured_s / self.view.total_s, 1) * (not s.is_import),
+                ),
+                "is_cold": len(listing) > FOLDED_FROM
+                and not any(abs(n - other) <= CONTEXT for other in hot),
                 "tokens": self._tokens(s, margin),
             }
             for n, s in enumerate(listing)
         ]
-        where = self.view.exact_place(function.file, function.first_line) if function.first_line else ""
+        where = (
+            self.view.exact_place(function.file, function.first_line)
+            if function.first_line
+            else ""
+        )
         facts = [
             where,
             counted(function.calls, "call"),
@@ -100,47 +126,81 @@ class _Page:
         view = self.view
         labels = {"wall_s": "Measured", "blocked_s": "Waited", "caused_s": "Caused waits", "adjusted_s": "Adjusted",
                   "backward_s": "Backward", "idle_s": "GPU idle", "halved_saving_s": "Saved if 2x faster"}  # fmt: skip
-        figures = [(label, duration(value)) for name, label in labels.items() if (value := statement.total(name))]
+        figures = [
+            (label, duration(value))
+            for name, label in labels.items()
+            if (value := statement.total(name))
+        ]
         if kept := statement.amount("allocated_bytes"):
             figures.append(("Memory kept", size(int(kept))))
         figures += [
             (label, f"{value:,.4g}")
-            for name, label in (("launches", "Launches"), ("flops", "FLOP a hit"), ("bytes", "Bytes a hit"))
+            for name, label in (
+                ("launches", "Launches"),
+                ("flops", "FLOP a hit"),
+                ("bytes", "Bytes a hit"),
+            )
             if (value := statement.total(name))
         ]
         causes: dict[str, float] = {}
         for sync in statement.syncs:
             for file, line, share in view.causes(sync):
-                causes[self.anchor(file, line)] = causes.get(self.anchor(file, line), 0) + share * sync.blocked_s
-        notes = [note for note in notes_for(view, statement, True) if not note.startswith("kernels: ")]
-        notes += [note for sync in statement.syncs for note in (answer.sync_outlook(view, sync), sync.fix) if note]
+                causes[self.anchor(file, line)] = (
+                    causes.get(self.anchor(file, line), 0) + share * sync.blocked_s
+                )
+        notes = [
+            note
+            for note in notes_for(view, statement, True)
+            if not note.startswith("kernels: ")
+        ]
+        notes += [
+            note
+            for sync in statement.syncs
+            for note in (answer.sync_outlook(view, sync), sync.fix)
+            if note
+        ]
         return {
             "where": view.where(statement),
             "figures": figures,
-            "kernels": [(clean(name), f"{count:,}", duration(seconds)) for name, count, seconds in statement.kernels],
+            "kernels": [
+                (clean(name), f"{count:,}", duration(seconds))
+                for name, count, seconds in statement.kernels
+            ],
             "notes": notes,
-            "causes": {anchor: duration(seconds) for anchor, seconds in causes.items() if anchor},
+            "causes": {
+                anchor: duration(seconds)
+                for anchor, seconds in causes.items()
+                if anchor
+            },
         }
 
     def data(self) -> dict[str, Any]:
         view, excerpt = self.view, self.view.profile.excerpt
         syncs = [
-            {self.anchor(file, line): percent(share) for file, line, share in view.causes(sync)}
+            {
+                self.anchor(file, line): percent(share)
+                for file, line, share in view.causes(sync)
+            }
             for sync in view.profile.syncs
         ]
         timeline = msgspec.to_builtins(excerpt)
         if excerpt:
             timeline["places"] = [
-                (self.anchor(at.file, at.line), view.place(at.file, at.line)) for at in excerpt.places
+                (self.anchor(at.file, at.line), view.place(at.file, at.line))
+                for at in excerpt.places
             ]
         return {
-            "lines": {self._ids[id(statement)]: self._line_data(statement) for statement in view.timed},
+            "lines": {
+                self._ids[id(statement)]: self._line_data(statement)
+                for statement in view.timed
+            },
             "syncs": syncs,
             "flames": {
                 name: [
                     (
                         f.parent,
-                        clean(f.name) + f":{f.line}" * (name == "stack" and bool(f.line)),
+                        clean(f.name)
+                        + f":{f.line}" * (name == "stack" and bool(f.line)),
                         self.anchor(f.file, f.line),
                         f.seconds / (view.steps or 1),
                     )
@@ -162,12 +222,15 @@ class _Page:
                         view.where(s),
                     )
                     for s in view.ranked[:40]
-                    if (rate := s.main_row.rate) and rate.flops_per_s and rate.bytes_per_s
+                    if (rate := s.main_row.rate)
+                    and rate.flops_per_s
+                    and rate.bytes_per_s
                 ],
             },
             "timeline": timeline,
             "steps": [
-                (step.index, step.wall_s, step.blocked_s, step.gpu_s, step.warm_up) for step in view.profile.steps
+                (step.index, step.wall_s, step.blocked_s, step.gpu_s, step.warm_up)
+                for step in view.profile.steps
             ],
         }
 
@@ -175,8 +238,15 @@ class _Page:
 def page(profile: Profile) -> str:
     built = _Page(profile)
     view = built.view
-    listings = sorted(view.listings, key=lambda pair: -sum(s.weight_s for s in pair[1] if not s.is_import))
-    first = [tables.stragglers(view, 10), tables.ranks(view, 16), tables.spread(view, 10)]
+    listings = sorted(
+        view.listings,
+        key=lambda pair: -sum(s.weight_s for s in pair[1] if not s.is_import),
+    )
+    first = [
+        tables.stragglers(view, 10),
+        tables.ranks(view, 16),
+        tables.spread(view, 10),
+    ]
     more = [
         tables.modules(view, 30, 0.01),
         tables.kernels(view, 15),
@@ -186,7 +256,9 @@ def page(profile: Profile) -> str:
         tables.memory(view, 10),
         tables.ranges("Phases", profile.phases),
         tables.ranges("Ranges", profile.ranges[:20]),
-        tables.syncs(view, profile.outside_syncs[:20], 0, "Syncs outside profiled code"),
+        tables.syncs(
+            view, profile.outside_syncs[:20], 0, "Syncs outside profiled code"
+        ),
         tables.environment(view),
     ]
     return _template().render(

@@ -9,16 +9,24 @@ from typing import Any
 from syncprof.profile import Profile
 
 UNIT = 1e-9
-Chosen = Sequence[tuple[str, int, str]]  # kernprof also lists decorated functions that never ran
+Chosen = Sequence[
+    tuple[str, int, str]
+]  # kernprof also lists decorated functions that never ran
 
 
 def _timings(profile: Profile, times: str, chosen: Chosen) -> Any:
     ran = {(function.file, function.first_line) for function in profile.functions}
-    timings: dict[tuple[str, int, str], list[tuple[int, int, int]]] = {key: [] for key in chosen if key[:2] not in ran}
+    timings: dict[tuple[str, int, str], list[tuple[int, int, int]]] = {
+        key: [] for key in chosen if key[:2] not in ran
+    }
     for function in profile.functions:
         # A row with no hits crashes line_profiler's report.
         timings[function.file, function.first_line, function.name] = [
-            (line.line, max(line.hits, 1), round((line.adjusted_s if times == "adjusted" else line.wall_s) / UNIT))
+            (
+                line.line,
+                max(line.hits, 1),
+                round((line.adjusted_s if times == "adjusted" else line.wall_s) / UNIT),
+            )
             for line in function.lines
         ]
     return timings
@@ -30,7 +38,9 @@ def dump(profile: Profile, times: str, chosen: Chosen = ()) -> bytes:
     return pickle.dumps(LineStats(_timings(profile, times, chosen), UNIT), protocol=4)
 
 
-def show(profile: Profile, times: str, stream: Any, chosen: Chosen, **options: Any) -> None:
+def show(
+    profile: Profile, times: str, stream: Any, chosen: Chosen, **options: Any
+) -> None:
     from line_profiler import show_text
 
     show_text(_timings(profile, times, chosen), UNIT, stream=stream, **options)

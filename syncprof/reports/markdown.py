@@ -22,8 +22,19 @@ def escape(text: str) -> str:
 def _table(table: tables.Table) -> list[str]:
     if not table.rows:
         return []
-    lines = ["", f"**{escape(table.title)}**", "", "| " + " | ".join(header.strip() for header in table.headers) + " |"]
-    lines.append("|" + "|".join("---" if header.startswith(" ") else "--:" for header in table.headers) + "|")
+    lines = [
+        "",
+        f"**{escape(table.title)}**",
+        "",
+        "| " + " | ".join(header.strip() for header in table.headers) + " |",
+    ]
+    lines.append(
+        "|"
+        + "|".join(
+            "---" if header.startswith(" ") else "--:" for header in table.headers
+        )
+        + "|"
+    )
     for number, row in enumerate(table.rows):
         cells = [escape(cell if len(cell) <= 90 else cell[:89] + "…") for cell in row]
         cells[-1] = "; ".join([cells[-1], *map(escape, table.notes.get(number, ()))])
@@ -36,9 +47,17 @@ def summary(profile: Profile) -> str:
     first, *rest = map(escape, answer.sentences(view))
     lines = ["### syncprof", "", " ".join([f"**{first}**", *rest])]
     if view.budget:
-        lines += ["", " · ".join(f"{escape(key)} {percent(share)}" for key, share in answer.budget_parts(view))]
+        lines += [
+            "",
+            " · ".join(
+                f"{escape(key)} {percent(share)}"
+                for key, share in answer.budget_parts(view)
+            ),
+        ]
     items = answer.advice(view)[:3]
-    lines += ["", escape(note)] if (note := answer.no_advice(view)) else [""] * bool(items)
+    lines += (
+        ["", escape(note)] if (note := answer.no_advice(view)) else [""] * bool(items)
+    )
     for position, item in enumerate(items):
         where = f" at {view.place(item.file, item.line)}" if item.file else ""
         text = (

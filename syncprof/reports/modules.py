@@ -20,7 +20,11 @@ class Row(NamedTuple):
     members: list[Module]
 
     def total(self, figure: str) -> float | None:
-        values = [value for module in self.members if (value := getattr(module, figure)) is not None]
+        values = [
+            value
+            for module in self.members
+            if (value := getattr(module, figure)) is not None
+        ]
         return sum(values) if values else None
 
     @property
@@ -36,25 +40,45 @@ def folded(profile: Profile, least_s: float) -> list[Row]:
     """Parents before their children. Rows that are cheaper than `least_s` are left out."""
     kinds: dict[tuple[str, str, str], list[Module]] = defaultdict(list)
     for module in profile.modules:
-        kinds[module.root, re.sub(r"(?<![^.])\d+(?![^.])", "*", module.name), module.type].append(module)
+        kinds[
+            module.root, re.sub(r"(?<![^.])\d+(?![^.])", "*", module.name), module.type
+        ].append(module)
     rows = []
     for (root, pattern, _), members in kinds.items():
         usual = median(map(_weight, members))
-        apart = [m for m in members if len(members) > 2 and _weight(m) > max(STANDS_OUT * usual, least_s)]
-        rest = [module for module in members if not any(module is other for other in apart)]
+        apart = [
+            m
+            for m in members
+            if len(members) > 2 and _weight(m) > max(STANDS_OUT * usual, least_s)
+        ]
+        rest = [
+            module for module in members if not any(module is other for other in apart)
+        ]
         rows += [
-            Row(root, pattern if len(group) > 1 else group[0].name, 0, group) for group in (rest, *([m] for m in apart))
+            Row(root, pattern if len(group) > 1 else group[0].name, 0, group)
+            for group in (rest, *([m] for m in apart))
         ]
     rows = [row for row in rows if row.weight_s >= least_s]
-    row_of = {(row.root, module.name): position for position, row in enumerate(rows) for module in row.members}
+    row_of = {
+        (row.root, module.name): position
+        for position, row in enumerate(rows)
+        for module in row.members
+    }
     children: dict[int | None, list[int]] = defaultdict(list)
     for position, row in enumerate(rows):
         parts = row.members[0].name.split(".") if row.members[0].name else []
-        above = (row_of.get((row.root, ".".join(parts[:length]))) for length in reversed(range(len(parts))))
-        children[next((other for other in above if other is not None), None)].append(position)
+        above = (
+            row_of.get((row.root, ".".join(parts[:length])))
+            for length in reversed(range(len(parts)))
+        )
+        children[next((other for other in above if other is not None), None)].append(
+            position
+        )
 
     def below(parent: int | None, depth: int) -> Iterator[Row]:
-        for position in sorted(children[parent], key=lambda position: -rows[position].weight_s):
+        for position in sorted(
+            children[parent], key=lambda position: -rows[position].weight_s
+        ):
             yield rows[position]._replace(depth=depth)
             yield from below(position, depth + 1)
 

@@ -12,25 +12,54 @@ from syncprof.errors import SyncprofError
 from syncprof.model.text import clean
 from syncprof.profile import Line, Module, Profile, SpanKernel, Sync
 
-_TYPES: dict[str, Any] = {"lines": Line, "modules": Module, "kernels": SpanKernel, "syncs": Sync}
-_NESTED = {"kernels", "operators", "ranks", "rate", "lines", "site", "waited_on", "loop_waited_on", "moves_to"}
-_BESIDE = {"lines": ["file", "function", "source"], "syncs": ["site_file", "site_line", "expression"]}
+_TYPES: dict[str, Any] = {
+    "lines": Line,
+    "modules": Module,
+    "kernels": SpanKernel,
+    "syncs": Sync,
+}
+_NESTED = {
+    "kernels",
+    "operators",
+    "ranks",
+    "rate",
+    "lines",
+    "site",
+    "waited_on",
+    "loop_waited_on",
+    "moves_to",
+}
+_BESIDE = {
+    "lines": ["file", "function", "source"],
+    "syncs": ["site_file", "site_line", "expression"],
+}
 
 
 def _table(profile: Profile, name: str) -> tuple[list[str], list[list[Any]]]:
     if name not in _TYPES:
-        raise SyncprofError(f"there is no table {name!r}; there are {', '.join(_TYPES)}")
-    fields = [field.name for field in msgspec.structs.fields(_TYPES[name]) if field.name not in _NESTED]
+        raise SyncprofError(
+            f"there is no table {name!r}; there are {', '.join(_TYPES)}"
+        )
+    fields = [
+        field.name
+        for field in msgspec.structs.fields(_TYPES[name])
+        if field.name not in _NESTED
+    ]
     items: list[tuple[Any, list[Any]]] = []
     if name == "lines":
         for function in profile.functions:
             texts = dict(enumerate(function.source.split("\n"), function.first_line))
             items += [
-                (line, [function.file, function.name, texts.get(line.line, "").strip()]) for line in function.lines
+                (line, [function.file, function.name, texts.get(line.line, "").strip()])
+                for line in function.lines
             ]
     elif name == "syncs":
         items = [
-            (sync, list(msgspec.structs.astuple(sync.site)) if sync.site else [None] * 3) for sync in profile.syncs
+            (
+                sync,
+                list(msgspec.structs.astuple(sync.site)) if sync.site else [None] * 3,
+            )
+            for sync in profile.syncs
         ]
     else:
         items = [(item, []) for item in getattr(profile, name)]
@@ -44,7 +73,9 @@ def dataframe(profile: Profile, name: str) -> Any:
     try:
         import pandas
     except ImportError:
-        raise SyncprofError("to_dataframe needs pandas; install it, or save a .csv file") from None
+        raise SyncprofError(
+            "to_dataframe needs pandas; install it, or save a .csv file"
+        ) from None
     return pandas.DataFrame(rows, columns=columns)
 
 

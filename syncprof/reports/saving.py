@@ -33,7 +33,9 @@ class _Write(threading.Thread):
     def __init__(self, path: str, write: Callable[[], None]) -> None:
         super().__init__(daemon=True)
         self.path = path
-        self.problem = f"cannot write {path}: it has not taken the data in {WRITE_TIMEOUT_S} s"
+        self.problem = (
+            f"cannot write {path}: it has not taken the data in {WRITE_TIMEOUT_S} s"
+        )
         self._write = write
         self._earlier = self.unfinished.get(path)
         self.unfinished[path] = self
@@ -67,7 +69,9 @@ def _problem(path: str, error: Exception) -> str:
     return f"cannot write {path}: {describe_error(error)}"
 
 
-def renderer(profile: Profile, files: Files, trace: Callable[[], bytes] | None) -> Render:
+def renderer(
+    profile: Profile, files: Files, trace: Callable[[], bytes] | None
+) -> Render:
     """`trace` exports the timeline, which a profile does not hold."""
 
     def content_of(path: str) -> bytes:
@@ -108,7 +112,9 @@ def save(
             except Exception as error:
                 saved.problems.append(_problem(path, error))
                 continue
-            writes.append(_Write(path, _writer(profile, files, path, content, is_snapshot)))
+            writes.append(
+                _Write(path, _writer(profile, files, path, content, is_snapshot))
+            )
             writes[-1].begin()
         deadline = time.monotonic() + WRITE_TIMEOUT_S
         for write in writes:

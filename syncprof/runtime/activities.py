@@ -41,8 +41,16 @@ class Activities:
             return None
         if ident not in self._is_foreign:
             self._is_foreign[ident] = ident not in python_threads()
-        return next(reversed(list(callers.items())), None) if self._is_foreign[ident] else None
+        return (
+            next(reversed(list(callers.items())), None)
+            if self._is_foreign[ident]
+            else None
+        )
 
 
 def python_threads() -> list[int]:
-    return [thread.ident or 0 for thread in threading.enumerate() if "Dummy" not in type(thread).__name__]
+    return [
+        thread.ident or 0
+        for thread in threading.enumerate()
+        if "Dummy" not in type(thread).__name__
+    ]

@@ -35,7 +35,9 @@ class ChildClient:
         self._arm_signals = arm_signals
         self._may_lead = may_lead
         self._window: dict[str, Any] = {}
-        self._batch: tuple[int, int] | None = None  # since when it is being loaded, and its size
+        self._batch: tuple[int, int] | None = (
+            None  # since when it is being loaded, and its size
+        )
 
     @property
     def _sessions(self) -> list[Session]:
@@ -51,7 +53,11 @@ class ChildClient:
 
     def hold_back_window(self, session: Session) -> None:
         """A worker has no steps, so a window would never open for it."""
-        if session.role.is_child and session.options.has_window and not (self.is_analysed or self._may_lead):
+        if (
+            session.role.is_child
+            and session.options.has_window
+            and not (self.is_analysed or self._may_lead)
+        ):
             self._window = {name: getattr(session.options, name) for name in _NO_WINDOW}
             session.options = replace(session.options, **_NO_WINDOW)
 
@@ -62,10 +68,14 @@ class ChildClient:
             self._arm_signals()
             for session in self._sessions if self._window else ():
                 session.options = replace(session.options, **self._window)
-                self._controller.reconfigure(session, discards=not session.options.records_step(0))
+                self._controller.reconfigure(
+                    session, discards=not session.options.records_step(0)
+                )
 
     def count_steps(self) -> None:
-        self._header[layout.STEPS_SEEN] = max((session.window.steps.count for session in self._sessions), default=0)
+        self._header[layout.STEPS_SEEN] = max(
+            (session.window.steps.count for session in self._sessions), default=0
+        )
 
     def note_stop(self) -> None:
         self._header[layout.HAS_STOPPED] = 1
@@ -79,7 +89,9 @@ class ChildClient:
     @property
     def is_outside_callbacks(self) -> bool:
         """For a signal handler, which may have interrupted one of our callbacks."""
-        used = self._shared.threads[: self._header[layout.THREAD_COUNT] * layout.THREAD_WORDS]
+        used = self._shared.threads[
+            : self._header[layout.THREAD_COUNT] * layout.THREAD_WORDS
+        ]
         return not any(used[layout.IN_CALLBACK :: layout.THREAD_WORDS])
 
     def leave(self, ending: str = "ok") -> None:
@@ -90,7 +102,9 @@ class ChildClient:
     def begin_batch(self, size: int) -> None:
         if not self._header[layout.IS_LOADER_WORKER]:
             self._header[layout.IS_LOADER_WORKER] = 1
-            for session in self._sessions:  # its own start is no part of a sample's cost
+            for (
+                session
+            ) in self._sessions:  # its own start is no part of a sample's cost
                 session.options = replace(session.options, ops=False, gpu="off")
                 self._controller.reconfigure(session, discards=True)
         self._batch = monotonic_ns(), size

@@ -14,6 +14,7 @@ from syncprof.ipc.memory import SharedMemory, nameless_file
 from syncprof.ipc.ring import Inbox, Outbox
 from syncprof.ipc.settings import Reply
 from syncprof.runtime import collector_launch
+from syncprof.runtime.held_signals import held_signals
 from syncprof.unpatched import RLock, monotonic_ns, sleep, system
 
 MAX_SILENCE_NS = 10_000_000_000  # its heart beats from a thread of its own
@@ -90,7 +91,7 @@ class CollectorClient:
             raise CollectorLost("the collector process has ended")
 
     def _read_replies(self) -> None:
-        with self._reading:
+        with held_signals(), self._reading:
             if self._server:
                 with AsideFromProgram():  # it imports each format when it is needed
                     self._server.serve()

@@ -33,7 +33,9 @@ def _write_unbuffered(descriptor: int, content: bytes) -> None:
     if not system.get_inheritable(descriptor):
         return  # it was closed, and the program has since opened a file under that number
     can_mask = hasattr(signal, "sigtimedwait")
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE]) if can_mask else ()
+    mask = (
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE]) if can_mask else ()
+    )
     try:
         while content:
             content = content[system.write(descriptor, content) :]
@@ -49,9 +51,14 @@ def write(stream: Any, text: str) -> None:
     if stream is None or not text:
         return
     try:
-        if id(stream) in (id(sys.__stderr__), id(sys.__stdout__)) and os.name == "posix":
+        if (
+            id(stream) in (id(sys.__stderr__), id(sys.__stdout__))
+            and os.name == "posix"
+        ):
             stream.flush()
-            _write_unbuffered(stream.fileno(), text.encode(stream.encoding, "backslashreplace"))
+            _write_unbuffered(
+                stream.fileno(), text.encode(stream.encoding, "backslashreplace")
+            )
         else:
             stream.write(text)
             stream.flush()

@@ -17,7 +17,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from syncprof.ipc.settings import Reply, Role, as_plain_data
 from syncprof.runtime import console, run_identity
 from syncprof.runtime.collector_client import CollectorLost
 from syncprof.runtime.error_guard import ErrorGuard, hide_our_frames, is_programs
+from syncprof.runtime.held_signals import held_signals
 from syncprof.runtime.instruments import Instruments
 from syncprof.runtime.job_spec import JobSpec
 from syncprof.runtime.output_names import output_names
@@ -86,19 +87,31 @@ class Controller:
             return None
         if self.instruments:
             return self.instruments
-        self._is_changing_instruments = True
         try:
-            self._make_instruments(job, may_lead)
+            with self._changing_instruments():
+                self._make_instruments(job, may_lead)
         except BaseException as error:
-            self._stop()
+            if not self.sessions:  # a signal handler may have opened one by now
+                self._stop()
             if is_programs(error):
                 raise
             if not isinstance(error, CollectorLost):  # the job's report has been made
                 reason = describe_error(error)
-                console.say(f"warning [internal-error]: syncprof did not start: {reason}")
-        finally:
-            self._is_changing_instruments = False
-        return self.instruments
+                console.say(
+                    f"warning [internal-error]: syncprof did not start: {reason}"
+                )
+            return None
+        # A signal that was held may have had a whole block, and stopped them again.
+        return self.instruments or self.start(job, may_lead=may_lead)
+
+    @contextlib.contextmanager
+    def _changing_instruments(self) -> Iterator[None]:
+        with held_signals():
+            self._is_changing_instruments = True
+            try:
+                yield
+            finally:
+                self._is_changing_instruments = False
 
     def _make_instruments(self, job: JobSpec | None, may_lead: bool) -> None:
         self.instruments = Instruments(self, job, may_lead)
@@ -108,9 +121,8 @@ class Controller:
         self.instruments.start()
 
     def _stop(self, *, is_forked: bool = False) -> None:
-        instruments = self.instruments
-        self._is_changing_instruments = True
-        try:
+        with self._changing_instruments():
+            instruments = self.instruments
             self.instruments = None
             for session in self.sessions:
                 session.mark_finished()
@@ -120,8 +132,6 @@ class Controller:
             atexit.unregister(self._finish_at_exit)
             if instruments:
                 instruments.stop(is_forked=is_forked)
-        finally:
-            self._is_changing_instruments = False
 
     def on_failure(self, error: BaseException) -> None:
         instruments = self.instruments
@@ -132,7 +142,9 @@ class Controller:
         instruments.recorder.active = False
         if not isinstance(error, CollectorLost):
             reason = describe_error(error)
-            self.warn("internal-error", f"syncprof failed and has stopped recording: {reason}")
+            self.warn(
+                "internal-error", f"syncprof failed and has stopped recording: {reason}"
+            )
             return
         self.warn(
             "collector-failed",
@@ -146,19 +158,22 @@ class Controller:
 
     def open(self, session: Session, *, is_owned: bool = False) -> None:
         """Begin a session. If `is_owned`, it covers only the calling thread or task."""
-        with self.lock:
-            instruments = self.start()
-            if not instruments:
-                return
-            try:
-                instruments.recorder.aside(self._register, instruments, session, is_owned)
-                instruments.call_untimed(self._begin, instruments, session)
-            except BaseException:  # the program's, so its block will never be left
-                session.is_private = True
-                self.finish(session)
-                raise
+        try:
+            with self.lock, held_signals():
+                instruments = self.start()
+                if instruments:
+                    instruments.recorder.aside(
+                        self._register, instruments, session, is_owned
+                    )
+                    instruments.call_untimed(self._begin, instruments, session)
+        except BaseException:  # the program's, so its block will never be left
+            session.is_private = True
+            self.finish(session)
+            raise
 
-    def _register(self, instruments: Instruments, session: Session, is_owned: bool) -> None:
+    def _register(
+        self, instruments: Instruments, session: Session, is_owned: bool
+    ) -> None:
         if session.files is None:
             program = "".join(getattr(sys, "argv", [])[:1])
             session.files = output_names.plan(session.options, str(program))
@@ -175,10 +190,14 @@ class Controller:
         session.state = State.OPEN
         self.sessions = [*self.sessions, session]
         if instruments.guard.has_failed:
-            session.warn("internal-error", "syncprof failed earlier, and records nothing")
+            session.warn(
+                "internal-error", "syncprof failed earlier, and records nothing"
+            )
         if instruments.client.problem:
             consequence = "so the program does its work, and a kill leaves less"
-            session.warn("collector-failed", f"{instruments.client.problem}, {consequence}")
+            session.warn(
+                "collector-failed", f"{instruments.client.problem}, {consequence}"
+            )
 
     def _begin(self, instruments: Instruments, session: Session) -> None:
         if not session.role.is_child:
@@ -188,6 +207,11 @@ class Controller:
         self.reconfigure(session)
         if session.owner:
             instruments.tracer.adopt_running_frames()
+            if instruments.tracer.is_inside_python_recorder():
+                session.warn(
+                    "tracer-conflict",
+                    "a signal handler interrupted the Python recorder, so its block has no lines",
+                )
 
     def _narrow(self, functions: tuple[tuple[CodeType, str], ...] = ()) -> None:
         """Something was chosen, so sessions that recorded everything now record that."""
@@ -265,7 +289,7 @@ class Controller:
     def update(self) -> None:
         """Bring the instruments into line with the open sessions and their windows."""
         ends = _WindowEnds([], [])
-        with self.lock:
+        with self.lock, held_signals():
             self._needs_update = True
             if self._is_updating or self._is_changing_instruments:
                 return
@@ -324,7 +348,9 @@ class Controller:
             session.window.counts_calls or session.on_call for session in self.sessions
         )
 
-    def _resume_recording(self, instruments: Instruments, sessions: list[Session]) -> None:
+    def _resume_recording(
+        self, instruments: Instruments, sessions: list[Session]
+    ) -> None:
         sessions = [s for s in sessions if s.is_open and not s.is_recording]
         if not sessions:
             return
@@ -335,7 +361,9 @@ class Controller:
             first_step = session.window.first_step
             instruments.send("record", session.number, now, counters, first_step)
 
-    def _pause_recording(self, instruments: Instruments, sessions: list[Session]) -> None:
+    def _pause_recording(
+        self, instruments: Instruments, sessions: list[Session]
+    ) -> None:
         sessions = [session for session in sessions if session.is_recording]
         if not sessions:
             return
@@ -391,7 +419,9 @@ class Controller:
         """The profile so far, or the finished one if the session ends meanwhile."""
         instruments = self.instruments
         if instruments and session.is_open:
-            guarded = ErrorGuard(lambda error: _warn_of_loss(session, error))(self._peek)
+            guarded = ErrorGuard(lambda error: _warn_of_loss(session, error))(
+                self._peek
+            )
             reply = instruments.recorder.aside(guarded, instruments, session)
             if reply and reply.profile:
                 return reply
@@ -433,7 +463,7 @@ class Controller:
             with instruments.pause():
                 guard(self._get_profile)(instruments, session)  # also after a failure
         finally:
-            with self.lock:
+            with self.lock, held_signals():
                 self._remove(instruments, session)
 
     def _get_profile(self, instruments: Instruments, session: Session) -> None:
@@ -443,10 +473,14 @@ class Controller:
             self._pause_recording(instruments, [session])
             instruments.tracer.hook.check()
             if instruments.recorder.failed_at:
-                self.warn("internal-error", "the line recorder ran out of room, and stopped")
+                self.warn(
+                    "internal-error", "the line recorder ran out of room, and stopped"
+                )
             if not self._is_updating:
                 is_gate = session.role is Role.GATE
-                instruments.gpu.conclude(is_last=not self.open_sessions, is_gate=is_gate)
+                instruments.gpu.conclude(
+                    is_last=not self.open_sessions, is_gate=is_gate
+                )
         for callback in session.before_finish:
             callback(session)
         self._ask(instruments, "finish", session)
@@ -529,6 +563,7 @@ class Controller:
     def after_fork_in_child(self) -> None:
         self.lock = RLock()
         self._is_updating = False
+        self._is_changing_instruments = False
         parents = self.instruments
         if not parents:
             return

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple, TypeVar
 
@@ -41,7 +41,9 @@ def decorate(target: T, options: Options) -> T:
     process_session.choose(list(named_code(functions)), options)
     instruments = controller.instruments
     if instruments:
-        plugins.tell_of_decoration(instruments, functions, process_session.merged_options(options))
+        plugins.tell_of_decoration(
+            instruments, functions, process_session.merged_options(options)
+        )
     return target
 
 
@@ -78,7 +80,7 @@ def raise_if_gate_failed(gate: Session) -> None:
 class _Entry(NamedTuple):
     session: Session
     frame: FrameType
-    callback_depth: int  # of syncprof's own work, if a signal handler interrupted that
+    resume_callbacks: Callable[[], object]  # that a signal handler has interrupted
 
 
 class Profiler:
@@ -101,16 +103,14 @@ class Profiler:
         session = self._session_for(frame.f_code)
         open_session(session, is_owned=True)
         instruments = controller.instruments
-        depth = instruments.tracer.swap_callback_depth(0) if instruments else 0
-        self._entries.append(_Entry(session, frame, depth))
+        resume = instruments.tracer.leave_callbacks() if instruments else lambda: None
+        self._entries.append(_Entry(session, frame, resume))
         return session
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         entry = self._entry_of(sys._getframe(1))
         self._entries.remove(entry)
-        instruments = controller.instruments
-        if instruments and entry.callback_depth:
-            instruments.tracer.swap_callback_depth(entry.callback_depth)
+        entry.resume_callbacks()
         entry.session.ending = run_identity.ending_for(error)
         entry.session.finish()
         if entry.session.role is Role.GATE and error is None:

@@ -16,13 +16,23 @@ _RANK_VARIABLES = (
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
 )
 _NO_RANK = 0, 1, False
-_SETTINGS = ("CUDA_LAUNCH_BLOCKING", "CUDA_DEVICE_MAX_CONNECTIONS", "PYTORCH_CUDA_ALLOC_CONF", "OMP_NUM_THREADS")
+_SETTINGS = (
+    "CUDA_LAUNCH_BLOCKING",
+    "CUDA_DEVICE_MAX_CONNECTIONS",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "OMP_NUM_THREADS",
+)
 
 
 def _from_variables() -> tuple[int, int, bool]:
     for names in _RANK_VARIABLES:
         rank, size = (os.environ.get(name, "").strip() for name in names)
-        if rank.isdecimal() and size.isdecimal() and int(rank) < int(size) <= 2**20 and int(size) > 1:
+        if (
+            rank.isdecimal()
+            and size.isdecimal()
+            and int(rank) < int(size) <= 2**20
+            and int(size) > 1
+        ):
             return int(rank), int(size), False
     return _NO_RANK
 
@@ -42,7 +52,10 @@ class Rank:
             self.apparent = distributed.get_rank(), distributed.get_world_size(), True
         elif not self.apparent[2]:
             self.apparent = _from_variables()
-        is_inherited = self.apparent[:2] == self._parents[:2] and self.apparent[2] <= self._parents[2]
+        is_inherited = (
+            self.apparent[:2] == self._parents[:2]
+            and self.apparent[2] <= self._parents[2]
+        )
         self.number, self.world_size, _ = _NO_RANK if is_inherited else self.apparent
 
 
@@ -52,26 +65,44 @@ def describe(is_final: bool = True) -> dict[str, str]:
         "syncprof": sys.modules["syncprof"].__version__,
         "recorder": "c" if native.extension("tracing._recorder") else "python",
         "python": sys.version.split()[0],
-        "platform": f"{system.sysname} {system.release} {system.machine}" if system else sys.platform,
-        "cpus": str(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()),
+        "platform": f"{system.sysname} {system.release} {system.machine}"
+        if system
+        else sys.platform,
+        "cpus": str(
+            len(os.sched_getaffinity(0))
+            if hasattr(os, "sched_getaffinity")
+            else os.cpu_count()
+        ),
     }
     torch = sys.modules.get("torch")
     if torch is not None and hasattr(torch, "cuda"):
         facts["torch"] = str(torch.__version__)
         if is_final:  # asking fixes the number
             facts["torch threads"] = str(torch.get_num_threads())
-        facts["cuda"] = f"ROCm {torch.version.hip}" if torch.version.hip else torch.version.cuda or "not in this build"
+        facts["cuda"] = (
+            f"ROCm {torch.version.hip}"
+            if torch.version.hip
+            else torch.version.cuda or "not in this build"
+        )
         if torch_internals.cuda_is_started():
-            names = [torch.cuda.get_device_name(device) for device in range(torch.cuda.device_count())]
-            facts["gpu"] = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
+            names = [
+                torch.cuda.get_device_name(device)
+                for device in range(torch.cuda.device_count())
+            ]
+            facts["gpu"] = ", ".join(
+                f"{names.count(name)} x {name}" for name in dict.fromkeys(names)
+            )
     return facts | {name: os.environ[name] for name in _SETTINGS if name in os.environ}
 
 
 def device_properties() -> tuple[str, tuple[int, int], int, float, float]:
     """Its name, capability, multiprocessors, clock and memory bandwidth. An older torch gives no rates."""
-    device = torch_internals.torch().cuda.get_device_properties(next(iter(torch_internals.devices_with_context()), 0))
+    device = torch_internals.torch().cuda.get_device_properties(
+        next(iter(torch_internals.devices_with_context()), 0)
+    )
     clock_khz, memory_khz, bus_bits = (
-        getattr(device, name, 0) for name in ("clock_rate", "memory_clock_rate", "memory_bus_width")
+        getattr(device, name, 0)
+        for name in ("clock_rate", "memory_clock_rate", "memory_bus_width")
     )
     return (
         device.name,

@@ -20,19 +20,32 @@ def _held_by_the_stack() -> Iterator[Any]:
     frame: FrameType | None = sys._getframe(2)
     while frame:
         # Before 3.13, reading a function's locals keeps them alive, and the user's may be large tensors.
-        is_kept = sys.version_info < (3, 13) and owner_of(frame.f_code.co_filename) == USER
+        is_kept = (
+            sys.version_info < (3, 13) and owner_of(frame.f_code.co_filename) == USER
+        )
         found += list((frame.f_globals if is_kept else frame.f_locals).values())
         frame = frame.f_back
     seen = set(map(id, found))
     for holder in found:
         yield holder
-        if len(found) < MOST_VISITED and not issubclass(type(holder), ModuleType | type | FunctionType | CodeType):
-            members = {id(member): member for member in filter(gc.is_tracked, gc.get_referents(holder)[:MOST_MEMBERS])}
-            found += [member for address, member in members.items() if address not in seen]
+        if len(found) < MOST_VISITED and not issubclass(
+            type(holder), ModuleType | type | FunctionType | CodeType
+        ):
+            members = {
+                id(member): member
+                for member in filter(
+                    gc.is_tracked, gc.get_referents(holder)[:MOST_MEMBERS]
+                )
+            }
+            found += [
+                member for address, member in members.items() if address not in seen
+            ]
             seen.update(members)
 
 
 def instances_of(kind: object) -> Iterator[Any]:
     yield from (found for found in gc.get_referrers(kind) if type(found) is kind)
-    if gc.get_freeze_count() > FROZEN_BY_PYTHON:  # gc.freeze() hides objects from that search
+    if (
+        gc.get_freeze_count() > FROZEN_BY_PYTHON
+    ):  # gc.freeze() hides objects from that search
         yield from (found for found in _held_by_the_stack() if type(found) is kind)

@@ -11,7 +11,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-Around = Callable[[], AbstractContextManager[Any]]  # entered for as long as the import runs
+Around = Callable[
+    [], AbstractContextManager[Any]
+]  # entered for as long as the import runs
 Wish = tuple[Callable[[], None] | None, Around | None]
 
 
@@ -23,13 +25,17 @@ class _Watcher:
         self._searching: set[str] = set()
 
     def update(self) -> None:
-        self.wishes = {name: wishes for name, wishes in list(self.wishes.items()) if wishes}
+        self.wishes = {
+            name: wishes for name, wishes in list(self.wishes.items()) if wishes
+        }
         others = [finder for finder in sys.meta_path if finder is not self]
         if (self in sys.meta_path) != bool(self.wishes):
             # A new list, since an import in another thread may be going through the old one.
             sys.meta_path = [self, *others] if self.wishes else others
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: object = None, target: object = None
+    ) -> ModuleSpec | None:
         if name not in self.wishes or name in self._searching:
             return None
         self._searching.add(name)
@@ -67,7 +73,9 @@ class _Watcher:
 _watcher = _Watcher()
 
 
-def after_import(name: str, callback: Callable[[], None] | None, around: Around | None = None) -> Callable[[], None]:
+def after_import(
+    name: str, callback: Callable[[], None] | None, around: Around | None = None
+) -> Callable[[], None]:
     """Returns what cancels it."""
     wish = callback, around
     if sys.modules.get(name) is None:

@@ -104,7 +104,9 @@ class Instruments:
 
     def start(self) -> None:
         self.arm_signals()
-        self.at_stop(after_import("torch", self.guard(self._meet_torch), self._untraced))
+        self.at_stop(
+            after_import("torch", self.guard(self._meet_torch), self._untraced)
+        )
         if not self.tracer.hook.covers_all_threads:
             for name in (*KNOWN_LIBRARIES, "torch._dynamo"):
                 self.at_stop(after_import(name, None, self._untraced))

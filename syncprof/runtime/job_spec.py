@@ -69,7 +69,9 @@ def announce(job: JobSpec, *, with_hook: bool = False) -> None:
     """
     job = job._replace(pid=system.getpid())
     audience = "*" if job.is_for_children else str(job.first_pid)
-    os.environ[JOB_VARIABLE] = " ".join([job.address, _interpreter(), audience, job.encode()])
+    os.environ[JOB_VARIABLE] = " ".join(
+        [job.address, _interpreter(), audience, job.encode()]
+    )
     if with_hook:
         os.environ[HOOK_VARIABLE] = HOOK_FILE
 
@@ -116,13 +118,17 @@ def claim(file: str | None) -> None:
     claimed = claimed if pid == str(system.getpid()) else []
     token = "*" if file is None else _token(file)
     if token not in claimed:
-        os.environ[PARENT_VARIABLE] = " ".join([str(system.getpid()), _identity(), *claimed, token])
+        os.environ[PARENT_VARIABLE] = " ".join(
+            [str(system.getpid()), _identity(), *claimed, token]
+        )
 
 
 def is_of_multiprocessing() -> bool:
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing and hasattr(multiprocessing, "parent_process"):
-        if multiprocessing.parent_process() or getattr(multiprocessing.current_process(), "_inheriting", False):
+        if multiprocessing.parent_process() or getattr(
+            multiprocessing.current_process(), "_inheriting", False
+        ):
             return True
     return "from multiprocessing." in command()
 
@@ -147,4 +153,6 @@ def is_child(file: str) -> bool:
         return True
     pid, identity, *claimed = (os.environ.get(PARENT_VARIABLE, "") + " ").split(" ")
     is_claimed = "*" in claimed or (bool(pid) and _token(file) in claimed)
-    return system.getpid() != _FIRST_PID or (pid != str(system.getpid()) and identity == _identity() and is_claimed)
+    return system.getpid() != _FIRST_PID or (
+        pid != str(system.getpid()) and identity == _identity() and is_claimed
+    )

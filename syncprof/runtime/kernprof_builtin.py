@@ -50,5 +50,8 @@ class BuiltinProfile:
 def provide_profile(is_active: bool) -> BuiltinProfile:
     profile = vars(builtins).setdefault("profile", BuiltinProfile(is_active))
     if is_active:
-        after_import("line_profiler", lambda: sys.modules["line_profiler"].profile._kernprof_overwrite(profile))
+        after_import(
+            "line_profiler",
+            lambda: sys.modules["line_profiler"].profile._kernprof_overwrite(profile),
+        )
     return profile

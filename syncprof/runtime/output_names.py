@@ -6,13 +6,22 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from syncprof.options import Files, Options, default_output, split_ending, with_profile
+from syncprof.options import (
+    Files,
+    Options,
+    default_output,
+    is_profile_path,
+    split_ending,
+    with_profile,
+)
 
 
 class OutputNames:
     def __init__(self) -> None:
         self._taken: set[str] = set()
-        self._numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(2))
+        self._numbers: dict[str, Iterator[int]] = defaultdict(
+            lambda: itertools.count(2)
+        )
 
     def _claim(self, path: str) -> str:
         """The first session gets p.json, and the next p.2.json."""
@@ -42,9 +51,11 @@ class OutputNames:
         paths = files.paths + tuple(self._claim(path) for path in outputs)
         if not paths:
             return files
-        files = with_profile(files._replace(paths=paths))
-        self.reserve(files)
-        return files
+        files = files._replace(paths=paths)
+        if any(map(is_profile_path, paths)):
+            return files
+        default_path = self._claim(with_profile(files).default_path)
+        return files._replace(paths=(default_path, *paths), default_path=default_path)
 
 
 output_names = OutputNames()

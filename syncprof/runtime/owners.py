@@ -52,8 +52,7 @@ class Owners:
         # current_thread() would register a thread that Python did not start.
         thread = threading._active.get(threading.get_ident())  # type: ignore[attr-defined]
         if thread is None or "Dummy" in type(thread).__name__:
-            is_greenlet = thread is not None and "gevent" in type(thread).__module__
-            return _NOBODY if is_greenlet else _CALLER_OF_BACKWARD
+            return _CALLER_OF_BACKWARD
         return self._handed_over.get(thread) or _NOBODY
 
     def current(self) -> Owner:

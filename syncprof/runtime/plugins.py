@@ -38,20 +38,27 @@ def loaded() -> list[PlugIn]:
     return [_plug_in(library) for library in _MODULES if library in sys.modules]
 
 
-def _tell_each(instruments: Instruments, action: Callable[[PlugIn], None]) -> list[Callable[[], None]]:
+def _tell_each(
+    instruments: Instruments, action: Callable[[PlugIn], None]
+) -> list[Callable[[], None]]:
     """Call it with each plug-in: now, or when its library is imported. Returns what cancels that."""
 
     def tell(library: str) -> None:
         action(_plug_in(library))
 
-    return [after_import(library, instruments.guard(partial(tell, library))) for library in _MODULES]
+    return [
+        after_import(library, instruments.guard(partial(tell, library)))
+        for library in _MODULES
+    ]
 
 
 def tell_of_session(instruments: Instruments, session: Session) -> None:
     session.undo += _tell_each(instruments, lambda plug_in: plug_in.on_session(session))
 
 
-def tell_of_decoration(instruments: Instruments, functions: list[FunctionType], options: Options) -> None:
+def tell_of_decoration(
+    instruments: Instruments, functions: list[FunctionType], options: Options
+) -> None:
     def tell(plug_in: PlugIn) -> None:
         for function in functions:
             plug_in.on_decorated(function, options)

@@ -63,7 +63,9 @@ class ProcessSession:
 
     def resume_run(self, job: JobSpec, script: str) -> None:
         """Go on with a run after an exec."""
-        session = Session(Options(**job.options), Role.RUN, Wanted.for_run(job.patterns))
+        session = Session(
+            Options(**job.options), Role.RUN, Wanted.for_run(job.patterns)
+        )
         session.files = job.files
         session.kernprof = job.kernprof
         session.stdout = sys.stdout
@@ -209,7 +211,12 @@ class ProcessSession:
             )
 
     def _merge_options(
-        self, instruments: Instruments, session: Session, options: Options, *, has_new: bool
+        self,
+        instruments: Instruments,
+        session: Session,
+        options: Options,
+        *,
+        has_new: bool,
     ) -> None:
         before = session.options
         merged, conflicts = before.merged(options)
@@ -261,7 +268,9 @@ def is_recorded(options: Options) -> bool:
     return rank.world_size == 1 or rank.number in options.ranks
 
 
-def _note_decorated(functions: list[tuple[CodeType, str]]) -> list[tuple[CodeType, str]]:
+def _note_decorated(
+    functions: list[tuple[CodeType, str]],
+) -> list[tuple[CodeType, str]]:
     """Returns those that were not decorated before."""
     new = []
     for code, name in functions:

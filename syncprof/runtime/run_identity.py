@@ -39,7 +39,9 @@ def id_of_ranks(world_size: int) -> str:
     facts = [os.environ.get(name, "") for name in _JOB_VARIABLES]
     if os.environ.get("LOCAL_WORLD_SIZE") == str(world_size):
         # torchrun makes a new directory each time, but another one on each machine.
-        facts.append(os.environ.get("TORCHELASTIC_ERROR_FILE", "").partition("attempt_")[0])
+        facts.append(
+            os.environ.get("TORCHELASTIC_ERROR_FILE", "").partition("attempt_")[0]
+        )
     return f"{world_size}x{zlib.crc32(ascii(facts).encode()):08x}"
 
 

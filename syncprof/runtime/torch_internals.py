@@ -39,7 +39,9 @@ def is_being_imported() -> bool:
 
 def module_call_code() -> CodeType | None:
     """What every call of an nn.Module runs."""
-    return getattr(find("torch.nn.modules.module", "Module", "_call_impl"), "__code__", None)
+    return getattr(
+        find("torch.nn.modules.module", "Module", "_call_impl"), "__code__", None
+    )
 
 
 # Dynamo
@@ -60,18 +62,33 @@ def is_dynamos_compile(code: CodeType) -> bool:
 def last_compile_reasons() -> tuple[str, str]:
     """Why Dynamo compiled its latest function again, and why it gave that up, if it did either."""
     metrics: Any = (find("torch._dynamo.utils", "get_compilation_metrics") or list)()
-    texts = (getattr(metrics[-1], name, None) if metrics else None for name in ("recompile_reason", "fail_reason"))
+    texts = (
+        getattr(metrics[-1], name, None) if metrics else None
+        for name in ("recompile_reason", "fail_reason")
+    )
     recompile, failure = (
-        re.sub(r"^\d+/\d+: ", "", str(text or "").strip().partition("\n")[0].partition("  #")[0])[:200]
+        re.sub(
+            r"^\d+/\d+: ",
+            "",
+            str(text or "").strip().partition("\n")[0].partition("  #")[0],
+        )[:200]
         for text in texts
     )
     return recompile, failure
 
 
 def graph_breaks() -> list[tuple[str, int, str]]:
-    found = [one for one in find("torch._dynamo.utils", "graph_break_reasons") or () if one.user_stack]
+    found = [
+        one
+        for one in find("torch._dynamo.utils", "graph_break_reasons") or ()
+        if one.user_stack
+    ]
     return [
-        (one.user_stack[-1].filename, one.user_stack[-1].lineno or 0, str(one.reason).strip().partition("\n")[0][:200])
+        (
+            one.user_stack[-1].filename,
+            one.user_stack[-1].lineno or 0,
+            str(one.reason).strip().partition("\n")[0][:200],
+        )
         for one in found
     ]
 
@@ -80,7 +97,9 @@ def node_traces(frame: FrameType) -> dict[str, str]:
     """The source stack of each node in the graph that Inductor's compile_fx was given."""
     nodes = getattr(getattr(frame.f_locals.get("model_"), "graph", None), "nodes", ())
     return {
-        node.name: trace for node in nodes if node.op.startswith("call") and (trace := node.meta.get("stack_trace"))
+        node.name: trace
+        for node in nodes
+        if node.op.startswith("call") and (trace := node.meta.get("stack_trace"))
     }
 
 
@@ -89,7 +108,11 @@ def node_modules(frame: FrameType) -> dict[str, list[tuple[int, object]]]:
     nodes = getattr(getattr(frame.f_locals.get("model_"), "graph", None), "nodes", ())
     stacks = ((node.name, node.meta.get("nn_module_stack") or {}) for node in nodes)
     return {
-        name: [(int(key.partition("@")[0]), entry[1]) for key, entry in stack.items() if re.fullmatch(r"[\d@]+", key)]
+        name: [
+            (int(key.partition("@")[0]), entry[1])
+            for key, entry in stack.items()
+            if re.fullmatch(r"[\d@]+", key)
+        ]
         for name, stack in stacks
     }
 
@@ -98,9 +121,17 @@ def generated_wrapper(frame: FrameType) -> tuple[str, str, str, bool] | None:
     """The file, text and graph of the CompiledFxGraph that is being made ready, and whether it is a backward pass."""
     graph = frame.f_locals.get("self")
     code = getattr(getattr(graph, "current_callable", None), "__code__", None)
-    source, text = getattr(graph, "source_code", None), getattr(graph, "inductor_post_grad_graph_str", "")
+    source, text = (
+        getattr(graph, "source_code", None),
+        getattr(graph, "inductor_post_grad_graph_str", ""),
+    )
     return (
-        (code.co_filename, source, text or "", bool(getattr(graph, "fx_kwargs", {}).get("is_backward")))
+        (
+            code.co_filename,
+            source,
+            text or "",
+            bool(getattr(graph, "fx_kwargs", {}).get("is_backward")),
+        )
         if code and source
         else None
     )
@@ -114,7 +145,9 @@ def hide_from_dynamo(code: CodeType) -> None:
         frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
     elif hasattr(frames, "skip_code"):
         frames.skip_code(code)
-        for nested in (constant for constant in code.co_consts if isinstance(constant, CodeType)):
+        for nested in (
+            constant for constant in code.co_consts if isinstance(constant, CodeType)
+        ):
             hide_from_dynamo(nested)
         dynamo_switch[:] = [frames.set_eval_frame]
 
@@ -152,14 +185,21 @@ def stream_is_capturing() -> bool:
 def devices_with_context() -> list[int]:
     if not cuda_is_started():
         return []
-    has_context = find("torch._C", "_cuda_hasPrimaryContext") or torch().cuda.memory_reserved
-    return [device for device in range(torch().cuda.device_count()) if has_context(device)]
+    has_context = (
+        find("torch._C", "_cuda_hasPrimaryContext") or torch().cuda.memory_reserved
+    )
+    return [
+        device for device in range(torch().cuda.device_count()) if has_context(device)
+    ]
 
 
 def allocator_statistics(device: int) -> Any:
     """Four times as quick as torch.cuda.memory_stats(), which flattens and sorts it."""
     try:
-        return (find("torch._C", "_cuda_memoryStats") or torch().cuda.memory_stats_as_nested_dict)(device)
+        return (
+            find("torch._C", "_cuda_memoryStats")
+            or torch().cuda.memory_stats_as_nested_dict
+        )(device)
     except RuntimeError as error:
         raise Unavailable("this allocator keeps no statistics") from error
 
@@ -173,7 +213,9 @@ def has_drained() -> bool:
     """As far as the usual streams tell. It never waits."""
     cuda = torch().cuda
     streams = (
-        stream(device) for device in devices_with_context() for stream in (cuda.current_stream, cuda.default_stream)
+        stream(device)
+        for device in devices_with_context()
+        for stream in (cuda.current_stream, cuda.default_stream)
     )
     return all(stream.query() for stream in streams)
 
@@ -191,11 +233,16 @@ def current_device_reader() -> Callable[[], int]:
 
 def raw_stream_reader() -> Callable[[int], int]:
     """From a device to the address of its current stream."""
-    return find("torch._C", "_cuda_getCurrentRawStream") or (lambda n: torch().cuda.current_stream(n).cuda_stream)
+    return find("torch._C", "_cuda_getCurrentRawStream") or (
+        lambda n: torch().cuda.current_stream(n).cuda_stream
+    )
 
 
 def capture_reader() -> Callable[[], bool]:
-    return find("torch._C", "_cuda_isCurrentStreamCapturing") or torch().cuda.is_current_stream_capturing
+    return (
+        find("torch._C", "_cuda_isCurrentStreamCapturing")
+        or torch().cuda.is_current_stream_capturing
+    )
 
 
 def plain_event_type() -> Any:
@@ -227,14 +274,24 @@ def _quiet_kineto() -> Iterator[None]:
 def _profiler_config(state: str, shapes: bool = False) -> Any:
     profiler = find("torch._C", "_profiler")
     extras = profiler._ExperimentalConfig(enable_cuda_sync_events=state == "KINETO")
-    return profiler.ProfilerConfig(getattr(profiler.ProfilerState, state), shapes, False, False, False, False, extras)
+    return profiler.ProfilerConfig(
+        getattr(profiler.ProfilerState, state),
+        shapes,
+        False,
+        False,
+        False,
+        False,
+        extras,
+    )
 
 
 def start_kineto() -> None:
     """CUDA activities alone. The thread that starts it is the one that must stop it."""
     autograd = torch().autograd
     try:
-        activities = {find("torch._C", "_profiler").ProfilerActivity.CUDA} & autograd._supported_activities()
+        activities = {
+            find("torch._C", "_profiler").ProfilerActivity.CUDA
+        } & autograd._supported_activities()
         if not activities:
             raise Unavailable("this torch was built without CUPTI")
         config = _profiler_config("KINETO")
@@ -272,23 +329,35 @@ def program_is_profiling() -> bool:
 def program_has_prepared_a_profiler() -> bool:
     """One that is warming up already records, and no flag says so. This looks through the heap, so it is slow."""
     profilers = instances_of(find("torch.autograd.profiler", "profile"))
-    return any(getattr(one, "entered", False) and getattr(one, "kineto_results", 0) is None for one in profilers)
+    return any(
+        getattr(one, "entered", False) and getattr(one, "kineto_results", 0) is None
+        for one in profilers
+    )
 
 
 def patch(owner: Any, name: str, replace: Callable[[Any], Any]) -> Callable[[], None]:
     """Returns what undoes it, unless somebody else has patched it since."""
     original = getattr(owner, name)
     setattr(owner, name, replacement := replace(original))
-    return lambda: setattr(owner, name, original) if getattr(owner, name) is replacement else None
+    return lambda: (
+        setattr(owner, name, original) if getattr(owner, name) is replacement else None
+    )
 
 
-def before_program_profiles(step_aside: Callable[[bool], None]) -> list[Callable[[], None]]:
+def before_program_profiles(
+    step_aside: Callable[[bool], None],
+) -> list[Callable[[], None]]:
     """Hook the start of torch's profilers, since two at once silently empty each other.
 
     `step_aside` is told whether CUPTI is wanted. Returns what removes the hooks.
     """
-    module, legacy = find("torch.autograd.profiler"), find("torch.autograd.profiler_legacy")
-    if not hasattr(module, "_prepare_profiler") or not hasattr(module, "_enable_profiler"):
+    module, legacy = (
+        find("torch.autograd.profiler"),
+        find("torch.autograd.profiler_legacy"),
+    )
+    if not hasattr(module, "_prepare_profiler") or not hasattr(
+        module, "_enable_profiler"
+    ):
         raise Unavailable("this torch does not say when its profiler starts")
 
     def hooked(function: Any) -> Any:
@@ -298,7 +367,11 @@ def before_program_profiles(step_aside: Callable[[bool], None]) -> list[Callable
 
         return after_stepping_aside
 
-    hooks = [(module, "_prepare_profiler"), (module, "_enable_profiler"), (legacy, "_enable_profiler_legacy")]
+    hooks = [
+        (module, "_prepare_profiler"),
+        (module, "_enable_profiler"),
+        (legacy, "_enable_profiler_legacy"),
+    ]
     return [patch(owner, name, hooked) for owner, name in hooks if hasattr(owner, name)]
 
 
@@ -328,7 +401,9 @@ def unmeasured_device(module: Any) -> str:
 
 def has_subgroups() -> bool:
     """Whether any process group of this rank lacks some of the others."""
-    groups = find("torch.distributed.distributed_c10d", "_world", "pg_group_ranks") or {}
+    groups = (
+        find("torch.distributed.distributed_c10d", "_world", "pg_group_ranks") or {}
+    )
     return len({len(ranks) for ranks in list(groups.values())}) > 1
 
 
@@ -336,4 +411,6 @@ def describe_optimizer(optimizer: Any) -> tuple[str, bool | None]:
     """Its class, and whether it is fused; None if it cannot be."""
     defaults = getattr(optimizer, "defaults", None)
     can_fuse = isinstance(defaults, dict) and "fused" in defaults
-    return type(optimizer).__name__, any(group.get("fused") for group in optimizer.param_groups) if can_fuse else None
+    return type(optimizer).__name__, any(
+        group.get("fused") for group in optimizer.param_groups
+    ) if can_fuse else None

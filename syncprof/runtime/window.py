@@ -39,16 +39,25 @@ class Window:
     def counts_calls(self) -> bool:
         """Whether the end of a profiled function's call may open or close it."""
         best = self.steps.best
-        return self.options.has_window and "calls" in self.steps.sources and source_of(best or 2**31) not in MARKED
+        return (
+            self.options.has_window
+            and "calls" in self.steps.sources
+            and source_of(best or 2**31) not in MARKED
+        )
 
     @property
     def wants_change(self) -> bool:
-        return self.is_open != self.options.records_step(self._position) or self._counted_the_wrong_thing
+        return (
+            self.is_open != self.options.records_step(self._position)
+            or self._counted_the_wrong_thing
+        )
 
     def count_only_calls_and_marks(self) -> None:
         """The first few passes inside a function that was meant for the step must not close it."""
         passes = "backward", "module"
-        self.steps.sources = [source for source in self.steps.sources if source not in passes]
+        self.steps.sources = [
+            source for source in self.steps.sources if source not in passes
+        ]
 
     def reset(self) -> None:
         self.is_open, self.first_step, self._counted = False, None, None
@@ -58,14 +67,25 @@ class Window:
         discards = self._counted_the_wrong_thing
         if discards:
             self.reset()
-            self._late_by = 0 if self.options.schedule else max(self.steps.count - self.options.skip, 0)
+            self._late_by = (
+                0
+                if self.options.schedule
+                else max(self.steps.count - self.options.skip, 0)
+            )
         was_open, self.is_open = self.is_open, self.options.records_step(self._position)
         if was_open != self.is_open and self.options.has_window:
             self._counted = self.steps.best
         if self.is_open and self.first_step is None:
             self.first_step = self.steps.count
-        has_ended = was_open and not self.is_open and not self.options.records_after(self._position)
+        has_ended = (
+            was_open
+            and not self.is_open
+            and not self.options.records_after(self._position)
+        )
         is_unsure = is_guess and source_of(self.steps.best or 2**31) not in MARKED
         return Change(
-            discards, self.is_open, has_ended, is_unsure and (seems_to_train or self.steps.seconds < TRIVIAL_S)
+            discards,
+            self.is_open,
+            has_ended,
+            is_unsure and (seems_to_train or self.steps.seconds < TRIVIAL_S),
         )

@@ -28,7 +28,9 @@ def looks_like_trace(path: str) -> bool:
         return True
     try:
         with Stream(path) as stream:
-            return bool(re.search(rb'"(traceEvents|ph|deviceProperties)"\s*:', stream.head))
+            return bool(
+                re.search(rb'"(traceEvents|ph|deviceProperties)"\s*:', stream.head)
+            )
     except SyncprofError:
         return True  # reading it says why
 
@@ -37,19 +39,25 @@ def read(path: str) -> RawTrace:
     with Stream(path) as stream:
         if stream.head.startswith(b"SQLite format 3"):
             trace = nsight.read(stream)
-        elif path.endswith((".nsys-rep", ".qdrep")) or stream.head.startswith(b"NVIDIA"):
+        elif path.endswith((".nsys-rep", ".qdrep")) or stream.head.startswith(
+            b"NVIDIA"
+        ):
             raise SyncprofError(
                 f"{path} is in Nsight's own format; run `nsys export --type sqlite` on it and import that"
             )
         else:
             trace = chrome.read(stream)
-    if trace.rank is None and (named := re.search(r"rank[-_]?(\d{1,6})", os.path.basename(path))):
+    if trace.rank is None and (
+        named := re.search(r"rank[-_]?(\d{1,6})", os.path.basename(path))
+    ):
         trace.rank = int(named[1])
     return trace
 
 
 def import_traces(
-    paths: Sequence[str], source_folders: Sequence[str] = (), library_frames: bool = False
+    paths: Sequence[str],
+    source_folders: Sequence[str] = (),
+    library_frames: bool = False,
 ) -> tuple[Profile, Callable[[], bytes]]:
     """The profile, and what exports the last trace. One rank's traces add up; several ranks' are merged."""
     finder, ranks = SourceFinder(source_folders), dict[object, Analysis]()
@@ -63,7 +71,11 @@ def import_traces(
         for trace in parts:
             trace.rank = trace.rank if trace.rank is None else trace.rank + first_rank
             # TensorBoard's handler names a file WORKER.TIME.pt.trace.json.
-            worker = re.sub(r"(\.\d{10,})?\.pt\.trace\.json(\.gz)?$", "", path) if trace.rank is None else trace.rank
+            worker = (
+                re.sub(r"(\.\d{10,})?\.pt\.trace\.json(\.gz)?$", "", path)
+                if trace.rank is None
+                else trace.rank
+            )
             analysis = ranks.setdefault(worker, Analysis(library_frames))
             analysis.add(trace)
         del trace, parts

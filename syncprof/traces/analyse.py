@@ -41,7 +41,11 @@ _COMPILING = r"\(dynamo_timed\)$|^(entire_frame_compile|_compile\.|backend_compi
 
 
 def _matching(trace: RawTrace, ranges: Ranges, pattern: str) -> Ranges:
-    names = [name for name in np.unique(ranges.name).tolist() if re.search(pattern, trace.names[name])]
+    names = [
+        name
+        for name in np.unique(ranges.name).tolist()
+        if re.search(pattern, trace.names[name])
+    ]
     return Ranges.concatenate([ranges.take(np.isin(ranges.name, names))])
 
 
@@ -54,20 +58,34 @@ def _as_phase(trace: RawTrace, ranges: Ranges, name: str) -> Ranges:
 def _backward_phases(trace: RawTrace) -> list[Ranges]:
     """Traces show autograd's operators, but seldom the backward() call that waits for them."""
     operators = trace.operators.take(tl.outermost(trace.operators))
-    nodes, forward = operators.take(operators.is_backward == 1), operators.take(operators.is_backward == 0)
+    nodes, forward = (
+        operators.take(operators.is_backward == 1),
+        operators.take(operators.is_backward == 0),
+    )
     if not len(nodes):
         return []
     recorded = forward.thread[forward.sequence != NONE]
-    candidates = next(threads for threads in (recorded, forward.thread, nodes.thread) if len(threads))
+    candidates = next(
+        threads for threads in (recorded, forward.thread, nodes.thread) if len(threads)
+    )
     caller = Counter(candidates.tolist()).most_common(1)[0][0]
     nodes = nodes.take(np.argsort(nodes.start))
     # A pass ends where the caller runs an operator of its own again.
-    passes = np.searchsorted(np.sort(forward.start[forward.thread == caller]), nodes.start)
-    rows, backward, autograd = [], trace.names.add("backward"), trace.names.add("autograd")
+    passes = np.searchsorted(
+        np.sort(forward.start[forward.thread == caller]), nodes.start
+    )
+    rows, backward, autograd = (
+        [],
+        trace.names.add("backward"),
+        trace.names.add("autograd"),
+    )
     for members in tl.groups(passes).values():
         span = int(nodes.start[members].min()), int(nodes.end[members].max())
         rows.append((*span, caller, backward))
-        rows += [(*span, thread, autograd) for thread in set(nodes.thread[members].tolist()) - {caller}]
+        rows += [
+            (*span, thread, autograd)
+            for thread in set(nodes.thread[members].tolist()) - {caller}
+        ]
     return [Ranges.from_rows(rows)]
 
 
@@ -77,29 +95,63 @@ def _phases(trace: RawTrace) -> Ranges:
     phases = _backward_phases(trace)
     backward = Ranges.concatenate(phases)
     for name in ("data", "optimizer"):
-        chosen = [n for n in np.unique(trace.annotations.name).tolist() if phase_of(trace.names[n]) == name]
-        phases.append(_as_phase(trace, trace.annotations.take(np.isin(trace.annotations.name, chosen)), name))
+        chosen = [
+            n
+            for n in np.unique(trace.annotations.name).tolist()
+            if phase_of(trace.names[n]) == name
+        ]
+        phases.append(
+            _as_phase(
+                trace,
+                trace.annotations.take(np.isin(trace.annotations.name, chosen)),
+                name,
+            )
+        )
     # A step's closure is no part of it, and ends with its backward pass.
     around = tl.enclosing(phases[-1], backward.thread, backward.start)
     np.maximum.at(
         phases[-1].start,
         around[around != NONE],
-        np.minimum(backward.end[around != NONE], phases[-1].end[around[around != NONE]]),
+        np.minimum(
+            backward.end[around != NONE], phases[-1].end[around[around != NONE]]
+        ),
     )
-    modules = _as_phase(trace, _matching(trace, trace.frames, "^nn.Module: "), "forward")
+    modules = _as_phase(
+        trace, _matching(trace, trace.frames, "^nn.Module: "), "forward"
+    )
     others = Ranges.concatenate(phases)
     others = others.take(others.name != trace.names.ids["optimizer"])
-    return Ranges.concatenate([*phases, modules.take(tl.enclosing(others, modules.thread, modules.start) == NONE)])
+    return Ranges.concatenate(
+        [
+            *phases,
+            modules.take(tl.enclosing(others, modules.thread, modules.start) == NONE),
+        ]
+    )
 
 
 def _chores(trace: RawTrace) -> Ranges:
     named = {
-        "gc": [_matching(trace, ranges, r"^Python GC") for ranges in (trace.annotations, trace.frames)],
-        "compile": [_matching(trace, ranges, _COMPILING) for ranges in (trace.annotations, trace.frames)],
-        "checkpoint": [_matching(trace, trace.frames, r"torch.serialization\.py\(\d+\): (save|load)$")],
+        "gc": [
+            _matching(trace, ranges, r"^Python GC")
+            for ranges in (trace.annotations, trace.frames)
+        ],
+        "compile": [
+            _matching(trace, ranges, _COMPILING)
+            for ranges in (trace.annotations, trace.frames)
+        ],
+        "checkpoint": [
+            _matching(
+                trace, trace.frames, r"torch.serialization\.py\(\d+\): (save|load)$"
+            )
+        ],
         "loading": [trace.loading],
     }
-    return Ranges.concatenate([_as_phase(trace, Ranges.concatenate(parts), name) for name, parts in named.items()])
+    return Ranges.concatenate(
+        [
+            _as_phase(trace, Ranges.concatenate(parts), name)
+            for name, parts in named.items()
+        ]
+    )
 
 
 def _step_edges(trace: RawTrace, start: int) -> tuple[str, list[int]]:
@@ -107,33 +159,51 @@ def _step_edges(trace: RawTrace, start: int) -> tuple[str, list[int]]:
     if len(marked):
         # The profiler opens one more step than the program runs.
         lengths = marked.end - marked.start
-        marked = marked.take((marked.start < marked.start.max()) | (lengths * 20 >= np.median(lengths)))
+        marked = marked.take(
+            (marked.start < marked.start.max()) | (lengths * 20 >= np.median(lengths))
+        )
         return "explicit", [*np.unique(marked.start).tolist(), int(marked.end.max())]
     optimizers = _matching(trace, trace.annotations, r"^Optimizer\.step#")
     if len(optimizers):
         first = optimizers.name[np.argmin(optimizers.start)]
-        return "optimizer", [start, *np.unique(optimizers.end[optimizers.name == first]).tolist()]
+        return "optimizer", [
+            start,
+            *np.unique(optimizers.end[optimizers.name == first]).tolist(),
+        ]
     return "", []
 
 
-def _add_sites(trace: RawTrace, timeline: Timeline, attributor: Attributor, threads: Ints) -> None:
+def _add_sites(
+    trace: RawTrace, timeline: Timeline, attributor: Attributor, threads: Ints
+) -> None:
     waits = timeline.waits
     rows = np.flatnonzero(waits.kind != tl.ON_QUEUE)
     operators = trace.operators.take(tl.outermost(trace.operators))
-    around = np.append(operators.name, NONE)[tl.enclosing(operators, threads[rows], waits.called[rows])]
+    around = np.append(operators.name, NONE)[
+        tl.enclosing(operators, threads[rows], waits.called[rows])
+    ]
     index: dict[Site, int] = {}
     for row, frame, name in zip(
-        rows.tolist(), attributor.innermost_frames(threads[rows], waits.called[rows]), around.tolist()
+        rows.tolist(),
+        attributor.innermost_frames(threads[rows], waits.called[rows]),
+        around.tolist(),
     ):
         operator = trace.names[name]
         file, line, function = frame or ("", 0, "")
         hints = f"{function};{operator}" if "torch/" in file else operator
-        waits.site[row] = index.setdefault(Site(file, line, operator, hints), len(index))
+        waits.site[row] = index.setdefault(
+            Site(file, line, operator, hints), len(index)
+        )
         if re.search(r"torch.(autograd.)?profiler", file):
             waits.kind[row] = tl.ON_PROFILER
     timeline.sites = list(index)
     # torch.profiler ends with a sync of its own.
-    if trace.is_torch and not trace.is_ours and len(waits) and waits.kind[-1] == tl.ON_DEVICE:
+    if (
+        trace.is_torch
+        and not trace.is_ours
+        and len(waits)
+        and waits.kind[-1] == tl.ON_DEVICE
+    ):
         if (
             not (trace.operators.start > waits.called[-1]).any()
             and not (timeline.work.launched > waits.called[-1]).any()
@@ -159,17 +229,45 @@ class Analysis:
     def add(self, trace: RawTrace) -> None:
         mend_work(trace)
         self._ledger.device = trace.device
-        tables = [t for t in (trace.calls, trace.work, trace.operators, trace.annotations, trace.frames) if len(t)]
-        start, end = min(int(t.start.min()) for t in tables), max(int(t.end.max()) for t in tables)
+        tables = [
+            t
+            for t in (
+                trace.calls,
+                trace.work,
+                trace.operators,
+                trace.annotations,
+                trace.frames,
+            )
+            if len(t)
+        ]
+        start, end = (
+            min(int(t.start.min()) for t in tables),
+            max(int(t.end.max()) for t in tables),
+        )
         # with_stack also records threads that never touch torch, and sleep throughout.
         busy_threads = np.concatenate([trace.calls.thread, trace.operators.thread])
         if len(busy_threads):
             trace.frames = trace.frames.take(np.isin(trace.frames.thread, busy_threads))
         attributor = Attributor(trace, self._stacks, self._library_frames)
         attribution = attributor.attribute()
-        timeline = Timeline(start, end, trace.names, attribution.lines, "imported", calls=trace.calls, work=trace.work)
-        timeline.operators, timeline.ranges, timeline.chores = trace.operators, self._ranges(trace), _chores(trace)
-        timeline.phases, timeline.sampled = Phases.of(**vars(_phases(trace))), Ranges.of(start=[start], end=end)
+        timeline = Timeline(
+            start,
+            end,
+            trace.names,
+            attribution.lines,
+            "imported",
+            calls=trace.calls,
+            work=trace.work,
+        )
+        timeline.operators, timeline.ranges, timeline.chores = (
+            trace.operators,
+            self._ranges(trace),
+            _chores(trace),
+        )
+        timeline.phases, timeline.sampled = (
+            Phases.of(**vars(_phases(trace))),
+            Ranges.of(start=[start], end=end),
+        )
         timeline.callbacks, timeline.shapes = trace.callbacks, trace.shapes
         _add_sites(trace, timeline, attributor, join(timeline, self._stacks))
         if len(timeline.work):  # correcting skew can move work a little past either end
@@ -185,7 +283,9 @@ class Analysis:
                 self._counters.wall[stack] += total * bool(stack)
         for stack, count in attribution.hits.items():
             self._counters.hits[stack] += count
-        timeline.sampled_hits = [(timeline.start, *pair) for pair in attribution.hits.items()]
+        timeline.sampled_hits = [
+            (timeline.start, *pair) for pair in attribution.hits.items()
+        ]
         if self._ledger.whole.span:
             self._ledger.resume(timeline.start)
         timeline = self._ledger.add(timeline, self._series(trace, timeline))
@@ -195,7 +295,10 @@ class Analysis:
         self._facts.rank, self._facts.world_size = trace.rank, trace.world_size
         self._facts.has_subgroups = trace.has_subgroups
         self._facts.warnings |= trace.warnings
-        self._facts.environment |= {"trace": os.path.basename(trace.path), **trace.environment}
+        self._facts.environment |= {
+            "trace": os.path.basename(trace.path),
+            **trace.environment,
+        }
         if len(_matching(trace, trace.annotations, "_SingleProcessDataLoaderIter")):
             self._loaders.add(0)
 
@@ -206,7 +309,9 @@ class Analysis:
         for name in np.unique(trace.annotations.name).tolist():
             text = trace.names[name]
             if not (
-                phase_of(text) or text.startswith(("ProfilerStep#", "Optimizer.zero_grad#")) or parse_line_label(text)
+                phase_of(text)
+                or text.startswith(("ProfilerStep#", "Optimizer.zero_grad#"))
+                or parse_line_label(text)
             ):
                 renamed[name] = trace.names.add(range_name(text))
         ranges = trace.annotations.take(renamed[trace.annotations.name] != NONE)
@@ -220,35 +325,69 @@ class Analysis:
         self._step_source = source
         if self._ledger.steps:
             self._ledger.steps.resume(edges[0])
-        return Series(source, source, edges[0], True, 0, Steps.of(start=edges[:-1], end=edges[1:], count=1))
+        return Series(
+            source,
+            source,
+            edges[0],
+            True,
+            0,
+            Steps.of(start=edges[:-1], end=edges[1:], count=1),
+        )
 
     def profile(self, finder: SourceFinder) -> Profile:
         files: dict[str, set[Location]] = {}
         for leaf in filter(None, self._stacks.leaves):
             files.setdefault(leaf.scope.file, set()).add(leaf)
-        sources = {file: finder.lines(file, locations) for file, locations in files.items()}
+        sources = {
+            file: finder.lines(file, locations) for file, locations in files.items()
+        }
         context = Context(sources, self._calls, modules=self._modules)
         context.step_source, context.lists_outside_syncs = self._step_source, True
         context.lists_operators = bool(self._ledger.whole.sample.operator_count)
         builder = Builder(self._ledger, self._counters, context)
         profile = builder.build()
         profile.gpu_mode, profile.attribution = "imported", self._level
-        if profile.blocked_s is None:  # a trace without GPU records shows that nothing ran there
+        if (
+            profile.blocked_s is None
+        ):  # a trace without GPU records shows that nothing ran there
             profile.blocked_s = profile.gpu_busy_s = 0.0
         facts = self._facts
-        profile.rank, profile.world_size, profile.environment = facts.rank, facts.world_size, facts.environment
+        profile.rank, profile.world_size, profile.environment = (
+            facts.rank,
+            facts.world_size,
+            facts.environment,
+        )
         profile.has_subgroups = facts.has_subgroups
-        profile.warnings += [Notice(code, message) for code, message in facts.warnings.items()]
-        misfits = sorted(file for file in files if file in finder.misfits and not sources[file])
+        profile.warnings += [
+            Notice(code, message) for code, message in facts.warnings.items()
+        ]
+        misfits = sorted(
+            file for file in files if file in finder.misfits and not sources[file]
+        )
         if finder.folders and misfits:
             message = f"the text found for {', '.join(misfits[:3])} does not fit the trace, so it is not shown"
             profile.warnings.append(Notice("source-missing", message))
-        elif finder.folders and not any(context.sources.values()) and any(file[0] != "<" for file in files):
-            profile.warnings.append(Notice("source-missing", "none of the trace's source files is under --source"))
+        elif (
+            finder.folders
+            and not any(context.sources.values())
+            and any(file[0] != "<" for file in files)
+        ):
+            profile.warnings.append(
+                Notice(
+                    "source-missing",
+                    "none of the trace's source files is under --source",
+                )
+            )
         profile.loaders = [Loader(workers) for workers in self._loaders]
-        builder.findings.loaders = {(workers, True): ("", 0) for workers in self._loaders}
+        builder.findings.loaders = {
+            (workers, True): ("", 0) for workers in self._loaders
+        }
         advise(profile, builder.findings)
-        profile.excerpt = excerpt([self.timeline], self._stacks, profile, set()) if self.timeline else None
+        profile.excerpt = (
+            excerpt([self.timeline], self._stacks, profile, set())
+            if self.timeline
+            else None
+        )
         trim_source(profile, lambda function: Keep.WHAT_MATTERS)
         return profile
 

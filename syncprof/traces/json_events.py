@@ -18,7 +18,9 @@ from syncprof.traces.stream import Stream
 
 MAX_EVENT_BYTES = 32 << 20  # also for what stands before the events
 _OPENING = re.compile(rb'"traceEvents"\s*:\s*\[')
-_SEPARATOR = re.compile(rb"\}\s*,\s*(?=\{\s*\"(?:ph|name|cat|pid|tid|ts|dur|args|id)\")")
+_SEPARATOR = re.compile(
+    rb"\}\s*,\s*(?=\{\s*\"(?:ph|name|cat|pid|tid|ts|dur|args|id)\")"
+)
 # Older releases of torch write a name as it is, quotes and all. It ends where the event's next field begins.
 _BARE_QUOTES = re.compile(
     rb'("name"\s*:\s*")([^\n]*?)("\s*(?:,\s*"(?:ph|cat|pid|tid|ts|dur|args|id|bp|s)"\s*:|\}\s*[,\]}]))'
@@ -66,9 +68,16 @@ _decode = msgspec.json.Decoder(list[Event | None]).decode
 def _repaired(text: bytes, quotes: bool) -> bytes:
     """What exporters write: raw backslashes, another encoding, bare quotes, control characters, NaN, a last comma."""
     if re.search(rb'\\[^"\\/bfnrtu]|\\u(?![0-9a-fA-F]{4})', text.replace(b"\\\\", b"")):
-        text = re.sub(rb'\\\\|\\"(?!\s*[,}])|(\\)', lambda match: b"\\\\" if match[1] else match[0], text)
+        text = re.sub(
+            rb'\\\\|\\"(?!\s*[,}])|(\\)',
+            lambda match: b"\\\\" if match[1] else match[0],
+            text,
+        )
     if quotes:
-        text = _BARE_QUOTES.sub(lambda match: match[1] + re.sub(rb'(?<!\\)"', rb'\\"', match[2]) + match[3], text)
+        text = _BARE_QUOTES.sub(
+            lambda match: match[1] + re.sub(rb'(?<!\\)"', rb'\\"', match[2]) + match[3],
+            text,
+        )
     text = re.sub(rb"(:\s*)-?(?:NaN|nan|Infinity|inf)(?=\s*[,}])", rb"\1null", text)
     text = re.sub(rb"\}\s*,\s*\]", b"}]", text)
     return text.translate(_CONTROLS).decode(errors="replace").encode()
@@ -81,7 +90,9 @@ class EventReader:
         self.is_truncated = False
         self._problem = ""
         is_wide = stream.head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        self._widened = codecs.getincrementaldecoder("utf-16")("replace") if is_wide else None
+        self._widened = (
+            codecs.getincrementaldecoder("utf-16")("replace") if is_wide else None
+        )
 
     def _read(self) -> bytes:
         block = self._stream.read()
@@ -101,8 +112,14 @@ class EventReader:
                 break
             text += block
         if re.search(rb'"format"\s*:\s*"syncprof"', text[:4096]):
-            raise SyncprofError(f"{self._path} is a syncprof profile, not a trace; use `syncprof report`")
-        cause = "it has no traceEvents" if text.startswith(b"{") else "it is neither JSON nor SQLite"
+            raise SyncprofError(
+                f"{self._path} is a syncprof profile, not a trace; use `syncprof report`"
+            )
+        cause = (
+            "it has no traceEvents"
+            if text.startswith(b"{")
+            else "it is neither JSON nor SQLite"
+        )
         raise SyncprofError(
             f"{self._path} is not a trace: {cause}; export one from torch.profiler or with `nsys export`"
         )
@@ -115,7 +132,11 @@ class EventReader:
                 try:
                     return _decode(text), None
                 except msgspec.DecodeError as error:
-                    if not (trailing := re.search(r"trailing characters \(byte (\d+)", str(error))):
+                    if not (
+                        trailing := re.search(
+                            r"trailing characters \(byte (\d+)", str(error)
+                        )
+                    ):
                         raise
                     end = text.rindex(b"]", 0, int(trailing[1]) - 1) + 1
                     return _decode(text[:end]), text[end:]
@@ -127,11 +148,15 @@ class EventReader:
                 self._problem = re.sub(r" \(byte \d+\)| - at .*", "", str(error))
         return None
 
-    def _whole_events(self, text: bytes) -> tuple[list[Event | None], bytes | None, bytes] | None:
+    def _whole_events(
+        self, text: bytes
+    ) -> tuple[list[Event | None], bytes | None, bytes] | None:
         """Decode up to one of the last separators. Also returns what is left."""
         for reach in (4096, len(text)):
             separators = list(_SEPARATOR.finditer(text, max(len(text) - reach, 0)))
-            for separator in reversed(separators[-2:] if reach == 4096 else separators[:-4:-1][::-1]):
+            for separator in reversed(
+                separators[-2:] if reach == 4096 else separators[:-4:-1][::-1]
+            ):
                 if found := self._attempt(b"[" + text[: separator.start() + 1] + b"]"):
                     return *found, text[separator.end() :]
         return None
@@ -167,5 +192,9 @@ class EventReader:
             yield whole[0]
         elif found := self._whole_events(text):
             yield found[0]
-        elif _SEPARATOR.search(text) or "truncated" not in self._problem and not text.lstrip().startswith(b"{"):
+        elif (
+            _SEPARATOR.search(text)
+            or "truncated" not in self._problem
+            and not text.lstrip().startswith(b"{")
+        ):
             raise self._damaged()

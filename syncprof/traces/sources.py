@@ -26,7 +26,9 @@ class SourceFinder:
         found = defaultdict(list)
         for root in self.folders:
             for folder, subfolders, names in os.walk(root):
-                subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+                subfolders[:] = sorted(
+                    name for name in subfolders if not name.startswith(".")
+                )
                 for name in names:
                     if name.endswith(".py"):
                         found[name].append(Path(folder, name).absolute())
@@ -46,7 +48,9 @@ class SourceFinder:
         # A trace may come from anyone, so it can name only Python files.
         for path in self.candidates(file) if file.endswith(".py") else ():
             text = _read(path)
-            if text and _fits(text, locations, is_same_path=_may_be_same_path(file, path)):
+            if text and _fits(
+                text, locations, is_same_path=_may_be_same_path(file, path)
+            ):
                 return io.StringIO(text).readlines()
             if text:
                 self.misfits.add(file)
@@ -81,7 +85,12 @@ def _is_defined(location: Location, definitions: list[Definition]) -> bool:
         if definition.name.rpartition(".")[2] != name:
             continue
         # Some versions of torch give the line that a running call had reached, for its first.
-        if definition.first_line <= scope.first_line <= location.line <= definition.last_line:
+        if (
+            definition.first_line
+            <= scope.first_line
+            <= location.line
+            <= definition.last_line
+        ):
             return True
     return False
 

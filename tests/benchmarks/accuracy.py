@@ -16,16 +16,28 @@ for program in [*sorted(CASES.glob("*.py")), *sorted(PROGRAMS.glob("*.py")), LON
     for mode in ("auto", "events", "sync"):
         with tempfile.TemporaryDirectory() as folder:
             devices = "2" if "two" in program.stem else "1"
-            scores[mode] = run_with_truth(Path(folder), program, "--gpu", mode, SIMGPU_DEVICES=devices).score
+            scores[mode] = run_with_truth(
+                Path(folder), program, "--gpu", mode, SIMGPU_DEVICES=devices
+            ).score
     cells = [
         scores["auto"]["kernprof"],
-        *(scores[mode][name] for mode in ("auto", "events") for name in ("adjusted", "gpu")),
+        *(
+            scores[mode][name]
+            for mode in ("auto", "events")
+            for name in ("adjusted", "gpu")
+        ),
         scores["sync"]["gpu"],
     ]
-    print(f"| `{program.stem}` | " + " | ".join(f"{cell:.1%}" for cell in cells) + " |", flush=True)
+    print(
+        f"| `{program.stem}` | " + " | ".join(f"{cell:.1%}" for cell in cells) + " |",
+        flush=True,
+    )
 
 print("\n| Program | Predicted saving | Measured saving |\n|---|--:|--:|")
 for name in savings.NAMES:
     with tempfile.TemporaryDirectory() as folder:
         sync, before, after = savings.remove_the_sync(Path(folder), name)
-    print(f"| `{name.lower()}` | {sync['saving_s'] / before:.1%} | {1 - after / before:.1%} |", flush=True)
+    print(
+        f"| `{name.lower()}` | {sync['saving_s'] / before:.1%} | {1 - after / before:.1%} |",
+        flush=True,
+    )

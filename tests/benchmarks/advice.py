@@ -14,11 +14,26 @@ results = []
 for code in sys.argv[1:] or REMEDIES:
     with tempfile.TemporaryDirectory() as folder:
         run = profiled(Path(folder), code, False)
-        runs = [[bare_step_seconds(Path(folder), code, followed) for followed in (False, True)] for _ in range(ROUNDS)]
+        runs = [
+            [
+                bare_step_seconds(Path(folder), code, followed)
+                for followed in (False, True)
+            ]
+            for _ in range(ROUNDS)
+        ]
         before, after = map(median, zip(*runs))
-        advice, saved = run.advice.get(code, {"least_s": 0, "most_s": 0}), 1 - after / before
-        least, most = (advice[end] / run.profile["loop"]["seconds"] for end in ("least_s", "most_s"))
+        advice, saved = (
+            run.advice.get(code, {"least_s": 0, "most_s": 0}),
+            1 - after / before,
+        )
+        least, most = (
+            advice[end] / run.profile["loop"]["seconds"]
+            for end in ("least_s", "most_s")
+        )
     results.append(round(least, 2) <= round(saved, 2) <= round(most, 2))
     outcome = "inside" if results[-1] else "OUTSIDE"
-    print(f"| `{code}` | {before * 1e3:.1f} ms | {least:.0%} to {most:.0%} | {saved:.0%} | {outcome} |", flush=True)
+    print(
+        f"| `{code}` | {before * 1e3:.1f} ms | {least:.0%} to {most:.0%} | {saved:.0%} | {outcome} |",
+        flush=True,
+    )
 sys.exit(not all(results))

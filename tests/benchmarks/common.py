@@ -15,16 +15,30 @@ sys.path.insert(0, str(HERE.parent))
 
 from support import launcher  # noqa: E402
 
-if "syncprof" not in sys.modules:  # pip compiles an installed copy, but not an editable one
+if (
+    "syncprof" not in sys.modules
+):  # pip compiles an installed copy, but not an editable one
     compileall.compile_dir(HERE.parents[1] / "syncprof", quiet=2)
 
 
 def measure(script, *arguments, gpu=False, under_run=False, **environment):
     """Run a script in a process of its own. It prints one JSON value last."""
     run = ["-m", "syncprof", "run", "-q"] * under_run
-    command = [*(launcher() if gpu else []), sys.executable, *run, str(HERE / script), *map(str, arguments)]
+    command = [
+        *(launcher() if gpu else []),
+        sys.executable,
+        *run,
+        str(HERE / script),
+        *map(str, arguments),
+    ]
     with tempfile.TemporaryDirectory() as folder:
-        done = subprocess.run(command, cwd=folder, env={**os.environ, **environment}, capture_output=True, text=True)
+        done = subprocess.run(
+            command,
+            cwd=folder,
+            env={**os.environ, **environment},
+            capture_output=True,
+            text=True,
+        )
     if done.returncode:
         sys.exit(done.stderr)
     return json.loads(done.stdout.splitlines()[-1])
@@ -38,18 +52,25 @@ def peak_megabytes(process="self"):
 
 def both_processes():
     """From inside a profiled program: the peak memory of it and its collector, and the collector's CPU seconds."""
-    from syncprof.runtime.controller import controller
     from syncprof.ipc import layout
+    from syncprof.runtime.controller import controller
 
     if not controller.instruments:
         return {}
     shared = controller.instruments.client.shared
-    while not shared.header[layout.COLLECTOR_PID] or shared.lines.backlog + shared.device.backlog > 1 << 18:
+    while (
+        not shared.header[layout.COLLECTOR_PID]
+        or shared.lines.backlog + shared.device.backlog > 1 << 18
+    ):
         time.sleep(0.05)
-    controller.snapshot(controller.sessions[0])  # every run makes a profile once, however short it is
+    controller.snapshot(
+        controller.sessions[0]
+    )  # every run makes a profile once, however short it is
     time.sleep(0.5)
     collector = shared.header[layout.COLLECTOR_PID]
-    ticks = Path(f"/proc/{collector}/stat").read_text().rpartition(")")[2].split()[11:13]
+    ticks = (
+        Path(f"/proc/{collector}/stat").read_text().rpartition(")")[2].split()[11:13]
+    )
     seconds = sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
     return {
         "peak": peak_megabytes() + peak_megabytes(collector),

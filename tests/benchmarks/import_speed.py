@@ -18,7 +18,10 @@ def generate(path, count):
     kernel = "void at::native::vectorized_elementwise_kernel<4, at::native::CUDAFunctor_add<float>, std::array<char*, 3> >(int)"
 
     def events(n):
-        time, ids = 1e12 + 25.0 * n + 200 * (n // 100), {"External id": n, "correlation": n}
+        time, ids = (
+            1e12 + 25.0 * n + 200 * (n // 100),
+            {"External id": n, "correlation": n},
+        )
         host = {"ph": "X", "pid": 100, "tid": 100}
         if n % 1000 == 0:
             yield {
@@ -63,8 +66,25 @@ def generate(path, count):
             "dur": 200 if n % 100 == 99 else 20,
             "args": {**ids, **shape},
         }
-        yield {"ph": "s", "id": n, "pid": 100, "tid": 100, "ts": time + 5, "cat": "ac2g", "name": "ac2g"}
-        yield {"ph": "f", "id": n, "pid": 0, "tid": 7, "ts": time + 12, "cat": "ac2g", "name": "ac2g", "bp": "e"}
+        yield {
+            "ph": "s",
+            "id": n,
+            "pid": 100,
+            "tid": 100,
+            "ts": time + 5,
+            "cat": "ac2g",
+            "name": "ac2g",
+        }
+        yield {
+            "ph": "f",
+            "id": n,
+            "pid": 0,
+            "tid": 7,
+            "ts": time + 12,
+            "cat": "ac2g",
+            "name": "ac2g",
+            "bp": "e",
+        }
         if n % 100 == 99:
             yield {
                 **host,
@@ -76,8 +96,14 @@ def generate(path, count):
             }
 
     with open(path, "w") as file:
-        file.write('{\n"schemaVersion": 1,\n"distributedInfo": {"rank": 0},\n"traceEvents": [\n')
-        file.write(",\n".join(json.dumps(event) for n in range(count // 5) for event in events(n)))
+        file.write(
+            '{\n"schemaVersion": 1,\n"distributedInfo": {"rank": 0},\n"traceEvents": [\n'
+        )
+        file.write(
+            ",\n".join(
+                json.dumps(event) for n in range(count // 5) for event in events(n)
+            )
+        )
         file.write("\n]}")
 
 
@@ -86,14 +112,18 @@ def one(tool, path):
         from hta.trace_analysis import TraceAnalysis
 
         start = time.perf_counter()
-        TraceAnalysis(trace_files={0: Path(path).name}, trace_dir=str(Path(path).parent))
+        TraceAnalysis(
+            trace_files={0: Path(path).name}, trace_dir=str(Path(path).parent)
+        )
     else:
         from syncprof.reports.terminal import plain
         from syncprof.traces import import_traces
 
         start = time.perf_counter()
         plain(import_traces([path])[0])
-    print(json.dumps({"seconds": time.perf_counter() - start, "peak": peak_megabytes()}))
+    print(
+        json.dumps({"seconds": time.perf_counter() - start, "peak": peak_megabytes()})
+    )
 
 
 def main(real_traces):
@@ -110,10 +140,19 @@ def main(real_traces):
                 f"{source:,} events" if source in SIZES else Path(source).name[:24],
                 path.stat().st_size / 2**20,
             )
-            ours, theirs = (measure("import_speed.py", "--one", tool, path) for tool in ("syncprof", "hta"))
+            ours, theirs = (
+                measure("import_speed.py", "--one", tool, path)
+                for tool in ("syncprof", "hta")
+            )
             detail = f"{ours['seconds']:.2f} s against {theirs['seconds']:.1f} s"
             results.append(
-                verdict(f"Speed / HTA, {name}", theirs["seconds"] / ours["seconds"], 3, detail, at_least=True)
+                verdict(
+                    f"Speed / HTA, {name}",
+                    theirs["seconds"] / ours["seconds"],
+                    3,
+                    detail,
+                    at_least=True,
+                )
             )
             if source in SIZES:
                 results.append(

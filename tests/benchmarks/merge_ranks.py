@@ -17,8 +17,16 @@ from syncprof.profile import Kernel, Step
 def generate(folder, count):
     generator = random.Random(0)
     for rank in range(count):
-        rows = [(f"x = layer_{n}(x)", generator.uniform(0.010, 0.011) + (rank == 77 and n == 5)) for n in range(400)]
-        profile = profile_of(rows, steps=200, waits=[(9, 0.1, 7)], rank=rank, world_size=count)
+        rows = [
+            (
+                f"x = layer_{n}(x)",
+                generator.uniform(0.010, 0.011) + (rank == 77 and n == 5),
+            )
+            for n in range(400)
+        ]
+        profile = profile_of(
+            rows, steps=200, waits=[(9, 0.1, 7)], rank=rank, world_size=count
+        )
         profile.steps = [Step(n, 0.02, 0.01, 0.015) for n in range(200)]
         profile.collectives_s = [generator.uniform(0.001, 0.002) for _ in range(1000)]
         for _, line in profile.all_lines():
@@ -29,7 +37,9 @@ def generate(folder, count):
 def one(folder):
     start = time.perf_counter()
     assert load_all([folder]).stragglers[0].rank == 77
-    print(json.dumps({"seconds": time.perf_counter() - start, "peak": peak_megabytes()}))
+    print(
+        json.dumps({"seconds": time.perf_counter() - start, "peak": peak_megabytes()})
+    )
 
 
 def main():
@@ -46,7 +56,10 @@ def main():
         f"{many['seconds']:.1f} s against {few['seconds']:.2f} s",
     )
     is_small = verdict(
-        "Peak memory, 1,024 / 128", many["peak"] / few["peak"], 2, f"{many['peak']:.0f} MB against {few['peak']:.0f} MB"
+        "Peak memory, 1,024 / 128",
+        many["peak"] / few["peak"],
+        2,
+        f"{many['peak']:.0f} MB against {few['peak']:.0f} MB",
     )
     return not (is_linear and is_small)
 

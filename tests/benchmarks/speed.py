@@ -14,7 +14,14 @@ def compare(work, count, *tools):
     """The median of whole runs, taken in turns so that a slow minute hits every tool."""
     runs = [
         [
-            measure("workloads.py", work, tool, count, gpu=work in GPU_WORK, under_run=tool == "run")["run"]
+            measure(
+                "workloads.py",
+                work,
+                tool,
+                count,
+                gpu=work in GPU_WORK,
+                under_run=tool == "run",
+            )["run"]
             for tool in tools
         ]
         for _ in range(ROUNDS)
@@ -24,19 +31,31 @@ def compare(work, count, *tools):
 
 def lines():
     count = 9_000_000
-    bare, theirs, ours = compare("tight_loop", count // 3, "bare", "line_profiler", "auto")
+    bare, theirs, ours = compare(
+        "tight_loop", count // 3, "bare", "line_profiler", "auto"
+    )
     detail = f"{(ours - bare) / count * 1e9:.0f} ns against {(theirs - bare) / count * 1e9:.0f} ns"
-    yield verdict("Added time per line / line_profiler's", (ours - bare) / (theirs - bare), 0.5, detail)
+    yield verdict(
+        "Added time per line / line_profiler's",
+        (ours - bare) / (theirs - bare),
+        0.5,
+        detail,
+    )
     if HAS_MONITORING:
         bare, ours = compare("unprofiled_callees", 10_000_000, "bare", "auto")
-        yield verdict("Unprofiled callees / bare", ours / bare, 1.05, f"bare {bare:.2f} s")
+        yield verdict(
+            "Unprofiled callees / bare", ours / bare, 1.05, f"bare {bare:.2f} s"
+        )
 
 
 def dispatch(steps=300):
     peer, target = ("bare", 1.10) if HAS_MONITORING else ("line_profiler", 0.95)
     theirs, ours = compare("dispatch", steps, peer, "auto")
     yield verdict(
-        f"Dispatch-bound, {steps:,} steps / {peer}", ours / theirs, target, f"{ours:.2f} s against {theirs:.2f} s"
+        f"Dispatch-bound, {steps:,} steps / {peer}",
+        ours / theirs,
+        target,
+        f"{ours:.2f} s against {theirs:.2f} s",
     )
 
 
@@ -46,7 +65,12 @@ def long_dispatch():
 
 def events():
     bare, ours = compare("dispatch", 1000, "bare", "events")
-    yield verdict("Dispatch-bound, events / bare", ours / bare, 1.25, f"{ours:.2f} s against {bare:.2f} s")
+    yield verdict(
+        "Dispatch-bound, events / bare",
+        ours / bare,
+        1.25,
+        f"{ours:.2f} s against {bare:.2f} s",
+    )
 
 
 def gpu():
@@ -55,17 +79,38 @@ def gpu():
 
 
 def transformer():
-    peer, target = ("bare", 1.15) if HAS_MONITORING else ("torch.profiler with stacks", 1)
+    peer, target = (
+        ("bare", 1.15) if HAS_MONITORING else ("torch.profiler with stacks", 1)
+    )
     theirs, ours = compare("transformer", 200, peer, "run")
-    yield verdict(f"Transformers step, no flag / {peer}", ours / theirs, target, f"{ours:.2f} s against {theirs:.2f} s")
+    yield verdict(
+        f"Transformers step, no flag / {peer}",
+        ours / theirs,
+        target,
+        f"{ours:.2f} s against {theirs:.2f} s",
+    )
 
 
 def collector():
-    few, many = (measure("workloads.py", "launches", "auto", count, gpu=True) for count in (300, 3000))
+    few, many = (
+        measure("workloads.py", "launches", "auto", count, gpu=True)
+        for count in (300, 3000)
+    )
     rate = 2_700_000 / (many["cpu"] - few["cpu"])
-    yield verdict("Collector's launches a second / 100,000", rate / 100_000, 1, "of its own CPU time", at_least=True)
+    yield verdict(
+        "Collector's launches a second / 100,000",
+        rate / 100_000,
+        1,
+        "of its own CPU time",
+        at_least=True,
+    )
     detail = f"{many['collector']:.0f} MB against {few['collector']:.0f} MB"
-    yield verdict("Collector's memory, ten times the steps", many["collector"] / few["collector"], 1.25, detail)
+    yield verdict(
+        "Collector's memory, ten times the steps",
+        many["collector"] / few["collector"],
+        1.25,
+        detail,
+    )
 
 
 def pause():
@@ -80,7 +125,12 @@ def main(chosen):
     rows = [lines]
     if importlib.util.find_spec("torch"):
         rows += [dispatch, long_dispatch, events, gpu, transformer, collector, pause]
-    results = [is_met for row in rows if not chosen or row.__name__ in chosen for is_met in row()]
+    results = [
+        is_met
+        for row in rows
+        if not chosen or row.__name__ in chosen
+        for is_met in row()
+    ]
     return not all(results)
 
 

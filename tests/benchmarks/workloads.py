@@ -34,7 +34,11 @@ def unprofiled_callees(count):
 def training(width, batch):
     import torch
 
-    layers = [layer for _ in range(8) for layer in (torch.nn.Linear(width, width), torch.nn.ReLU())]
+    layers = [
+        layer
+        for _ in range(8)
+        for layer in (torch.nn.Linear(width, width), torch.nn.ReLU())
+    ]
     model = torch.nn.Sequential(*layers).cuda()
     optimizer = torch.optim.Adam(model.parameters())
     x = torch.randn(batch, width, device="cuda")
@@ -55,7 +59,9 @@ def transformer():
     import torch
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    model = GPT2LMHeadModel(GPT2Config(n_layer=4, n_embd=64, n_head=2, vocab_size=256, n_positions=32)).cuda()
+    model = GPT2LMHeadModel(
+        GPT2Config(n_layer=4, n_embd=64, n_head=2, vocab_size=256, n_positions=32)
+    ).cuda()
     optimizer = torch.optim.AdamW(model.parameters())
     tokens = torch.zeros(2, 32, dtype=torch.long, device="cuda")
 
@@ -91,7 +97,11 @@ GPU_WORK = {
 
 
 def main(work, tool, count):
-    function, calls, arguments = (GPU_WORK[work](), count, ()) if work in GPU_WORK else (globals()[work], 1, (count,))
+    function, calls, arguments = (
+        (GPU_WORK[work](), count, ())
+        if work in GPU_WORK
+        else (globals()[work], 1, (count,))
+    )
     if tool == "line_profiler":
         from line_profiler import LineProfiler
 

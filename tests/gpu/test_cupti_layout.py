@@ -21,17 +21,36 @@ RECORDS = {
 
 def compile_against(version, layout):
     folders = (
-        [CUDA_13] if version == "13.0" else [*Path(sys.prefix, "cupti", version).glob("nvidia/*/include"), CUDA_13]
+        [CUDA_13]
+        if version == "13.0"
+        else [*Path(sys.prefix, "cupti", version).glob("nvidia/*/include"), CUDA_13]
     )
     names = ("Kernel", "Copy", "Sync", "Event", "Overhead")
-    source = "#include <stddef.h>\n#include <cupti_activity.h>\n#include <cupti_version.h>\n"
+    source = (
+        "#include <stddef.h>\n#include <cupti_activity.h>\n#include <cupti_version.h>\n"
+    )
     source += f'_Static_assert(CUPTI_API_VERSION / 10 == CUDA_{version.replace(".", "_")}_API / 10, "other headers");\n'
     source += "".join(
-        f"typedef CUpti_Activity{theirs} {ours}Record;\n" for ours, theirs in zip(names, RECORDS[version])
+        f"typedef CUpti_Activity{theirs} {ours}Record;\n"
+        for ours, theirs in zip(names, RECORDS[version])
     )
-    flags = ["-DCHECK_AGAINST_HEADERS", "-DCUDA_12_1_API=18", "-DCUDA_12_8_API=26", "-DCUDA_13_0_API=130000"]
-    command = ["cc", "-fsyntax-only", "-xc", "-", *flags, *(f"-I{folder}" for folder in folders)]
-    return subprocess.run(command, input=source + layout, capture_output=True, text=True)
+    flags = [
+        "-DCHECK_AGAINST_HEADERS",
+        "-DCUDA_12_1_API=18",
+        "-DCUDA_12_8_API=26",
+        "-DCUDA_13_0_API=130000",
+    ]
+    command = [
+        "cc",
+        "-fsyntax-only",
+        "-xc",
+        "-",
+        *flags,
+        *(f"-I{folder}" for folder in folders),
+    ]
+    return subprocess.run(
+        command, input=source + layout, capture_output=True, text=True
+    )
 
 
 @pytest.mark.parametrize("version", RECORDS)
@@ -43,5 +62,10 @@ def test_offsets(version):
 def test_a_wrong_offset_is_caught():
     assert (
         "KernelRecord.end"
-        in compile_against("13.0", LAYOUT.read_text().replace("KernelRecord, end, 24", "KernelRecord, end, 32")).stderr
+        in compile_against(
+            "13.0",
+            LAYOUT.read_text().replace(
+                "KernelRecord, end, 24", "KernelRecord, end, 32"
+            ),
+        ).stderr
     )

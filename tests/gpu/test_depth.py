@@ -5,7 +5,17 @@ import json
 import pytest
 
 from crowding import on_live_clocks
-from support import EXAMPLES, FAULTS, gpu_program, launcher, python, run_on_gpu, run_with_truth, truth, write
+from support import (
+    EXAMPLES,
+    FAULTS,
+    gpu_program,
+    launcher,
+    python,
+    run_on_gpu,
+    run_with_truth,
+    truth,
+    write,
+)
 
 MODELS = {
     "llama": """
@@ -49,53 +59,102 @@ def trained(request, tmp_path_factory):
 
 
 def rows(run):
-    return [(function, row) for function in run.profile["functions"] for row in function["lines"]]
+    return [
+        (function, row)
+        for function in run.profile["functions"]
+        for row in function["lines"]
+    ]
 
 
 def test_a_library_model_with_no_flag(trained):
-    followed = [(f, row) for f, row in rows(trained) if f["is_followed"] and f["name"].endswith(".forward")]
-    assert followed and all(f["reached_from"]["file"].endswith("program.py") for f, _ in followed)
+    followed = [
+        (f, row)
+        for f, row in rows(trained)
+        if f["is_followed"] and f["name"].endswith(".forward")
+    ]
+    assert followed and all(
+        f["reached_from"]["file"].endswith("program.py") for f, _ in followed
+    )
     assert not any("/torch/nn/" in f["file"] for f, _ in rows(trained))
-    assert not any("def forward(self, *args, **kwargs)" in f["source"] for f, _ in followed)
+    assert not any(
+        "def forward(self, *args, **kwargs)" in f["source"] for f, _ in followed
+    )
     true = truth.true_lines(trained.folder / "truth.jsonl")
-    pairs = [(row["gpu_s"], true[truth.absolute(f["file"]), row["line"]].gpu_s) for f, row in followed]
-    assert sum(abs(ours - right) for ours, right in pairs) <= 0.02 * sum(right for _, right in pairs) > 0
+    pairs = [
+        (row["gpu_s"], true[truth.absolute(f["file"]), row["line"]].gpu_s)
+        for f, row in followed
+    ]
+    assert (
+        sum(abs(ours - right) for ours, right in pairs)
+        <= 0.02 * sum(right for _, right in pairs)
+        > 0
+    )
 
     (root,) = [module for module in trained.profile["modules"] if not module["name"]]
     assert root["calls"] == 11 and root["gpu_s"] == pytest.approx(
-        true[truth.absolute(trained.line("= model(")["file"]), trained.line("= model(")["line"]].gpu_s, rel=0.02
+        true[
+            truth.absolute(trained.line("= model(")["file"]),
+            trained.line("= model(")["line"],
+        ].gpu_s,
+        rel=0.02,
     )
     assert root["backward_s"] >= 0.9 * trained.line("value.backward()")["gpu_s"] > 0
-    assert root["flops"] + root["backward_flops"] == pytest.approx(int(trained.done.stdout), rel=0.01)
+    assert root["flops"] + root["backward_flops"] == pytest.approx(
+        int(trained.done.stdout), rel=0.01
+    )
 
 
 def test_libraries_can_be_left_alone(tmp_path):
     program = gpu_program(MODELS["resnet"]) + "model(batch), model(batch)"
-    assert not any(f["is_followed"] for f, _ in rows(run_on_gpu(tmp_path, program, "--no-libraries")))
+    assert not any(
+        f["is_followed"]
+        for f, _ in rows(run_on_gpu(tmp_path, program, "--no-libraries"))
+    )
 
 
 def test_compiled_lines_cold_warm_and_moved(tmp_path):
     source = (EXAMPLES / "compiled_model.py").read_text()
-    cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    cache = {
+        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    }
     moved = "# two\n# more lines\n" + source
-    for text in (source, moved, moved.replace("Block().cuda()", "Block().cuda(), mode='reduce-overhead'")):
+    for text in (
+        source,
+        moved,
+        moved.replace("Block().cuda()", "Block().cuda(), mode='reduce-overhead'"),
+    ):
         run = run_on_gpu(tmp_path, write(tmp_path, text), **cache)
         up, down = run.line("self.up(x)"), run.line("self.down(hidden)")
         # The products' arithmetic is as two to one, and the first needs no gradient of its input.
-        assert up["gpu_s"] == pytest.approx(2 * down["gpu_s"], rel=0.2) and down["gpu_s"]
-        assert [up["backward_s"], down["backward_s"]] == pytest.approx([up["gpu_s"], 2 * down["gpu_s"]], rel=0.25)
-        modules = {module["name"].removeprefix("_orig_mod."): module for module in run.profile["modules"]}
-        assert [modules["up"][name] for name in ("gpu_s", "backward_s")] == pytest.approx(
-            [up["gpu_s"], up["backward_s"]], rel=0.02
+        assert (
+            up["gpu_s"] == pytest.approx(2 * down["gpu_s"], rel=0.2) and down["gpu_s"]
         )
+        assert [up["backward_s"], down["backward_s"]] == pytest.approx(
+            [up["gpu_s"], 2 * down["gpu_s"]], rel=0.25
+        )
+        modules = {
+            module["name"].removeprefix("_orig_mod."): module
+            for module in run.profile["modules"]
+        }
+        assert [
+            modules["up"][name] for name in ("gpu_s", "backward_s")
+        ] == pytest.approx([up["gpu_s"], up["backward_s"]], rel=0.02)
         assert modules["down"]["calls"] == 20
-        assert run.line("torch.relu")["is_fused"] and "compiled-lines-unknown" not in run.codes
-        assert not any("cache" in function["file"] for function in run.profile["functions"])
+        assert (
+            run.line("torch.relu")["is_fused"]
+            and "compiled-lines-unknown" not in run.codes
+        )
+        assert not any(
+            "cache" in function["file"] for function in run.profile["functions"]
+        )
         assert run.profile["loop"]["set_up"]["seconds"] > run.profile["loop"]["seconds"]
 
 
 @pytest.mark.parametrize(
-    "how", ["for layer in model:\n    layer.compile()", "step = torch.compile(step)"], ids=["layers", "function"]
+    "how",
+    ["for layer in model:\n    layer.compile()", "step = torch.compile(step)"],
+    ids=["layers", "function"],
 )
 def test_compiled_layers_are_told_apart(tmp_path, how):
     program = gpu_program("""
@@ -113,9 +172,18 @@ def test_compiled_layers_are_told_apart(tmp_path, how):
     """)
     loop = "\nfor _ in range(5):\n    step(torch.ones(1024, 2048, device='cuda', requires_grad=True)).sum().backward()"
     run = run_on_gpu(tmp_path, program + how + loop, TORCHINDUCTOR_COMPILE_THREADS="1")
-    first, second = (next(m for m in run.profile["modules"] if m["name"] == f"{n}.inner") for n in (0, 1))
-    assert first["gpu_s"] == pytest.approx(second["gpu_s"], rel=0.1) and first["gpu_s"] and first["calls"] == 5
-    assert [first["backward_s"], second["backward_s"]] == pytest.approx([2 * first["gpu_s"]] * 2, rel=0.2)
+    first, second = (
+        next(m for m in run.profile["modules"] if m["name"] == f"{n}.inner")
+        for n in (0, 1)
+    )
+    assert (
+        first["gpu_s"] == pytest.approx(second["gpu_s"], rel=0.1)
+        and first["gpu_s"]
+        and first["calls"] == 5
+    )
+    assert [first["backward_s"], second["backward_s"]] == pytest.approx(
+        [2 * first["gpu_s"]] * 2, rel=0.2
+    )
 
 
 def test_modules_under_activation_checkpointing(tmp_path):
@@ -135,10 +203,17 @@ def test_modules_under_activation_checkpointing(tmp_path):
     for _ in range(10):
         model(torch.ones(1024, 2048, device="cuda", requires_grad=True)).sum().backward()
     """)
-    modules = {module["name"]: module for module in run_on_gpu(tmp_path, program).profile["modules"]}
+    modules = {
+        module["name"]: module
+        for module in run_on_gpu(tmp_path, program).profile["modules"]
+    }
     assert set(modules) == {"", "kept", "redone", "redone.0", "redone.1"}
-    assert modules["redone.0"]["gpu_s"] == pytest.approx(2 * modules["kept"]["gpu_s"], rel=0.1)
-    assert modules["kept"]["backward_s"] == pytest.approx(2 * modules["kept"]["gpu_s"], rel=0.2)
+    assert modules["redone.0"]["gpu_s"] == pytest.approx(
+        2 * modules["kept"]["gpu_s"], rel=0.1
+    )
+    assert modules["kept"]["backward_s"] == pytest.approx(
+        2 * modules["kept"]["gpu_s"], rel=0.2
+    )
 
 
 def test_code_compiled_before_recording_stays_one_row(tmp_path):
@@ -147,17 +222,36 @@ def test_code_compiled_before_recording_stays_one_row(tmp_path):
 
     def check():
         run = run_on_gpu(tmp_path, program, "--skip", "2", "--steps", "10", **cache)
-        assert [function["file"] for function in run.profile["functions"] if "cache" in function["file"]] == []
-        assert run.sync("item()")["waited_on"][0]["line"] == run.line("torch.compile(")["line"]
+        assert [
+            function["file"]
+            for function in run.profile["functions"]
+            if "cache" in function["file"]
+        ] == []
+        assert (
+            run.sync("item()")["waited_on"][0]["line"]
+            == run.line("torch.compile(")["line"]
+        )
 
     on_live_clocks(check)
-    late = program.replace("import syncprof", "compiled(torch.zeros(2048, 2048, device='cuda'))\nimport syncprof")
-    write(tmp_path, late + "with syncprof(output='p.json'):\n    compiled(x).sum().item()\n")
+    late = program.replace(
+        "import syncprof",
+        "compiled(torch.zeros(2048, 2048, device='cuda'))\nimport syncprof",
+    )
+    write(
+        tmp_path,
+        late + "with syncprof(output='p.json'):\n    compiled(x).sum().item()\n",
+    )
     run = python(tmp_path, "program.py", prefix=launcher(), **cache)
-    assert "compiled-lines-unknown" in run.codes and run.line("compiled(x).sum()")["gpu_s"]
+    assert (
+        "compiled-lines-unknown" in run.codes and run.line("compiled(x).sum()")["gpu_s"]
+    )
 
 
 def test_speedscope_holds_the_loop(tmp_path):
-    run = run_on_gpu(tmp_path, EXAMPLES / "misleading_item.py", "-o", "p.speedscope.json")
+    run = run_on_gpu(
+        tmp_path, EXAMPLES / "misleading_item.py", "-o", "p.speedscope.json"
+    )
     exported = json.loads((tmp_path / "p.speedscope.json").read_text())
-    assert sum(exported["profiles"][0]["weights"]) == pytest.approx(run.profile["loop"]["seconds"], rel=0.05)
+    assert sum(exported["profiles"][0]["weights"]) == pytest.approx(
+        run.profile["loop"]["seconds"], rel=0.05
+    )

@@ -8,7 +8,11 @@ import pytest
 import syncprof
 from support import EXAMPLES, cli, launcher, python, truth, write
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "RAY_USAGE_STATS_ENABLED": "0"}
+LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
 
 
 def torchrun(folder, *arguments, **options):
@@ -16,7 +20,9 @@ def torchrun(folder, *arguments, **options):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     flags = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
-    return python(folder, "-m", "torch.distributed.run", *flags, *arguments, **LOOPBACK, **options)
+    return python(
+        folder, "-m", "torch.distributed.run", *flags, *arguments, **LOOPBACK, **options
+    )
 
 
 def merged(folder):
@@ -27,15 +33,39 @@ def merged(folder):
 @pytest.mark.parametrize(("wrapper", "delay"), [("fsdp", "0.02"), ("ddp", "0")])
 def test_a_planted_delay_is_the_first_straggler(tmp_path, wrapper, delay):
     example = EXAMPLES / "straggler.py"
-    run = torchrun(tmp_path, "-m", "syncprof", "run", example, wrapper, delay, CUDA_VISIBLE_DEVICES="")
+    run = torchrun(
+        tmp_path,
+        "-m",
+        "syncprof",
+        "run",
+        example,
+        wrapper,
+        delay,
+        CUDA_VISIBLE_DEVICES="",
+    )
     assert run.done.stderr.count("Top lines") == 1
-    ranks = [syncprof.load(tmp_path / f"straggler.syncprof.rank{rank}.json") for rank in (0, 1)]
+    ranks = [
+        syncprof.load(tmp_path / f"straggler.syncprof.rank{rank}.json")
+        for rank in (0, 1)
+    ]
     assert [(profile.rank, profile.world_size, profile.host) for profile in ranks] == [
         (n, 2, socket.gethostname()) for n in (0, 1)
     ]
-    assert sum(module.type.endswith("Linear") and module.calls == 30 for module in ranks[0].modules) >= 2
-    planted = next(n for n, text in enumerate(example.read_text().splitlines(), 1) if "time.sleep" in text)
-    found = [(straggler.rank, straggler.line) for straggler in merged(tmp_path).stragglers]
+    assert (
+        sum(
+            module.type.endswith("Linear") and module.calls == 30
+            for module in ranks[0].modules
+        )
+        >= 2
+    )
+    planted = next(
+        n
+        for n, text in enumerate(example.read_text().splitlines(), 1)
+        if "time.sleep" in text
+    )
+    found = [
+        (straggler.rank, straggler.line) for straggler in merged(tmp_path).stragglers
+    ]
     assert found == ([] if delay == "0" else [(1, planted)])
 
 
@@ -57,8 +87,16 @@ def test_chosen_ranks_and_a_terminated_rank(tmp_path):
     """,
     )
     torchrun(tmp_path, program, status=1, CUDA_VISIBLE_DEVICES="")
-    assert [path.name for path in tmp_path.glob("*.json")] == ["program.syncprof.rank1.json"]
-    assert syncprof.load(tmp_path / "program.syncprof.rank1.json").functions[0].lines[-1].line == 8
+    assert [path.name for path in tmp_path.glob("*.json")] == [
+        "program.syncprof.rank1.json"
+    ]
+    assert (
+        syncprof.load(tmp_path / "program.syncprof.rank1.json")
+        .functions[0]
+        .lines[-1]
+        .line
+        == 8
+    )
 
 
 def test_ddp_over_nccl_is_as_accurate(tmp_path):
@@ -88,8 +126,22 @@ def test_ddp_over_nccl_is_as_accurate(tmp_path):
     print(rank, os.getpid())
     """,
     )
-    settings = {"SIMGPU_DEVICES": "2", "SIMGPU_KEEP_BYTES": "4096", "SIMGPU_TRUTH": str(tmp_path / "truth.%p")}
-    run = torchrun(tmp_path, "-m", "syncprof", "run", "-o", "p.json", program, prefix=launcher(True), **settings)
+    settings = {
+        "SIMGPU_DEVICES": "2",
+        "SIMGPU_KEEP_BYTES": "4096",
+        "SIMGPU_TRUTH": str(tmp_path / "truth.%p"),
+    }
+    run = torchrun(
+        tmp_path,
+        "-m",
+        "syncprof",
+        "run",
+        "-o",
+        "p.json",
+        program,
+        prefix=launcher(True),
+        **settings,
+    )
     for rank, pid in map(str.split, run.done.stdout.splitlines()[-2:]):
         profile = json.loads((tmp_path / f"p.rank{rank}.json").read_text())
         score = truth.score(tmp_path / f"truth.{pid}", profile)
@@ -122,13 +174,23 @@ ray.get([task.remote(), *(actor.call.remote() for _ in range(400))])
 @pytest.mark.parametrize("ending", ["", "ray.shutdown()"])
 def test_ray_tasks_and_actors_reach_the_driver(tmp_path, ending):
     run = python(tmp_path, write(tmp_path, RAY + ending), **LOOPBACK)
-    hits = {f.name: f.lines[0].hits for path in tmp_path.glob("p.rank*.json") for f in syncprof.load(path).functions}
+    hits = {
+        f.name: f.lines[0].hits
+        for path in tmp_path.glob("p.rank*.json")
+        for f in syncprof.load(path).functions
+    }
     assert hits == {"task": 1, "Actor.call": 400}
     assert len(run.profile["ranks"]) == 2 and not run.profile["stragglers"]
     assert run.line("# task")["ranks"]["most_s"] >= 0.05
 
 
 def test_ray_train(tmp_path):
-    python(tmp_path, EXAMPLES / "ray_train.py", **LOOPBACK, HOME=str(tmp_path), CUDA_VISIBLE_DEVICES="")
+    python(
+        tmp_path,
+        EXAMPLES / "ray_train.py",
+        **LOOPBACK,
+        HOME=str(tmp_path),
+        CUDA_VISIBLE_DEVICES="",
+    )
     profile = syncprof.load(tmp_path / "ray.json")
     assert [rank.rank for rank in profile.ranks] == [0, 1] and profile.step_count == 20

@@ -15,10 +15,19 @@ from support import TESTS, gpu_program, launcher, python, run_on_gpu, write
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCKS = [block for page in PAGES for block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S)]
+BLOCKS = [
+    block
+    for page in PAGES
+    for block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S)
+]
 # A block of output is marked as text. One with no mark holds commands.
 COMMANDS = list(
-    dict.fromkeys(line.partition("  #")[0].strip() for kind, text in BLOCKS if not kind for line in text.splitlines())
+    dict.fromkeys(
+        line.partition("  #")[0].strip()
+        for kind, text in BLOCKS
+        if not kind
+        for line in text.splitlines()
+    )
 )
 TRAIN = """
 import os, time, syncprof
@@ -36,10 +45,17 @@ def project(tmp_path_factory):
     source = gpu_program(
         "import syncprof\nfor _ in range(9):\n    torch.cuda._sleep(MS)\n    x.sum().item()\n    syncprof.step()"
     )
-    outputs = "train.syncprof.json", "before.json", "after.json", "profiles/p.rank0.json", "logs/a.pt.trace.json"
-    run_on_gpu(folder, source, *(word for output in outputs for word in ("-o", output)))
-    write(folder, TRAIN, "train.py"), write(folder, "python train.py", "job.sh"), nsight(folder / "run.sqlite")
+    write(folder, TRAIN, "train.py")
     python(folder, "-m", "syncprof", "-l", "train.py")
+    outputs = (
+        "train.syncprof.json",
+        "before.json",
+        "after.json",
+        "profiles/p.rank0.json",
+        "logs/a.pt.trace.json",
+    )
+    run_on_gpu(folder, source, *(word for output in outputs for word in ("-o", output)))
+    write(folder, "python train.py", "job.sh"), nsight(folder / "run.sqlite")
     (folder / "project").mkdir()
     return folder
 
@@ -47,22 +63,37 @@ def project(tmp_path_factory):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_command(tmp_path, project, command):
     words = shlex.split(
-        re.sub(r"^(srun|nsys profile .*?) (?=syncprof)", "", command).replace("per-node 8", "per-node 2")
+        re.sub(r"^(srun|nsys profile .*?) (?=syncprof)", "", command).replace(
+            "per-node 8", "per-node 2"
+        )
     )
     if words[0] not in ("syncprof", "python") or "examples/" in command:
         # The others have tests of their own, take minutes, or are not installed here.
         paths = [word for word in words if re.match(r"(tests|examples)/", word)]
         assert all((ROOT / path).exists() for path in paths) and (
-            paths or "pip install" in command or words[0] in ("nsys", "%load_ext", "%syncprof")
+            paths
+            or "pip install" in command
+            or words[0] in ("nsys", "%load_ext", "%syncprof")
         )
         return
     folder = shutil.copytree(project, tmp_path / "project")
-    environment = {**os.environ, "HOME": str(folder), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    options = {"cwd": folder, "text": True, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    environment = {
+        **os.environ,
+        "HOME": str(folder),
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
+    options = {
+        "cwd": folder,
+        "text": True,
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.STDOUT,
+    }
     job = None
     if "PID" in words:
         job = subprocess.Popen(
-            ["syncprof", "run", "--standby", "train.py"], env={**environment, "FOR_GOOD": "1"}, **options
+            ["syncprof", "run", "--standby", "train.py"],
+            env={**environment, "FOR_GOOD": "1"},
+            **options,
         )
         job.stdout.readline()
         words[words.index("PID")] = str(job.pid)
@@ -102,7 +133,11 @@ for number, block in enumerate({blocks!r}):
 print(number + 1)
 """
     run = python(
-        tmp_path, write(tmp_path, source), prefix=launcher(), WANDB_ERROR_REPORTING="false", HOME=str(tmp_path)
+        tmp_path,
+        write(tmp_path, source),
+        prefix=launcher(),
+        WANDB_ERROR_REPORTING="false",
+        HOME=str(tmp_path),
     )
     assert int(run.done.stdout.split()[-1]) == len(blocks) > 5
 
@@ -115,8 +150,18 @@ def anchors(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_flags(page):
     text = page.read_text()
-    for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)([^)]+)\)", text)):
+    for path, _, anchor in (
+        link.partition("#") for link in re.findall(r"\]\((?!http)([^)]+)\)", text)
+    ):
         target = page.parent / path if path else page
-        assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
-    source = "".join(path.read_text() for folder in ("syncprof", "examples") for path in (ROOT / folder).rglob("*.py"))
-    assert [flag for flag in re.findall(r"`(--[a-z-]+)", text) if f'"{flag}"' not in source] == []
+        assert target.exists() and (not anchor or anchor in anchors(target)), (
+            f"{path}#{anchor}"
+        )
+    source = "".join(
+        path.read_text()
+        for folder in ("syncprof", "examples")
+        for path in (ROOT / folder).rglob("*.py")
+    )
+    assert [
+        flag for flag in re.findall(r"`(--[a-z-]+)", text) if f'"{flag}"' not in source
+    ] == []

@@ -21,7 +21,9 @@ from support import (
 
 
 def test_falls_back_when_cupti_is_taken(tmp_path):
-    run = score(tmp_path, CASES / "item_hotspot.py", {"adjusted": 0.05}, SIMGPU_CUPTI_BUSY="1")
+    run = score(
+        tmp_path, CASES / "item_hotspot.py", {"adjusted": 0.05}, SIMGPU_CUPTI_BUSY="1"
+    )
     assert (run.profile["gpu_mode"], run.codes) == ("events", {"cupti-unavailable"})
     assert run.done.stderr.count("cupti-unavailable") == 1
 
@@ -59,13 +61,26 @@ def test_the_programs_own_profiler_keeps_its_data(tmp_path, when):
     assert run.line("# work")["caused_s"] == pytest.approx(0.08, rel=0.15)
 
 
-@pytest.mark.parametrize(("source", "limit", "coverage"), [("cupti", 0.005, (1, 1)), ("kineto", 0.05, (0.05, 0.8))])
+@pytest.mark.parametrize(
+    ("source", "limit", "coverage"),
+    [("cupti", 0.005, (1, 1)), ("kineto", 0.05, (0.05, 0.8))],
+)
 def test_a_long_run(tmp_path, source, limit, coverage):
-    run = score(tmp_path, LONG_RUN, {"adjusted": limit, "gpu": limit}, SYNCPROF_GPU_SOURCE=source)
+    run = score(
+        tmp_path,
+        LONG_RUN,
+        {"adjusted": limit, "gpu": limit},
+        SYNCPROF_GPU_SOURCE=source,
+    )
     assert coverage[0] <= run.profile["gpu_coverage"] <= coverage[1]
     assert (run.line("add_")["hits"], run.sync("item")["per_step"]) == (180_000, 1)
-    assert run.sync("item")["count"] == pytest.approx(3000, rel=0 if source == "cupti" else 0.01)  # windows are scaled
-    caused = sum(row["caused_s"] for row in run.profile["functions"][0]["lines"]) + run.profile["outside"]["caused_s"]
+    assert run.sync("item")["count"] == pytest.approx(
+        3000, rel=0 if source == "cupti" else 0.01
+    )  # windows are scaled
+    caused = (
+        sum(row["caused_s"] for row in run.profile["functions"][0]["lines"])
+        + run.profile["outside"]["caused_s"]
+    )
     assert caused == pytest.approx(run.profile["blocked_s"], rel=1e-6)
 
 
@@ -102,7 +117,11 @@ def test_a_torch_schedule_is_accepted(tmp_path):
         syncprof.step()
     """)
     run = python(tmp_path, write(tmp_path, program), prefix=launcher())
-    assert (run.line("# work")["hits"], run.profile["step_count"], run.profile["step_source"]) == (4, 4, "explicit")
+    assert (
+        run.line("# work")["hits"],
+        run.profile["step_count"],
+        run.profile["step_source"],
+    ) == (4, 4, "explicit")
 
 
 def test_early_steps_that_look_fast_are_explained(tmp_path):
@@ -125,11 +144,15 @@ def test_early_steps_that_look_fast_are_explained(tmp_path):
 def test_operators_backward_cost_and_ranges(tmp_path):
     run = run_on_gpu(tmp_path, CASES / "backward_thread.py", "--ops")
     for layer in ("self.wide(x)", "self.narrow(x)"):
-        assert run.line(layer)["backward_s"] == pytest.approx(2 * run.line(layer)["gpu_s"], rel=0.15)
+        assert run.line(layer)["backward_s"] == pytest.approx(
+            2 * run.line(layer)["gpu_s"], rel=0.15
+        )
         assert run.line(layer)["operators"][0]["name"] == "aten::linear"
     backward = run.line("loss.backward")["gpu_s"]
     for table in ("ranges", "phases"):
-        assert next(row for row in run.profile[table] if row["name"] == "backward")["gpu_s"] == pytest.approx(backward)
+        assert next(row for row in run.profile[table] if row["name"] == "backward")[
+            "gpu_s"
+        ] == pytest.approx(backward)
 
 
 def test_memory_and_running_out_of_it(tmp_path):
@@ -148,9 +171,15 @@ def test_memory_and_running_out_of_it(tmp_path):
     """
     run = run_on_gpu(tmp_path, program, "--memory", status=1)
     assert run.done.stdout.split() == ["1024", "1024"]
-    assert (run.line("kept =")["allocated_bytes"], run.line(".sum")["allocated_bytes"]) == (256 << 20, 0)
+    assert (
+        run.line("kept =")["allocated_bytes"],
+        run.line(".sum")["allocated_bytes"],
+    ) == (256 << 20, 0)
     assert run.line(".sum")["peak_bytes"] == 384 << 20
-    assert "Out of GPU memory at line 9" in run.done.stderr and "held by line 6 (256MiB)" in run.done.stderr
+    assert (
+        "Out of GPU memory at line 9" in run.done.stderr
+        and "held by line 6 (256MiB)" in run.done.stderr
+    )
 
 
 def test_a_block_with_work_pending_and_the_trace_round_trip(tmp_path):
@@ -172,12 +201,21 @@ def test_a_block_with_work_pending_and_the_trace_round_trip(tmp_path):
     again = json.loads((tmp_path / "again.json").read_text())
     for text in ("# work", "# second"):
         for figure in ("hits", "wall_s", "blocked_s", "caused_s", "gpu_s"):
-            assert line_of(again, text)[figure] == pytest.approx(run.line(text)[figure], rel=0.01, abs=5e-4)
+            assert line_of(again, text)[figure] == pytest.approx(
+                run.line(text)[figure], rel=0.01, abs=5e-4
+            )
 
 
 @pytest.mark.parametrize("mode", ["kernels", "events"])
 def test_an_exported_trace_opens_in_other_tools(tmp_path, mode):
-    run = run_on_gpu(tmp_path, CASES / "backward_thread.py", "--gpu", mode, "-o", "logs/x.pt.trace.json")
+    run = run_on_gpu(
+        tmp_path,
+        CASES / "backward_thread.py",
+        "--gpu",
+        mode,
+        "-o",
+        "logs/x.pt.trace.json",
+    )
     loaders = """
     import json
     from hta.trace_analysis import TraceAnalysis
@@ -188,7 +226,9 @@ def test_an_exported_trace_opens_in_other_tools(tmp_path, mode):
     print(sum(kernel.duration for kernel in data.tid2tree and data.kernel_list_groupby_name_op and
               [event for event in data.events if event.type == "Kernel"]) / 1e6)
     """
-    for seconds in python(tmp_path, write(tmp_path, loaders, "load.py")).done.stdout.split()[-2:]:
+    for seconds in python(
+        tmp_path, write(tmp_path, loaders, "load.py")
+    ).done.stdout.split()[-2:]:
         assert float(seconds) == pytest.approx(run.profile["gpu_busy_s"], rel=0.15)
     events = json.loads((tmp_path / "logs/x.pt.trace.json").read_text())["traceEvents"]
     assert {"ac2g", "wait"} == {event["cat"] for event in events if event["ph"] == "f"}
@@ -249,14 +289,22 @@ def test_termination_during_a_wait_still_saves(tmp_path):
 
 
 def test_doctor(tmp_path):
-    output = cli(tmp_path, "doctor", "-o", "bug.json", prefix=launcher(), status=None).done.stdout
-    rows = {line.split()[0]: line.split() for line in output.splitlines() if line.strip()}
+    output = cli(
+        tmp_path, "doctor", "-o", "bug.json", prefix=launcher(), status=None
+    ).done.stdout
+    rows = {
+        line.split()[0]: line.split() for line in output.splitlines() if line.strip()
+    }
     assert rows["recorder"][1] == "C"
-    assert all(float(rows[mode][1].rstrip("%")) < 20 for mode in ("cupti", "kineto", "events", "sync"))
+    assert all(
+        float(rows[mode][1].rstrip("%")) < 20
+        for mode in ("cupti", "kineto", "events", "sync")
+    )
     assert float(rows["off"][1].rstrip("%")) > 80
     saved = json.loads((tmp_path / "bug.json").read_text())
     assert (
-        all(result["used"] == source for source, result in saved["sources"].items()) and saved["environment"]["torch"]
+        all(result["used"] == source for source, result in saved["sources"].items())
+        and saved["environment"]["torch"]
     )
 
 
@@ -273,7 +321,9 @@ def test_doctor(tmp_path):
     ],
 )
 def test_example(tmp_path, example, says):
-    assert says in " ".join(run_on_gpu(tmp_path, EXAMPLES / f"{example}.py").done.stderr.split())
+    assert says in " ".join(
+        run_on_gpu(tmp_path, EXAMPLES / f"{example}.py").done.stderr.split()
+    )
 
 
 def test_a_late_phase_and_a_rare_sync_are_on_record(tmp_path):
@@ -294,6 +344,9 @@ def test_a_late_phase_and_a_rare_sync_are_on_record(tmp_path):
     run = run_on_gpu(tmp_path, program)
     assert (run.profile["gpu_coverage"], run.sync("# rare")["count"]) == (1, 1)
     # None is lost. One at the very edge of its line can count for the next.
-    assert sum(line["launches"] for line in run.profile["functions"][0]["lines"]) == 160_000 + 2 + 50 * 3
+    assert (
+        sum(line["launches"] for line in run.profile["functions"][0]["lines"])
+        == 160_000 + 2 + 50 * 3
+    )
     assert run.line("add_")["launches"] >= 159_990
     assert run.line("# validation")["gpu_s"] == pytest.approx(0.5, rel=0.1)

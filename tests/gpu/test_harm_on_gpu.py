@@ -9,23 +9,42 @@ STEP = "for _ in range(5):\n    torch.cuda._sleep(5 * MS)\n    x.sum().item()\n"
 
 
 @pytest.mark.parametrize(
-    "name", ["blind_gate", "gate_in_a_pipe", "import_after_blocks", "long_side_stream", "many_blocks", "own_gpu_trace"]
+    "name",
+    [
+        "blind_gate",
+        "gate_in_a_pipe",
+        "import_after_blocks",
+        "long_side_stream",
+        "many_blocks",
+        "own_gpu_trace",
+    ],
 )
 def test_programs_that_check_themselves(tmp_path, name):
-    assert "Traceback" not in python(tmp_path, HARM / f"{name}.py", prefix=launcher()).done.stderr
+    assert (
+        "Traceback"
+        not in python(tmp_path, HARM / f"{name}.py", prefix=launcher()).done.stderr
+    )
 
 
 def test_a_guard_does_not_narrow_a_run(tmp_path):
     run = run_on_gpu(tmp_path, HARM / "guard_narrows_run.py")
-    assert run.line("_sleep")["hits"] == 40 and run.sync("x.item()")["waited_on"][0]["line"] == 12
+    assert (
+        run.line("_sleep")["hits"] == 40
+        and run.sync("x.item()")["waited_on"][0]["line"] == 12
+    )
 
 
 def test_sigterm_behind_stuck_gpu_work_saves_what_there_is(tmp_path):
     ending = "import os, subprocess\nsubprocess.Popen(['sh', '-c', f'sleep 0.3; kill {os.getpid()}'])\n"
     run = run_on_gpu(
-        tmp_path, gpu_program(STEP + ending + "torch.cuda._sleep(60_000 * MS)\nx.sum().item()"), status=-15
+        tmp_path,
+        gpu_program(STEP + ending + "torch.cuda._sleep(60_000 * MS)\nx.sum().item()"),
+        status=-15,
     )
-    assert run.line("_sleep(5 * MS)")["gpu_s"] == pytest.approx(0.025, rel=0.2) and "incomplete" in run.codes
+    assert (
+        run.line("_sleep(5 * MS)")["gpu_s"] == pytest.approx(0.025, rel=0.2)
+        and "incomplete" in run.codes
+    )
     assert run.profile["wall_s"] < 50
 
 
@@ -33,7 +52,12 @@ def test_sigterm_behind_stuck_gpu_work_saves_what_there_is(tmp_path):
     ("code", "flags", "before", "settings"),
     [
         ("syncs-unseen", ["--gpu", "events"], "", {"SYNCPROF_GPU_TRACE": "0"}),
-        ("ops-unavailable", ["--ops"], "with torch.profiler.profile():\n    x + 1\n", {}),
+        (
+            "ops-unavailable",
+            ["--ops"],
+            "with torch.profiler.profile():\n    x + 1\n",
+            {},
+        ),
         ("records-dropped", [], "", {"SIMGPU_DROP_SHARE": "0.3"}),
         ("cupti-fallback", [], "", {"SIMGPU_SKEW_US": "-60000000"}),
         (

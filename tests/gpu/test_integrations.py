@@ -8,24 +8,41 @@ from support import EXAMPLES, launcher, python, write
 def test_lightning(tmp_path):
     run = python(tmp_path, EXAMPLES / "lightning_callback.py", prefix=launcher())
     profile = json.loads((tmp_path / "lightning.json").read_text())
-    assert {function["name"] for function in profile["functions"]} >= {"Classifier.training_step"}
+    assert {function["name"] for function in profile["functions"]} >= {
+        "Classifier.training_step"
+    }
     assert (profile["step_count"], profile["gpu_mode"]) == (10, "kernels")
-    assert any("lightning" in sync["site"]["file"].split("/") and sync["per_step"] for sync in profile["syncs"])
+    assert any(
+        "lightning" in sync["site"]["file"].split("/") and sync["per_step"]
+        for sync in profile["syncs"]
+    )
     assert run.done.stderr.count("recorded;") == 1
 
 
 def test_transformers(tmp_path):
-    python(tmp_path, EXAMPLES / "transformers_callback.py", prefix=launcher(), HF_HUB_OFFLINE="1")
+    python(
+        tmp_path,
+        EXAMPLES / "transformers_callback.py",
+        prefix=launcher(),
+        HF_HUB_OFFLINE="1",
+    )
     profile = json.loads((tmp_path / "transformers.json").read_text())
-    assert {function["name"] for function in profile["functions"]} >= {"Trainer.training_step", "GPT2MLP.forward"}
+    assert {function["name"] for function in profile["functions"]} >= {
+        "Trainer.training_step",
+        "GPT2MLP.forward",
+    }
     assert profile["step_count"] == 5
     assert any(
-        sync["site"]["file"].endswith("transformers/trainer.py") and sync["per_step"] for sync in profile["syncs"]
+        sync["site"]["file"].endswith("transformers/trainer.py") and sync["per_step"]
+        for sync in profile["syncs"]
     )
 
 
 def test_wandb_offline(tmp_path):
-    folders = {f"WANDB_{name}": str(tmp_path) for name in ("DIR", "CACHE_DIR", "DATA_DIR", "CONFIG_DIR")}
+    folders = {
+        f"WANDB_{name}": str(tmp_path)
+        for name in ("DIR", "CACHE_DIR", "DATA_DIR", "CONFIG_DIR")
+    }
     python(
         tmp_path,
         EXAMPLES / "wandb_logging.py",
@@ -36,7 +53,13 @@ def test_wandb_offline(tmp_path):
     )
     log = next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
     assert all(
-        key in log for key in (b"syncprof/verdict", b"syncprof/lines", b"syncprof/report", b"trace.pt.trace.json")
+        key in log
+        for key in (
+            b"syncprof/verdict",
+            b"syncprof/lines",
+            b"syncprof/report",
+            b"trace.pt.trace.json",
+        )
     )
     staged = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     assert any(b'"traceEvents"' in content for content in staged) and any(
@@ -95,8 +118,19 @@ def test_the_no_syncs_marker(tmp_path):
         x.sum().item()
     """
     flags = "--strict-markers", "--syncprof"
-    run = python(tmp_path, "-m", "pytest", write(tmp_path, tests, "test_it.py"), *flags, prefix=launcher(), status=1)
-    assert "1 failed, 2 passed" in run.report and "test_it.py:17: 1 read x.sum().item()" in run.report
+    run = python(
+        tmp_path,
+        "-m",
+        "pytest",
+        write(tmp_path, tests, "test_it.py"),
+        *flags,
+        prefix=launcher(),
+        status=1,
+    )
+    assert (
+        "1 failed, 2 passed" in run.report
+        and "test_it.py:17: 1 read x.sum().item()" in run.report
+    )
 
 
 def test_a_notebook_through_a_real_kernel(tmp_path):
@@ -117,9 +151,28 @@ def test_a_notebook_through_a_real_kernel(tmp_path):
     print(json.dumps([[output.get("data", output) for output in cell.outputs] for cell in notebook.cells]))
     """
     folders = {name: str(tmp_path) for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR")}
-    outputs = json.loads(python(tmp_path, write(tmp_path, source), prefix=launcher(), **folders).done.stdout)
-    pages = [[output["text/plain"] for output in cell if "<iframe" in output.get("text/html", "")] for cell in outputs]
-    assert list(map(len, pages)) == [0, 1, 1, 1, 0, 0, 1, 1] and list(map(len, outputs)) == [0, 2, 1, 1, 0, 0, 2, 1]
-    assert "Cell In[2], line 2" in pages[1][0] and outputs[1][-1] == {"text/plain": "4.0"}
-    assert "Cell In[5], line 3" in pages[6][0] and "2 calls" in pages[6][0] and "1 call" in pages[7][0]
+    outputs = json.loads(
+        python(
+            tmp_path, write(tmp_path, source), prefix=launcher(), **folders
+        ).done.stdout
+    )
+    pages = [
+        [
+            output["text/plain"]
+            for output in cell
+            if "<iframe" in output.get("text/html", "")
+        ]
+        for cell in outputs
+    ]
+    assert list(map(len, pages)) == [0, 1, 1, 1, 0, 0, 1, 1] and list(
+        map(len, outputs)
+    ) == [0, 2, 1, 1, 0, 0, 2, 1]
+    assert "Cell In[2], line 2" in pages[1][0] and outputs[1][-1] == {
+        "text/plain": "4.0"
+    }
+    assert (
+        "Cell In[5], line 3" in pages[6][0]
+        and "2 calls" in pages[6][0]
+        and "1 call" in pages[7][0]
+    )
     assert pages[6][0].startswith("GPU-bound") and pages[7][0].startswith("GPU-bound")

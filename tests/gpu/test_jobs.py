@@ -10,10 +10,26 @@ import sys
 import pytest
 
 import syncprof
-from support import EXAMPLES, FAULTS, cli, gpu_program, installed, launcher, line_of, python, run, run_on_gpu, write
+from support import (
+    EXAMPLES,
+    FAULTS,
+    cli,
+    gpu_program,
+    installed,
+    launcher,
+    line_of,
+    python,
+    run,
+    run_on_gpu,
+    write,
+)
 
 PROCESSES = FAULTS / "processes"
-CPU_RANKS = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+CPU_RANKS = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+}
 
 
 def free_port():
@@ -24,20 +40,33 @@ def free_port():
 
 def test_a_child_with_the_gpu_work_leads(tmp_path):
     result = run_on_gpu(tmp_path, PROCESSES / "launcher_reported_cpu_only.py")
-    assert "CPU only" not in result.report and result.profile["is_of_child"] and not result.codes
-    assert result.line("_sleep")["gpu_s"] > 0.05 and result.profile["syncs"][0]["kind"] == "explicit"
+    assert (
+        "CPU only" not in result.report
+        and result.profile["is_of_child"]
+        and not result.codes
+    )
+    assert (
+        result.line("_sleep")["gpu_s"] > 0.05
+        and result.profile["syncs"][0]["kind"] == "explicit"
+    )
     assert [child["role"] for child in result.profile["children"]] == ["parent"]
 
 
 def test_spawned_workers_on_the_cpu(tmp_path):
     python(tmp_path, PROCESSES / "spawned_workers.py")
     (workers,) = syncprof.load(tmp_path / "spawned_workers.syncprof.json").children
-    assert (workers.count, [function.calls for function in workers.functions if function.name == "train"]) == (2, [2])
+    assert (
+        workers.count,
+        [function.calls for function in workers.functions if function.name == "train"],
+    ) == (2, [2])
 
 
 def test_the_line_of_a_sample_is_the_advice(tmp_path):
     result = python(tmp_path, PROCESSES / "worker_lines_unseen.py", prefix=launcher())
-    assert "Input-bound" in result.report and "worker_lines_unseen.py:17 time.sleep(0.04)" in result.report
+    assert (
+        "Input-bound" in result.report
+        and "worker_lines_unseen.py:17 time.sleep(0.04)" in result.report
+    )
     assert "A sample takes 4" in result.report and "Set num_workers=" in result.report
 
 
@@ -66,8 +95,16 @@ def test_workers_of_every_epoch_are_added_up_and_never_touch_cuda(tmp_path, meth
     """
     result = run_on_gpu(tmp_path, program, SIMGPU_TRUTH=str(tmp_path / "truth.jsonl"))
     (workers,) = result.profile["children"]
-    assert (workers["role"], workers["count"], workers["samples"], result.codes) == ("loader-worker", 2, 32, set())
-    assert line_of(workers, "# decodes")["hits"] == 32 and "# decodes" in result.advice["loader"]["source"]
+    assert (workers["role"], workers["count"], workers["samples"], result.codes) == (
+        "loader-worker",
+        2,
+        32,
+        set(),
+    )
+    assert (
+        line_of(workers, "# decodes")["hits"] == 32
+        and "# decodes" in result.advice["loader"]["source"]
+    )
     assert all(not log.read_text() for log in tmp_path.glob("truth.jsonl.*"))
 
 
@@ -82,17 +119,41 @@ def test_workers_that_keep_up_are_not_blamed(tmp_path):
             x.item()
     """
     advice = run_on_gpu(tmp_path, program).advice["loader"]
-    assert "persistent_workers=True" in advice["change"] and "6 were started" in advice["evidence"]
+    assert (
+        "persistent_workers=True" in advice["change"]
+        and "6 were started" in advice["evidence"]
+    )
 
 
 def test_torchrun_as_typed(tmp_path):
-    flags = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
-    result = installed(
-        tmp_path, "run", "-o", "p.json", "torchrun", *flags, EXAMPLES / "straggler.py", "ddp", "0.02", **CPU_RANKS
+    flags = (
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
     )
-    assert [syncprof.load(tmp_path / f"p.rank{rank}.json").rank for rank in (0, 1)] == [0, 1]
-    assert [straggler["rank"] for straggler in result.profile["stragglers"]] == [1] and not result.codes
-    assert result.done.stderr.count("recorded;") == 1 and "wait for rank 1" in result.report
+    result = installed(
+        tmp_path,
+        "run",
+        "-o",
+        "p.json",
+        "torchrun",
+        *flags,
+        EXAMPLES / "straggler.py",
+        "ddp",
+        "0.02",
+        **CPU_RANKS,
+    )
+    assert [syncprof.load(tmp_path / f"p.rank{rank}.json").rank for rank in (0, 1)] == [
+        0,
+        1,
+    ]
+    assert [straggler["rank"] for straggler in result.profile["stragglers"]] == [
+        1
+    ] and not result.codes
+    assert (
+        result.done.stderr.count("recorded;") == 1
+        and "wait for rank 1" in result.report
+    )
 
 
 def test_accelerate_launch_as_typed_and_stop(tmp_path):
@@ -104,21 +165,40 @@ def test_accelerate_launch_as_typed_and_stop(tmp_path):
     )
     flags = "--skip=2", "--steps=10", "--stop", "-o", "p.json"
     result = installed(
-        tmp_path, "run", *flags, "accelerate", "launch", script, prefix=launcher(), HF_HOME=str(tmp_path)
+        tmp_path,
+        "run",
+        *flags,
+        "accelerate",
+        "launch",
+        script,
+        prefix=launcher(),
+        HF_HOME=str(tmp_path),
     )
-    assert (result.profile["step_count"], result.profile["verdict"], result.codes) == (10, "gpu-bound", set())
+    assert (result.profile["step_count"], result.profile["verdict"], result.codes) == (
+        10,
+        "gpu-bound",
+        set(),
+    )
     assert result.line("# works")["hits"] == 10
 
 
 def test_lightnings_ddp(tmp_path):
     result = run(tmp_path, PROCESSES / "lightning_ddp_rank_lost.py", **CPU_RANKS)
-    assert [syncprof.load(tmp_path / f"p.rank{rank}.json").step_count for rank in (0, 1)] == [8, 8]
-    assert [rank["rank"] for rank in result.profile["ranks"]] == [0, 1] and result.done.stderr.count("recorded;") == 1
+    assert [
+        syncprof.load(tmp_path / f"p.rank{rank}.json").step_count for rank in (0, 1)
+    ] == [8, 8]
+    assert [rank["rank"] for rank in result.profile["ranks"]] == [
+        0,
+        1,
+    ] and result.done.stderr.count("recorded;") == 1
 
 
 def test_lightnings_ddp_with_the_callback(tmp_path):
     python(tmp_path, PROCESSES / "lightning_ddp_rank_lost.py", "callback", **CPU_RANKS)
-    assert [syncprof.load(tmp_path / f"ranks/p.rank{rank}.json").step_count for rank in (0, 1)] == [4, 4]
+    assert [
+        syncprof.load(tmp_path / f"ranks/p.rank{rank}.json").step_count
+        for rank in (0, 1)
+    ] == [4, 4]
 
 
 def test_forked_ranks_on_gpus_and_their_workers(tmp_path):
@@ -140,8 +220,16 @@ def test_forked_ranks_on_gpus_and_their_workers(tmp_path):
     torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")
     """
     result = run_on_gpu(tmp_path, program, SIMGPU_DEVICES="2", GLOO_SOCKET_IFNAME="lo")
-    assert result.line("# works")["gpu_s"] > 0.04 and len(result.profile["ranks"]) == 2 and not result.codes
-    workers = next(child for child in result.profile["children"] if child["role"] == "loader-worker")
+    assert (
+        result.line("# works")["gpu_s"] > 0.04
+        and len(result.profile["ranks"]) == 2
+        and not result.codes
+    )
+    workers = next(
+        child
+        for child in result.profile["children"]
+        if child["role"] == "loader-worker"
+    )
     assert (workers["count"], line_of(workers, "# loads")["hits"]) == (2, 10)
 
 
@@ -164,19 +252,36 @@ def test_attaching_to_a_training_job_twice(tmp_path):
         if os.path.exists("end"):
             break
     """)
-    command = [*launcher(), sys.executable, "-m", "syncprof", "run", "--standby", write(tmp_path, script)]
+    command = [
+        *launcher(),
+        sys.executable,
+        "-m",
+        "syncprof",
+        "run",
+        "--standby",
+        write(tmp_path, script),
+    ]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, cwd=tmp_path, start_new_session=True, **pipes) as job:
+    with subprocess.Popen(
+        command, cwd=tmp_path, start_new_session=True, **pipes
+    ) as job:
         try:
             assert job.stdout.readline() == "ready\n"
             for _ in range(2):
                 result = cli(tmp_path, "attach", job.pid, "--steps=20", "-o", "p.json")
-                assert (result.profile["step_count"], result.profile["gpu_mode"], result.codes) == (
+                assert (
+                    result.profile["step_count"],
+                    result.profile["gpu_mode"],
+                    result.codes,
+                ) == (
                     20,
                     "kernels",
                     set(),
                 )
-                assert result.sync("# waits")["waited_on"][0]["line"] == result.line("# works")["line"]
+                assert (
+                    result.sync("# waits")["waited_on"][0]["line"]
+                    == result.line("# works")["line"]
+                )
                 assert line_of(result.profile["children"][0], "# loads")["hits"] >= 19
             (tmp_path / "end").touch()
             assert (job.communicate(timeout=60)[0], job.returncode) == ("", 0)

@@ -53,19 +53,37 @@ def every_row():
 
 @pytest.fixture(scope="module", params=["kernels", "events"])
 def table(request, tmp_path_factory):
-    body = "".join(f"    torch.cuda._sleep(20 * MS)\n    {row}  # row\n" for rows in ROWS.values() for row in rows)
-    source = gpu_program(SET_UP + body + "\nevery_row()\ndist.destroy_process_group()\n")
-    return run_on_gpu(tmp_path_factory.mktemp("rows"), source, "--gpu", request.param, SIMGPU_DEVICES="2")
+    body = "".join(
+        f"    torch.cuda._sleep(20 * MS)\n    {row}  # row\n"
+        for rows in ROWS.values()
+        for row in rows
+    )
+    source = gpu_program(
+        SET_UP + body + "\nevery_row()\ndist.destroy_process_group()\n"
+    )
+    return run_on_gpu(
+        tmp_path_factory.mktemp("rows"),
+        source,
+        "--gpu",
+        request.param,
+        SIMGPU_DEVICES="2",
+    )
 
 
-@pytest.mark.parametrize(("kind", "row"), [(kind, row) for kind, rows in ROWS.items() for row in rows])
+@pytest.mark.parametrize(
+    ("kind", "row"), [(kind, row) for kind, rows in ROWS.items() for row in rows]
+)
 def test_row(table, kind, row):
-    if row == "dist.barrier()" and table.profile["environment"]["torch"].startswith("2.4."):
+    if row == "dist.barrier()" and table.profile["environment"]["torch"].startswith(
+        "2.4."
+    ):
         pytest.xfail("this torch does not announce the barrier's sync")
     line = table.line(f"    {row}  # row")["line"]
     found = {sync["kind"] for sync in table.profile["syncs"] if sync["line"] == line}
     if kind and table.profile["gpu_mode"] == "events" and row == "x[chosen]":
-        assert found  # without kernel records, a mask cannot be told from a scalar index
+        assert (
+            found
+        )  # without kernel records, a mask cannot be told from a scalar index
     else:
         assert kind in found if kind else not found
 

@@ -48,10 +48,14 @@ def test_compile_adds_no_break_and_no_recompile(tmp_path, recorder):
     )
     bare = python(tmp_path, program, "off", prefix=launcher(), SYNCPROF="0")
     for mode in ("auto", "events"):
-        run = python(tmp_path, program, mode, prefix=launcher(), SYNCPROF_RECORDER=recorder)
+        run = python(
+            tmp_path, program, mode, prefix=launcher(), SYNCPROF_RECORDER=recorder
+        )
         assert run.done.stdout == bare.done.stdout
         regions = {
-            f["name"]: (f["calls"], len(f["lines"])) for f in run.profile["functions"] if f["kind"] == "compiled"
+            f["name"]: (f["calls"], len(f["lines"]))
+            for f in run.profile["functions"]
+            if f["kind"] == "compiled"
         }
         assert regions == {"below": (5, 1), "above": (5, 1)}
         assert "compiled region" in run.done.stderr
@@ -95,8 +99,12 @@ def test_modules_torchscript_hooks_and_cloudpickle(tmp_path):
         ),
         prefix=launcher(),
     )
-    assert [run.line(f"# {name}")["hits"] for name in ("block", "evaluate", "hook")] == [2, 1, 1]
-    assert all(function["file"].endswith("program.py") for function in run.profile["functions"])
+    assert [
+        run.line(f"# {name}")["hits"] for name in ("block", "evaluate", "hook")
+    ] == [2, 1, 1]
+    assert all(
+        function["file"].endswith("program.py") for function in run.profile["functions"]
+    )
 
 
 def test_torch_without_a_gpu_is_a_plain_line_profile(tmp_path):
@@ -114,12 +122,20 @@ def test_torch_without_a_gpu_is_a_plain_line_profile(tmp_path):
         ),
         CUDA_VISIBLE_DEVICES="",
     )
-    assert (run.done.stdout, run.profile["verdict"], run.line("# product")["gpu_s"]) == ("False\n", "cpu-only", None)
-    assert "aten::matmul" in {operator["name"] for operator in run.line("# product")["operators"]}
+    assert (
+        run.done.stdout,
+        run.profile["verdict"],
+        run.line("# product")["gpu_s"],
+    ) == ("False\n", "cpu-only", None)
+    assert "aten::matmul" in {
+        operator["name"] for operator in run.line("# product")["operators"]
+    }
     assert "Waited" not in run.done.stderr
 
 
-@pytest.mark.parametrize("flags", [["--gpu", "kernels"], ["--gpu", "events"], ["--memory"]], ids=" ".join)
+@pytest.mark.parametrize(
+    "flags", [["--gpu", "kernels"], ["--gpu", "events"], ["--memory"]], ids=" ".join
+)
 @pytest.mark.parametrize("recorder", ["c", "python"])
 def test_an_exception_survives_the_frees_that_it_causes(tmp_path, recorder, flags):
     program = gpu_program("""
@@ -134,8 +150,15 @@ def test_an_exception_survives_the_frees_that_it_causes(tmp_path, recorder, flag
     x.sum().item()  # the sync
     """)
     run = run_on_gpu(tmp_path, program, *flags, SYNCPROF_RECORDER=recorder)
-    assert run.done.stdout == "caught\n" and run.sync("# the sync")["site"]["expression"] == "x.sum().item()"
-    assert run.codes == ({"memory-unavailable"} if (recorder, flags) == ("python", ["--memory"]) else set())
+    assert (
+        run.done.stdout == "caught\n"
+        and run.sync("# the sync")["site"]["expression"] == "x.sum().item()"
+    )
+    assert run.codes == (
+        {"memory-unavailable"}
+        if (recorder, flags) == ("python", ["--memory"])
+        else set()
+    )
 
 
 def test_a_signal_that_lands_before_a_sync_still_raises(tmp_path):
@@ -168,4 +191,7 @@ def test_the_programs_own_gpu_trace_hears_everything(tmp_path):
     kept.append(torch.empty(4, device="cuda"))
     print(heard == [tensor.data_ptr() for tensor in kept])
     """
-    assert python(tmp_path, write(tmp_path, program), prefix=launcher()).done.stdout == "True\n"
+    assert (
+        python(tmp_path, write(tmp_path, program), prefix=launcher()).done.stdout
+        == "True\n"
+    )

@@ -46,14 +46,21 @@ def running(folder, command, text, **environment):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     command = [*command, write(folder, text)]
     with subprocess.Popen(
-        command, cwd=folder, env={**os.environ, **environment}, start_new_session=True, **pipes
+        command,
+        cwd=folder,
+        env={**os.environ, **environment},
+        start_new_session=True,
+        **pipes,
     ) as job:
         try:
             job.stdout.readline()
             yield job
             time.sleep(1)  # it looks for its collector twice a second
             (folder / "end").touch()
-            assert (job.communicate(timeout=30)[0], job.returncode) == ("None None\n", 0)
+            assert (job.communicate(timeout=30)[0], job.returncode) == (
+                "None None\n",
+                0,
+            )
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(job.pid, signal.SIGKILL)
@@ -68,17 +75,38 @@ def test_as_often_as_wanted(tmp_path):
         assert not list(tmp_path.glob("*.json"))
         for steps in (5, 8):
             result = attach(tmp_path, job, "--steps", steps)
-            assert (result.profile["step_count"], result.line("# naps")["hits"], result.codes) == (steps, steps, set())
-            assert "# naps" in result.done.stdout and result.line("# loops")["hits"] == steps
-        result = attach(tmp_path, job, "--seconds", "0.5", "-o", "p.html", "-o", "p.pt.trace.json")
+            assert (
+                result.profile["step_count"],
+                result.line("# naps")["hits"],
+                result.codes,
+            ) == (steps, steps, set())
+            assert (
+                "# naps" in result.done.stdout
+                and result.line("# loops")["hits"] == steps
+            )
+        result = attach(
+            tmp_path, job, "--seconds", "0.5", "-o", "p.html", "-o", "p.pt.trace.json"
+        )
         assert 0.45 < result.profile["wall_s"] < 3 and not result.codes
-    assert sorted(path.name for path in tmp_path.glob("p.*")) == ["p.html", "p.json", "p.pt.trace.json"]
+    assert sorted(path.name for path in tmp_path.glob("p.*")) == [
+        "p.html",
+        "p.json",
+        "p.pt.trace.json",
+    ]
 
 
 def test_the_variable_and_decorators(tmp_path):
-    with running(tmp_path, [sys.executable], source(decorator="@syncprof", step=""), SYNCPROF_STANDBY="1") as job:
+    with running(
+        tmp_path,
+        [sys.executable],
+        source(decorator="@syncprof", step=""),
+        SYNCPROF_STANDBY="1",
+    ) as job:
         result = attach(tmp_path, job, "--steps", "4")
-        assert [(function["name"], function["calls"]) for function in result.profile["functions"]] == [("train", 4)]
+        assert [
+            (function["name"], function["calls"])
+            for function in result.profile["functions"]
+        ] == [("train", 4)]
 
 
 def test_it_covers_children_old_and_new(tmp_path):
@@ -90,15 +118,24 @@ def test_it_covers_children_old_and_new(tmp_path):
         ),
         "train.py",
     )
-    with running(tmp_path, STANDBY, "import subprocess, sys\nsubprocess.run([sys.executable, 'train.py'])") as job:
+    with running(
+        tmp_path,
+        STANDBY,
+        "import subprocess, sys\nsubprocess.run([sys.executable, 'train.py'])",
+    ) as job:
         result = attach(tmp_path, job, "--steps", "10")
-        assert (result.profile["step_count"], result.line("# naps")["hits"], result.codes) == (10, 10, set())
+        assert (
+            result.profile["step_count"],
+            result.line("# naps")["hits"],
+            result.codes,
+        ) == (10, 10, set())
         assert line_of(result.profile["children"][0], "# loads")["hits"] >= 9
 
 
 def test_a_loop_in_another_thread(tmp_path):
     text = source().replace(
-        "\nmain()", "\nimport threading\n(thread := threading.Thread(target=main)).start()\nthread.join()"
+        "\nmain()",
+        "\nimport threading\n(thread := threading.Thread(target=main)).start()\nthread.join()",
     )
     with running(tmp_path, STANDBY, text) as job:
         assert attach(tmp_path, job, "--steps", "5").line("# loops")["hits"] == 5
@@ -141,15 +178,26 @@ def test_an_attach_that_is_interrupted(tmp_path, number):
 
 def test_it_takes_no_signal_of_a_scheduler_and_listens_nowhere(tmp_path):
     with running(tmp_path, STANDBY, source()) as job:
-        caught = int(Path(f"/proc/{job.pid}/status").read_text().split("SigCgt:")[1].split()[0], 16)
-        assert {number for number in range(1, 32) if caught >> (number - 1) & 1} == {signal.SIGINT, signal.SIGURG}
-        assert len(os.listdir(f"/proc/{job.pid}/fd")) == 3 and len(os.listdir(f"/proc/{job.pid}/task")) == 1
+        caught = int(
+            Path(f"/proc/{job.pid}/status").read_text().split("SigCgt:")[1].split()[0],
+            16,
+        )
+        assert {number for number in range(1, 32) if caught >> (number - 1) & 1} == {
+            signal.SIGINT,
+            signal.SIGURG,
+        }
+        assert (
+            len(os.listdir(f"/proc/{job.pid}/fd")) == 3
+            and len(os.listdir(f"/proc/{job.pid}/task")) == 1
+        )
 
 
 def test_a_listener_is_for_its_own_user(monkeypatch):
     with contextlib.closing(handoff.listen(name := handoff.new_address())) as listener:
         handoff.send(name, handoff.HELLO)
-        assert list(handoff.accept_pending(listener)) == [(os.getpid(), handoff.HELLO, None)]
+        assert list(handoff.accept_pending(listener)) == [
+            (os.getpid(), handoff.HELLO, None)
+        ]
         handoff.send(name, handoff.HELLO)
         monkeypatch.setattr(handoff.system, "geteuid", lambda: 54321)
         assert list(handoff.accept_pending(listener)) == []
@@ -163,7 +211,10 @@ def test_a_listener_is_for_its_own_user(monkeypatch):
         (["attach", 2**22 + 1], "there is no process"),
         (["attach", "train.py"], "invalid int"),
         (["attach", "0", "--steps=2", "--seconds=1"], "either --steps"),
-        (["run", "--standby", "--steps=2", "-c", "pass"], "give the other options to `syncprof attach`"),
+        (
+            ["run", "--standby", "--steps=2", "-c", "pass"],
+            "give the other options to `syncprof attach`",
+        ),
     ],
 )
 def test_bad_requests(tmp_path, arguments, message):
@@ -174,12 +225,33 @@ def test_watching_a_run_until_it_ends(tmp_path):
     command = [*SYNCPROF, "run", "-q", "-o", "p.json", write(tmp_path, source())]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as job:
         watch = [*SYNCPROF, "report", "--watch", "p.json"]
-        with subprocess.Popen(watch, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as watcher:
+        with subprocess.Popen(
+            watch, cwd=tmp_path, stdout=subprocess.PIPE, text=True
+        ) as watcher:
             try:
-                snapshot = "".join(iter(lambda: "" if "Saved at" in (line := watcher.stdout.readline()) else line, ""))
-                assert "being recorded already" in attach(tmp_path, job, status=2).report
+                snapshot = "".join(
+                    iter(
+                        lambda: (
+                            ""
+                            if "Saved at" in (line := watcher.stdout.readline())
+                            else line
+                        ),
+                        "",
+                    )
+                )
+                assert (
+                    "being recorded already" in attach(tmp_path, job, status=2).report
+                )
             finally:
                 (tmp_path / "end").touch()
             last = watcher.communicate(timeout=30)[0].rpartition("Saved at")[2]
-    assert "snapshot" in snapshot and "# naps" in snapshot and "# naps" in last and "snapshot" not in last
-    assert watcher.returncode == 0 and not json.loads((tmp_path / "p.json").read_text())["warnings"]
+    assert (
+        "snapshot" in snapshot
+        and "# naps" in snapshot
+        and "# naps" in last
+        and "snapshot" not in last
+    )
+    assert (
+        watcher.returncode == 0
+        and not json.loads((tmp_path / "p.json").read_text())["warnings"]
+    )

@@ -1,4 +1,4 @@
-"""Seeded programs print and end the same, bare and profiled."""
+"""Seeded programs print and end the same, bare and profiled, and both recorders count them alike."""
 
 import random
 import textwrap
@@ -41,8 +41,12 @@ ENDINGS = ["", "sys.exit(3)", "raise ValueError('the end')", "sys.exit('message'
 def generated(seed):
     chance, source = random.Random(seed), PRELUDE + "def f0(): return 1\n"
     for number in range(1, 13):
-        body = chance.choice(SHAPES).replace("CALL", f"f{chance.randrange(max(number - 4, 0), number)}()")
-        source += f"def f{number}():\n{textwrap.indent(body, '    ')}\n    return {number}\n"
+        body = chance.choice(SHAPES).replace(
+            "CALL", f"f{chance.randrange(max(number - 4, 0), number)}()"
+        )
+        source += (
+            f"def f{number}():\n{textwrap.indent(body, '    ')}\n    return {number}\n"
+        )
     return source + "f12(), f11(), f10()\n" + chance.choice(ENDINGS)
 
 
@@ -53,7 +57,51 @@ def test_same_output_and_status(tmp_path, seed):
     bare = python(tmp_path, program, PROFILED="", **how).done
     assert bare.stdout
     in_blocks = python(tmp_path, program, PROFILED="1", **how).done
-    as_a_whole = cli(tmp_path, "run", "-q", program, PROFILED="1" * (seed % 2), **how).done
+    as_a_whole = cli(
+        tmp_path, "run", "-q", program, PROFILED="1" * (seed % 2), **how
+    ).done
     for done in (in_blocks, as_a_whole):
-        own = [line for line in done.stderr.splitlines() if not line.startswith("syncprof: saved")]
-        assert (done.stdout, done.returncode, own) == (bare.stdout, bare.returncode, bare.stderr.splitlines())
+        own = [
+            line
+            for line in done.stderr.splitlines()
+            if not line.startswith("syncprof: saved")
+        ]
+        assert (done.stdout, done.returncode, own) == (
+            bare.stdout,
+            bare.returncode,
+            bare.stderr.splitlines(),
+        )
+
+
+# Prints the recorder's tree: the hits of each path of lines, for each block and for none.
+DUMP_TREE = """
+from syncprof.ipc import layout
+from syncprof.runtime.controller import controller
+words = memoryview(controller.instruments.client.shared.counters()).cast("q")
+nodes = [words[at : at + layout.NODE_WORDS] for at in range(0, len(words), layout.NODE_WORDS)]
+def path(node):
+    name = controller.instruments.selection.scopes[node[layout.CODE]].name
+    outer = path(nodes[node[layout.PARENT]]) if node[layout.PARENT] > 0 else []
+    return [*outer, (name, node[layout.LINE], node[layout.OWNER])]
+for row in sorted((path(node), node[layout.HITS]) for node in nodes[1:] if node[layout.HITS]):
+    print("node", *row)
+"""
+
+
+def counted_by(recorder, folder, program):
+    flags = "-p", program, "-o", "p.json"
+    how = {"PROFILED": "1", "PYTHONWARNINGS": "ignore", "SYNCPROF_RECORDER": recorder}
+    result = cli(folder, "run", "-q", *flags, program, **how)
+    assert result.profile["environment"]["recorder"] == recorder
+    nodes = [
+        line for line in result.done.stdout.splitlines() if line.startswith("node")
+    ]
+    return nodes, result.profile["warnings"]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_c_recorder_and_the_python_one_build_the_same_tree(tmp_path, seed):
+    program = write(tmp_path, generated(seed).rpartition("\n")[0] + DUMP_TREE)
+    nodes, warnings = counted_by("c", tmp_path, program)
+    assert len(nodes) > 40
+    assert counted_by("python", tmp_path, program) == (nodes, warnings)

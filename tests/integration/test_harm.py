@@ -26,22 +26,38 @@ time.sleep(0.2)
 
 
 @pytest.mark.parametrize(
-    "name", ["alarm_from_object", "busy_cpu", "chained_sigterm", "generated_code", "killed", "late_decorator"]
+    "name",
+    [
+        "alarm_from_object",
+        "busy_cpu",
+        "chained_sigterm",
+        "generated_code",
+        "killed",
+        "late_decorator",
+    ],
 )
 def test_programs_that_check_themselves(tmp_path, name):
     assert "Traceback" not in python(tmp_path, HARM / f"{name}.py").done.stderr
 
 
 def test_the_installed_launcher_is_not_the_users_code(tmp_path):
-    result = installed(tmp_path, "run", "-o", "p.json", HARM / "launcher_is_profiled.py")
-    assert [Path(function["file"]).name for function in result.profile["functions"]] == ["launcher_is_profiled.py"]
+    result = installed(
+        tmp_path, "run", "-o", "p.json", HARM / "launcher_is_profiled.py"
+    )
+    assert [
+        Path(function["file"]).name for function in result.profile["functions"]
+    ] == ["launcher_is_profiled.py"]
 
 
 def test_a_closed_stderr_sends_nothing_to_stdout(tmp_path):
     done = subprocess.run(
-        ["sh", "-c", '"$0" run "$1" 2>&-', COMMAND, HARM / "closed_stderr.py"], cwd=tmp_path, capture_output=True
+        ["sh", "-c", '"$0" run "$1" 2>&-', COMMAND, HARM / "closed_stderr.py"],
+        cwd=tmp_path,
+        capture_output=True,
     )
-    assert (done.stdout, done.returncode) == (b"result\n", 0) and list(tmp_path.glob("*.json"))
+    assert (done.stdout, done.returncode) == (b"result\n", 0) and list(
+        tmp_path.glob("*.json")
+    )
 
 
 def test_a_removed_working_folder(tmp_path):
@@ -49,15 +65,23 @@ def test_a_removed_working_folder(tmp_path):
 
 
 def test_the_users_modules_never_stand_in_for_ours(tmp_path):
-    result = installed(tmp_path, "run", "-o", "p.json", HARM / "shadowed_stdlib/train.py")
+    result = installed(
+        tmp_path, "run", "-o", "p.json", HARM / "shadowed_stdlib/train.py"
+    )
     assert result.done.stdout == "main\n" and result.profile["functions"]
 
 
 def test_the_text_is_the_one_that_ran(tmp_path):
     result = run(tmp_path, HARM / "edited_before_first_call.py")
-    (step,) = [function for function in result.profile["functions"] if function["name"] == "step"]
+    (step,) = [
+        function
+        for function in result.profile["functions"]
+        if function["name"] == "step"
+    ]
     slowest = max(step["lines"], key=lambda row: row["wall_s"])
-    text = "".join(step["source"].split("\n")[slowest["line"] - step["first_line"] :][:1])
+    text = "".join(
+        step["source"].split("\n")[slowest["line"] - step["first_line"] :][:1]
+    )
     assert "time.sleep" in text or (not text and "source-changed" in result.codes)
 
 
@@ -71,11 +95,16 @@ def test_a_reloaded_module_is_listed_once_for_each_text(tmp_path):
     """
     result = run(tmp_path, program)
     assert result.line("first =")["hits"] == 1 and "source-changed" in result.codes
-    assert {f["source"].split()[0] for f in result.profile["functions"] if f["name"] == "f"} == {"first", "second"}
+    assert {
+        f["source"].split()[0] for f in result.profile["functions"] if f["name"] == "f"
+    } == {"first", "second"}
 
 
 def test_deep_recursion_still_fits(tmp_path):
-    assert installed(tmp_path, "run", "-q", HARM / "recursion_headroom.py").done.stdout == "990\n"
+    assert (
+        installed(tmp_path, "run", "-q", HARM / "recursion_headroom.py").done.stdout
+        == "990\n"
+    )
 
 
 @pytest.mark.parametrize(
@@ -85,7 +114,11 @@ def test_deep_recursion_still_fits(tmp_path):
         ("1 / 0", 1, True),
         ("os.kill(os.getpid(), signal.SIGINT)", -signal.SIGINT, True),
         ("os.kill(os.getpid(), signal.SIGTERM)", -signal.SIGTERM, True),
-        ("atexit.register(os.kill, os.getpid(), signal.SIGTERM); sys.exit()", -signal.SIGTERM, True),
+        (
+            "atexit.register(os.kill, os.getpid(), signal.SIGTERM); sys.exit()",
+            -signal.SIGTERM,
+            True,
+        ),
         # Stuck in C with the GIL held, as in a collective.
         (
             "subprocess.Popen(['sh', '-c', f'sleep 0.2; kill {os.getpid()}']); ctypes.PyDLL(None).sleep(300)",
@@ -117,11 +150,18 @@ def test_endings(tmp_path, ending, status, is_whole):
 
 def test_a_second_ctrl_c_while_saving(tmp_path):
     result = run(tmp_path, HARM / "second_ctrl_c.py", status=-signal.SIGINT)
-    assert result.line("while True")["hits"] and f"{os.sep}syncprof{os.sep}" not in result.done.stderr
+    assert (
+        result.line("while True")["hits"]
+        and f"{os.sep}syncprof{os.sep}" not in result.done.stderr
+    )
 
 
 def test_a_killed_collector_costs_one_warning(tmp_path):
-    result = run(tmp_path, KILL_COLLECTOR + "print(sum(range(10)))\nraise SystemExit(5)\n", status=5)
+    result = run(
+        tmp_path,
+        KILL_COLLECTOR + "print(sum(range(10)))\nraise SystemExit(5)\n",
+        status=5,
+    )
     assert result.done.stdout == "45\n" and result.done.stderr.count("warning") == 1
     assert "[collector-failed]" in result.done.stderr
 
@@ -129,7 +169,11 @@ def test_a_killed_collector_costs_one_warning(tmp_path):
 def test_a_file_that_cannot_be_written_costs_one_warning(tmp_path):
     program = write(tmp_path, "import os\nos.mkdir('a.json')\nprint('done')\n")
     result = installed(tmp_path, "run", "-q", "-o", "a.json", "-o", "p.json", program)
-    assert result.done.stdout == "done\n" and result.done.stderr.count("[not-saved]") == 1 and result.profile
+    assert (
+        result.done.stdout == "done\n"
+        and result.done.stderr.count("[not-saved]") == 1
+        and result.profile
+    )
 
 
 def test_a_failing_tool_says_one_line(tmp_path):
@@ -142,7 +186,9 @@ def test_a_failing_tool_says_one_line(tmp_path):
         text=True,
     )
     said = [line for line in done.stderr.splitlines() if "saved" not in line]
-    assert said[1::2] == ["2"] * 4 and all(line.startswith("syncprof") for line in said[::2])
+    assert said[1::2] == ["2"] * 4 and all(
+        line.startswith("syncprof") for line in said[::2]
+    )
 
 
 @pytest.mark.parametrize(
@@ -150,7 +196,11 @@ def test_a_failing_tool_says_one_line(tmp_path):
     [
         ("window-missed", ["--skip", "50"], "import syncprof\nsyncprof.step()"),
         ("nothing-matched", ["-p", "json"], "pass"),
-        ("options-conflict", [], "import syncprof\nsyncprof(skip=1)(lambda: 1)\nsyncprof(skip=2)(lambda: 2)"),
+        (
+            "options-conflict",
+            [],
+            "import syncprof\nsyncprof(skip=1)(lambda: 1)\nsyncprof(skip=2)(lambda: 2)",
+        ),
     ],
 )
 def test_warnings_about_options(tmp_path, code, flags, program):

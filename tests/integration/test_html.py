@@ -46,8 +46,14 @@ def find(browser, tmp_path):
 
 
 def test_it_opens_on_the_answer_and_loads_nothing(browser, find):
-    assert find("#verdict").text.startswith("GPU-bound") and "twice as fast" in find("#advice li").text
-    assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
+    assert (
+        find("#verdict").text.startswith("GPU-bound")
+        and "twice as fast" in find("#advice li").text
+    )
+    assert (
+        browser.execute_script("return performance.getEntriesByType('resource').length")
+        == 0
+    )
 
 
 def test_the_time_switch(find):
@@ -64,7 +70,9 @@ def test_a_sync_lights_up_its_causes_by_keyboard(find):
 def test_a_line_shows_its_kernels_and_text_stays_text(browser, find):
     find("#L0").click()
     assert "gemm" in find("#detail").text
-    assert all(HOSTILE in find(selector).text for selector in ("#detail", "#L1", "summary"))
+    assert all(
+        HOSTILE in find(selector).text for selector in ("#detail", "#L1", "summary")
+    )
     assert not browser.find_elements("tag name", "img") and browser.title != "broken"
 
 
@@ -72,9 +80,17 @@ def test_the_timeline_zooms_and_the_theme_redraws_it(browser, find):
     def picture(name):
         return browser.execute_script("return arguments[0].toDataURL()", find(name))
 
-    whole, steps = float(find("#timeline").get_attribute("data-span")), picture("#steps")
+    whole, steps = (
+        float(find("#timeline").get_attribute("data-span")),
+        picture("#steps"),
+    )
     find("#timeline").send_keys("+")
-    assert float(find("#timeline").get_attribute("data-span")) == pytest.approx(whole / 2)
+    assert float(find("#timeline").get_attribute("data-span")) == pytest.approx(
+        whole / 2
+    )
     background = find("body").value_of_css_property("background-color")
     find("#theme").click()
-    assert find("body").value_of_css_property("background-color") != background and picture("#steps") != steps
+    assert (
+        find("body").value_of_css_property("background-color") != background
+        and picture("#steps") != steps
+    )

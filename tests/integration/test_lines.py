@@ -16,7 +16,12 @@ def recorder(request, monkeypatch):
 
 
 def test_the_c_extensions_were_built():
-    assert all(map(native.extension, ("tracing._recorder", "_signals", "gpu._relay", "gpu._cupti")))
+    assert all(
+        map(
+            native.extension,
+            ("tracing._recorder", "_signals", "gpu._relay", "gpu._cupti"),
+        )
+    )
 
 
 def test_time_includes_callees_and_self_time_does_not(tmp_path, recorder):
@@ -36,11 +41,18 @@ def test_time_includes_callees_and_self_time_does_not(tmp_path, recorder):
     """,
     )
     assert result.profile["environment"]["recorder"] == recorder
-    assert [function["name"] for function in result.profile["functions"]] == ["<module>", "inner", "outer"]
+    assert [function["name"] for function in result.profile["functions"]] == [
+        "<module>",
+        "inner",
+        "outer",
+    ]
     assert (result.line("for _")["hits"], result.line("# call")["hits"]) == (4, 3)
     assert result.line("# call")["wall_s"] >= result.line("sleep")["wall_s"] >= 0.15
     assert result.line("# call")["self_adjusted_s"] < 0.05
-    assert (result.profile["verdict"], result.line("sleep")["gpu_s"]) == ("cpu-only", None)
+    assert (result.profile["verdict"], result.line("sleep")["gpu_s"]) == (
+        "cpu-only",
+        None,
+    )
     assert "GPU " not in result.done.stderr.split("Top lines")[1]
 
 
@@ -116,7 +128,12 @@ work()
     functions = python(tmp_path, write(tmp_path, ours)).profile["functions"]
     assert len(expected) > 250
     assert (
-        sorted([row["line"], row["hits"]] for function in functions for row in function["lines"] if row["hits"])
+        sorted(
+            [row["line"], row["hits"]]
+            for function in functions
+            for row in function["lines"]
+            if row["hits"]
+        )
         == expected
     )
 
@@ -198,7 +215,10 @@ def test_decorated_code_behaves_as_before(tmp_path, recorder):
     )
     for resumed in ("# resumed", "# awaited"):
         assert 0.05 <= result.line(resumed)["wall_s"] < 0.3
-    assert [result.line(f"# {name}")["hits"] for name in ("property", "cached", "manager", "hidden")] == [1] * 4
+    assert [
+        result.line(f"# {name}")["hits"]
+        for name in ("property", "cached", "manager", "hidden")
+    ] == [1] * 4
     assert result.line("# recursive")["hits"] == 1973
     assert result.line("# recursive")["wall_s"] <= result.profile["wall_s"]
     assert {f["name"]: f["calls"] for f in result.profile["functions"]}.items() >= {
@@ -297,7 +317,9 @@ def test_a_window_that_opens_inside_a_call(tmp_path, recorder):
         time.sleep(0.05)
     """
     result = python(tmp_path, write(tmp_path, source))
-    assert result.line("# quick")["hits"] == 4 and result.line("# quick")["wall_s"] < 0.04
+    assert (
+        result.line("# quick")["hits"] == 4 and result.line("# quick")["wall_s"] < 0.04
+    )
 
 
 def test_set_up_helpers_do_not_use_up_the_window(tmp_path, recorder):
@@ -320,12 +342,19 @@ def test_set_up_helpers_do_not_use_up_the_window(tmp_path, recorder):
         "--steps",
         "5",
     )
-    assert (result.line("# body")["hits"], result.profile["step_source"]) == (5, "explicit")
-    assert [function["name"] for function in result.profile["functions"]] == ["<module>"]
+    assert (result.line("# body")["hits"], result.profile["step_source"]) == (
+        5,
+        "explicit",
+    )
+    assert [function["name"] for function in result.profile["functions"]] == [
+        "<module>"
+    ]
 
 
 def test_cores_tell_work_from_sleep(tmp_path, recorder):
-    result = run(tmp_path, "import time\ntime.sleep(0.1)\nsum(range(10_000_000))\nquick = 1\n")
+    result = run(
+        tmp_path, "import time\ntime.sleep(0.1)\nsum(range(10_000_000))\nquick = 1\n"
+    )
     assert result.line("sleep")["cores"] < 0.2 < result.line("sum")["cores"] < 1.2
     assert result.line("quick")["cores"] is None
 
@@ -346,7 +375,12 @@ def test_other_tools_work_beside_it_or_it_says_so(tmp_path, recorder):
     result = python(tmp_path, "-m", "cProfile", "-o", "stats", program)
     assert result.line("# body")["hits"] == 1
     result = python(tmp_path, "-m", "coverage", "run", program)
-    assert "100%" in python(tmp_path, "-m", "coverage", "report", "--include", program).done.stdout
+    assert (
+        "100%"
+        in python(
+            tmp_path, "-m", "coverage", "report", "--include", program
+        ).done.stdout
+    )
     if recorder == "c" or sys.version_info >= (3, 12):
         assert result.line("# body")["hits"] == 1
     else:

@@ -11,11 +11,18 @@ from syncprof.reports.terminal import plain
 from syncprof.traces import import_traces
 
 FOLDER = Path(os.environ.get("SYNCPROF_TRACES") or "unset")
-pytestmark = pytest.mark.skipif(FOLDER.name == "unset", reason="SYNCPROF_TRACES does not name a folder of real traces")
+pytestmark = pytest.mark.skipif(
+    FOLDER.name == "unset",
+    reason="SYNCPROF_TRACES does not name a folder of real traces",
+)
 EXPECTED = (
     []
     if FOLDER.name == "unset"
-    else list(csv.DictReader((FOLDER / "expected.tsv").read_text().splitlines(), delimiter="\t"))
+    else list(
+        csv.DictReader(
+            (FOLDER / "expected.tsv").read_text().splitlines(), delimiter="\t"
+        )
+    )
 )
 
 
@@ -28,8 +35,14 @@ def test_expected_figures(row):
     profile, busy = imported(row["file"]), float(row["gpu_busy_ms"])
     if profile.budget:
         check_account(profile)
-    rates = [line.rate for _, line in profile.all_lines() if line.rate and not line.rate.is_impossible]
-    assert all(max(rate.of_arithmetic or 0, rate.of_memory or 0) <= 1.02 for rate in rates)
+    rates = [
+        line.rate
+        for _, line in profile.all_lines()
+        if line.rate and not line.rate.is_impossible
+    ]
+    assert all(
+        max(rate.of_arithmetic or 0, rate.of_memory or 0) <= 1.02 for rate in rates
+    )
     assert profile.gpu_busy_s * 1e3 == pytest.approx(busy, abs=0.002 * busy + 0.01)
     assert (
         float(row["blocked_ms_least"]) * 0.9 - 0.5
@@ -51,9 +64,17 @@ def test_a_full_queue():
 
 def test_a_branch_waits_for_the_matrix_products():
     sync = imported("a100-moe-stacks-item-stall*").syncs[0]
-    assert (Path(sync.file).name, sync.line, sync.count, round(sync.blocked_s, 3)) == ("model.py", 143, 20, 0.387)
+    assert (Path(sync.file).name, sync.line, sync.count, round(sync.blocked_s, 3)) == (
+        "model.py",
+        143,
+        20,
+        0.387,
+    )
     cause = sync.waited_on[0]
-    assert (Path(cause.file).name, cause.line) == ("feedforward.py", 126) and cause.seconds > 0.3
+    assert (Path(cause.file).name, cause.line) == (
+        "feedforward.py",
+        126,
+    ) and cause.seconds > 0.3
 
 
 def test_a_cold_start_is_no_wait():

@@ -26,13 +26,19 @@ def names(result):
 
 def test_import_is_light(tmp_path):
     code = "import sys, syncprof; print(sorted(m for m in sys.modules if m.split('.')[0] in ('syncprof', 'torch', 'numpy', 'rich')))"
-    assert python(tmp_path, "-c", code).done.stdout.strip() == "['syncprof', 'syncprof.errors']"
+    assert (
+        python(tmp_path, "-c", code).done.stdout.strip()
+        == "['syncprof', 'syncprof.errors']"
+    )
 
 
 def test_the_program_starts_before_numpy_is_imported(tmp_path):
     """It may set OMP_NUM_THREADS first."""
     assert (
-        run(tmp_path, "import sys; print('numpy' in sys.modules, 'torch' in sys.modules)").done.stdout.split()
+        run(
+            tmp_path,
+            "import sys; print('numpy' in sys.modules, 'torch' in sys.modules)",
+        ).done.stdout.split()
         == ["False"] * 2
     )
 
@@ -53,12 +59,21 @@ def test_switched_off(tmp_path):
     ],
 )
 def test_selection(tmp_path, flags, expected):
-    write(tmp_path, "import textwrap\ndef help():\n    return textwrap.dedent(' a')\n", "helper.py")
+    write(
+        tmp_path,
+        "import textwrap\ndef help():\n    return textwrap.dedent(' a')\n",
+        "helper.py",
+    )
     assert names(run(tmp_path, TWO_FUNCTIONS, *flags)) == expected
 
 
 @pytest.mark.parametrize(
-    "header", ["", "from line_profiler import profile", "from syncprof import syncprof as profile"]
+    "header",
+    [
+        "",
+        "from line_profiler import profile",
+        "from syncprof import syncprof as profile",
+    ],
 )
 def test_a_decoration_narrows_the_report(tmp_path, header):
     source = f"{header}\ndef early(): pass\nearly()\n@profile\ndef chosen(): early()\nchosen()\n"
@@ -87,7 +102,10 @@ def test_it_runs_and_ends_as_python_would(tmp_path, ending):
         python(tmp_path, *arguments, status=None),
         cli(tmp_path, "run", "-o", "p.json", *arguments, status=None),
     )
-    assert (profiled.done.stdout, profiled.done.returncode) == (bare.done.stdout, bare.done.returncode)
+    assert (profiled.done.stdout, profiled.done.returncode) == (
+        bare.done.stdout,
+        bare.done.returncode,
+    )
     assert profiled.done.stderr.startswith(bare.done.stderr)
     assert profiled.line("chdir")["hits"] == 1
 
@@ -103,12 +121,22 @@ def test_a_programs_own_signal_handlers_are_kept(tmp_path):
     """,
         status=7,
     )
-    assert result.done.returncode != -signal.SIGTERM and result.line("os.kill")["hits"] == 1
+    assert (
+        result.done.returncode != -signal.SIGTERM
+        and result.line("os.kill")["hits"] == 1
+    )
 
 
 def test_modules_and_default_output(tmp_path):
-    write(tmp_path, "import sys\nprint(sys.argv[1:], __package__)\n", "package/__main__.py")
-    assert cli(tmp_path, "run", "-m", "package", "-m", "a").done.stdout == "['-m', 'a'] package\n"
+    write(
+        tmp_path,
+        "import sys\nprint(sys.argv[1:], __package__)\n",
+        "package/__main__.py",
+    )
+    assert (
+        cli(tmp_path, "run", "-m", "package", "-m", "a").done.stdout
+        == "['-m', 'a'] package\n"
+    )
     assert (tmp_path / "package.syncprof.json").exists()
 
 
@@ -138,7 +166,11 @@ def test_children_report_nothing(tmp_path):
     """,
         ),
     )
-    assert (result.done.stdout, result.done.stderr.count("CPU only"), result.line("# body")["hits"]) == (
+    assert (
+        result.done.stdout,
+        result.done.stderr.count("CPU only"),
+        result.line("# body")["hits"],
+    ) == (
         "False\n",
         1,
         1,
@@ -161,7 +193,10 @@ def test_its_own_failure_is_one_warning(tmp_path):
         SYNCPROF_DEBUG="",
     )
     assert result.done.stdout == "went on went on\n"
-    assert result.done.stderr.count("internal-error") == 1 and "Traceback" not in result.done.stderr
+    assert (
+        result.done.stderr.count("internal-error") == 1
+        and "Traceback" not in result.done.stderr
+    )
 
 
 @pytest.mark.parametrize(
@@ -209,10 +244,21 @@ def test_kernprofs_command_line(tmp_path):
     used(), section()
     """,
     )
-    viewed = cli(tmp_path, "-lv", "-u", "1e-3", "--summarize", "-s", "setup.py", "program.py").done.stdout
-    assert all(part in viewed for part in ("set up", "Timer unit: 0.001 s", "Function: unused", "seconds - "))
-    assert "Function: unused" not in cli(tmp_path, "-l", "-v", "-z", "-r", "program.py").done.stdout
-    assert "Function: used" in python(tmp_path, "-m", "line_profiler", "program.py.lprof").done.stdout
+    viewed = cli(
+        tmp_path, "-lv", "-u", "1e-3", "--summarize", "-s", "setup.py", "program.py"
+    ).done.stdout
+    assert all(
+        part in viewed
+        for part in ("set up", "Timer unit: 0.001 s", "Function: unused", "seconds - ")
+    )
+    assert (
+        "Function: unused"
+        not in cli(tmp_path, "-l", "-v", "-z", "-r", "program.py").done.stdout
+    )
+    assert (
+        "Function: used"
+        in python(tmp_path, "-m", "line_profiler", "program.py.lprof").done.stdout
+    )
     assert cli(tmp_path, "-l", "-q", "-o", "out.prof", "program.py").done.stdout == ""
     timings = pickle.loads((tmp_path / "out.prof").read_bytes()).timings
     assert {name: [row[0] for row in rows] for (*_, name), rows in timings.items()} == {
@@ -228,7 +274,17 @@ def test_kernprofs_imports_interval_and_code(tmp_path):
         "import os, time\nfrom textwrap import dedent\ndedent('a')\nfor _ in range(15):\n    time.sleep(0.1)\nprint(os.path.exists('i.lprof'))\n",
     )
     output = cli(
-        tmp_path, "-l", "-v", "-z", "-i", "-o", "i.lprof", "-p", "program.py", "--prof-imports", "program.py"
+        tmp_path,
+        "-l",
+        "-v",
+        "-z",
+        "-i",
+        "-o",
+        "i.lprof",
+        "-p",
+        "program.py",
+        "--prof-imports",
+        "program.py",
     ).done.stdout
     assert output.startswith("True") and "Function: dedent" in output
     assert cli(tmp_path, "-l", "-qq", "-c", "print(1)").done.stdout == ""

@@ -3,7 +3,9 @@
 import torch
 from torch.utils.checkpoint import checkpoint
 
-layers = [torch.nn.TransformerEncoderLayer(512, 8, batch_first=True).cuda() for _ in range(3)]
+layers = [
+    torch.nn.TransformerEncoderLayer(512, 8, batch_first=True).cuda() for _ in range(3)
+]
 optimizer = torch.optim.AdamW(torch.nn.ModuleList(layers).parameters())
 scaler = torch.amp.GradScaler()
 batch = torch.randn(64, 256, 512)

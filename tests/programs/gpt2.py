@@ -3,7 +3,9 @@
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-model = GPT2LMHeadModel(GPT2Config(n_layer=4, vocab_size=8192, bos_token_id=0, eos_token_id=0)).cuda()
+model = GPT2LMHeadModel(
+    GPT2Config(n_layer=4, vocab_size=8192, bos_token_id=0, eos_token_id=0)
+).cuda()
 optimizer = torch.optim.AdamW(model.parameters())
 tokens = torch.zeros(8, 512, dtype=torch.long)
 

@@ -5,7 +5,10 @@ import torchvision
 
 model = torchvision.models.resnet18(num_classes=10).cuda()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-images, labels = torch.randn(8, 3, 448, 448).pin_memory(), torch.zeros(8, dtype=torch.long)
+images, labels = (
+    torch.randn(8, 3, 448, 448).pin_memory(),
+    torch.zeros(8, dtype=torch.long),
+)
 
 
 @profile

@@ -23,7 +23,10 @@ def producer():
 
 @profile
 def main():
-    threads = [threading.Thread(target=worker, args=(torch.cuda.Stream(), n)) for n in (10_000_000, 17_000_000)]
+    threads = [
+        threading.Thread(target=worker, args=(torch.cuda.Stream(), n))
+        for n in (10_000_000, 17_000_000)
+    ]
     threads.append(threading.Thread(target=producer))
     for thread in threads:
         thread.start()

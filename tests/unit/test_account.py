@@ -16,16 +16,30 @@ from syncprof.traces import import_traces
 @pytest.mark.parametrize("seed", range(60))
 def test_the_account_adds_up(tmp_path, seed):
     chance = random.Random(seed)
-    kinds = ["kernel", "kernel", "host", "sync", "loader", "upload", "ncclDevKernel_AllReduce"]
+    kinds = [
+        "kernel",
+        "kernel",
+        "host",
+        "sync",
+        "loader",
+        "upload",
+        "ncclDevKernel_AllReduce",
+    ]
     actions = [
-        (line, chance.choice(kinds), int(10 ** chance.uniform(0.5, 4))) for line in range(3, chance.randrange(4, 12))
+        (line, chance.choice(kinds), int(10 ** chance.uniform(0.5, 4)))
+        for line in range(3, chance.randrange(4, 12))
     ]
     trace = steps_of(
-        [(2, "kernel", chance.randrange(2, 9000)), *actions], chance.randrange(1, 15), [chance.randrange(30)]
+        [(2, "kernel", chance.randrange(2, 9000)), *actions],
+        chance.randrange(1, 15),
+        [chance.randrange(30)],
     )
     profile = trace.profile(tmp_path)
     check_account(profile)
-    assert sum(line.loop_s for _, line in profile.all_lines()) <= profile.loop.seconds * 1.001 + 1e-6  # in one thread
+    assert (
+        sum(line.loop_s for _, line in profile.all_lines())
+        <= profile.loop.seconds * 1.001 + 1e-6
+    )  # in one thread
     other = trace.profile(tmp_path)
     profile.rank, other.rank = 0, 1
     check_account(merge([profile, other]))
@@ -40,9 +54,23 @@ CASES = {
     "input": steps_of([(4, "loader", 9000), (2, "kernel", 1000)]),
     "launches": steps_of([(2, "kernel", 2)] * 200),
     "uploads": steps_of([(2, "upload", 9000), (4, "kernel", 500), (3, "sync", 0)]),
-    "nccl": steps_of([(2, "ncclDevKernel_AllReduce", 9000), (4, "kernel", 500), (3, "sync", 0)]),
-    "rccl": steps_of([(2, "rccl_main_kernel(ncclDevComm*)", 9000), (4, "kernel", 500), (3, "sync", 0)]),
-    "deep_ep": steps_of([(2, "void deep_ep::intranode::dispatch<8>(int4*)", 9000), (4, "kernel", 500), (3, "sync", 0)]),
+    "nccl": steps_of(
+        [(2, "ncclDevKernel_AllReduce", 9000), (4, "kernel", 500), (3, "sync", 0)]
+    ),
+    "rccl": steps_of(
+        [
+            (2, "rccl_main_kernel(ncclDevComm*)", 9000),
+            (4, "kernel", 500),
+            (3, "sync", 0),
+        ]
+    ),
+    "deep_ep": steps_of(
+        [
+            (2, "void deep_ep::intranode::dispatch<8>(int4*)", 9000),
+            (4, "kernel", 500),
+            (3, "sync", 0),
+        ]
+    ),
     "slow steps": steps_of(WAIT, 40, slow=[10, 30]),
     "no gpu": steps_of([(4, "host", 9000)]),
 }
@@ -62,7 +90,13 @@ SENTENCES = {
     "idles while the host launches small kernels": {"launches"},
     "only copies to or from the host": {"uploads"},
     "only communicates": COMMUNICATING,
-    "looks like the hotspot": {"waits", "sync", "uploads", "slow steps", *COMMUNICATING},
+    "looks like the hotspot": {
+        "waits",
+        "sync",
+        "uploads",
+        "slow steps",
+        *COMMUNICATING,
+    },
     "takes the most time": {"runs ahead", "host", "input", "launches", "no gpu"},
     "Removing that sync would save": {"waits"},
     "because it runs ahead": {"runs ahead"},
@@ -80,11 +114,16 @@ def said(profile):
 @pytest.mark.parametrize("case", CASES)
 def test_each_sentence_is_said_only_where_it_is_true(tmp_path, case):
     report = said(CASES[case].profile(tmp_path))
-    assert {s for s in SENTENCES if re.search(s, report)} == {s for s, cases in SENTENCES.items() if case in cases}
+    assert {s for s in SENTENCES if re.search(s, report)} == {
+        s for s, cases in SENTENCES.items() if case in cases
+    }
 
 
 def _loop(profile, **changes):
-    profile.loop = Loop(**{name: getattr(profile.loop, name) for name in Loop.__struct_fields__} | changes)
+    profile.loop = Loop(
+        **{name: getattr(profile.loop, name) for name in Loop.__struct_fields__}
+        | changes
+    )
 
 
 def _idle(profile, key):
@@ -97,11 +136,20 @@ def _idle(profile, key):
         ("collects garbage", lambda p: _idle(p, "gc")),
         ("checkpoints are saved", lambda p: _idle(p, "checkpoint")),
         ("compiled or loaded", lambda p: _idle(p, "compile")),
-        ("stalls on a full launch queue", lambda p: setattr(p.evidence, "full_queue", 0.5)),
-        ("Set-up took 3.00s, most of it train.py:2", lambda p: _loop(p, set_up=Period(3, Share("train.py", 2, 2)))),
+        (
+            "stalls on a full launch queue",
+            lambda p: setattr(p.evidence, "full_queue", 0.5),
+        ),
+        (
+            "Set-up took 3.00s, most of it train.py:2",
+            lambda p: _loop(p, set_up=Period(3, Share("train.py", 2, 2))),
+        ),
         ("The tail took", lambda p: _loop(p, tail=Period(3))),
         ("40% of this GPU's peak", lambda p: _loop(p, rate=Rate(1e12, 1, 0.4))),
-        ("the count is in doubt", lambda p: _loop(p, rate=Rate(1e12, 1, 2, is_impossible=True))),
+        (
+            "the count is in doubt",
+            lambda p: _loop(p, rate=Rate(1e12, 1, 2, is_impossible=True)),
+        ),
         ("Step 3 took", lambda p: p.slow_steps.append(SlowStep(3, 1, "train.py", 2))),
         ("scaled from 50%", lambda p: setattr(p, "gpu_coverage", 0.5)),
         ("destroys overlap", lambda p: setattr(p, "gpu_mode", "sync")),
@@ -124,17 +172,23 @@ def imported(folder, program, trace):
 @pytest.mark.parametrize("damage", ["zero", "long"])
 def test_impossible_kernels(tmp_path, damage):
     run = imported(tmp_path, "trace_bad_kernel_records", damage)
-    assert "kernels-impossible" in run.codes and run.profile["wall_s"] == pytest.approx(0.01, rel=0.05)
+    assert "kernels-impossible" in run.codes and run.profile["wall_s"] == pytest.approx(
+        0.01, rel=0.05
+    )
 
 
 def test_a_bare_quote_costs_at_most_its_event(tmp_path):
     run = imported(tmp_path, "trace_with_unescaped_quote", "quotes")
-    assert run.profile["gpu_busy_s"] == pytest.approx(0.0005) and run.codes <= {"events-skipped"}
+    assert run.profile["gpu_busy_s"] == pytest.approx(0.0005) and run.codes <= {
+        "events-skipped"
+    }
 
 
 def test_processes_in_one_file_are_ranks(tmp_path):
     profile = imported(tmp_path, "two_processes_summed", "two").profile
-    assert len(profile["ranks"]) == 2 and profile["evidence"]["busy"] == pytest.approx(0.45, abs=0.03)
+    assert len(profile["ranks"]) == 2 and profile["evidence"]["busy"] == pytest.approx(
+        0.45, abs=0.03
+    )
 
 
 def test_module_loading_is_one_off(tmp_path):
@@ -143,7 +197,12 @@ def test_module_loading_is_one_off(tmp_path):
 
 
 def test_a_busy_line_is_not_called_asleep(tmp_path):
-    assert " asleep" not in cli(tmp_path, "run", "--details", FAULTS / "account/busy_cpu_called_asleep.py").report
+    assert (
+        " asleep"
+        not in cli(
+            tmp_path, "run", "--details", FAULTS / "account/busy_cpu_called_asleep.py"
+        ).report
+    )
 
 
 def test_calls_without_kernels_are_not_cpu_only(tmp_path):
@@ -157,9 +216,20 @@ def test_warnings_of_traces_and_merges(tmp_path):
         return {notice.code for notice in profile.warnings}
 
     trace = hotspot()
-    trace.events.append({"ph": "X", "cat": "kernel", "name": "k", "ts": "soon", "dur": 1})
+    trace.events.append(
+        {"ph": "X", "cat": "kernel", "name": "k", "ts": "soon", "dur": 1}
+    )
     assert "events-skipped" in codes(trace.profile(tmp_path))
-    assert "source-missing" in codes(import_traces([str(tmp_path / "trace.json")], source_folders=[str(tmp_path)])[0])
+    assert "source-missing" in codes(
+        import_traces([str(tmp_path / "trace.json")], source_folders=[str(tmp_path)])[0]
+    )
     first, again, other = (CASES["nccl"].profile(tmp_path) for _ in range(3))
-    first.rank, again.rank, other.rank, other.collectives_s = 0, 0, 1, other.collectives_s[1:]
-    assert {"ranks-repeated", "collectives-differ"} <= codes(merge([first, again, other]))
+    first.rank, again.rank, other.rank, other.collectives_s = (
+        0,
+        0,
+        1,
+        other.collectives_s[1:],
+    )
+    assert {"ranks-repeated", "collectives-differ"} <= codes(
+        merge([first, again, other])
+    )

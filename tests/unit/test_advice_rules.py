@@ -6,7 +6,10 @@ from made_up import Trace, steps_of
 from syncprof.advice import advise_merged
 from syncprof.analysis.merge import merge
 
-CONVOLUTION, ALL_REDUCE = (3, "sm80_xmma_fprop_implicit_gemm_f16f16", 6000), "ncclDevKernel_AllReduce"
+CONVOLUTION, ALL_REDUCE = (
+    (3, "sm80_xmma_fprop_implicit_gemm_f16f16", 6000),
+    "ncclDevKernel_AllReduce",
+)
 SYNC = 9, "sync", 0
 
 
@@ -17,12 +20,25 @@ def advice(profile):
 def check(code, line, before, after):
     given = advice(before)[code]
     assert given.line == line and code not in advice(after)
-    assert given.least_s <= before.loop.seconds - after.loop.seconds <= given.most_s * 1.01
+    assert (
+        given.least_s <= before.loop.seconds - after.loop.seconds <= given.most_s * 1.01
+    )
 
 
 def test_channels_last(tmp_path):
-    before = steps_of([(2, "void cudnn::engines_precompiled::nchwToNhwcKernel<__half>", 2000), CONVOLUTION, SYNC])
-    check("channels-last", 2, before.profile(tmp_path), steps_of([CONVOLUTION, SYNC]).profile(tmp_path))
+    before = steps_of(
+        [
+            (2, "void cudnn::engines_precompiled::nchwToNhwcKernel<__half>", 2000),
+            CONVOLUTION,
+            SYNC,
+        ]
+    )
+    check(
+        "channels-last",
+        2,
+        before.profile(tmp_path),
+        steps_of([CONVOLUTION, SYNC]).profile(tmp_path),
+    )
 
 
 def test_overlap(tmp_path):
@@ -46,7 +62,12 @@ def test_straggler(tmp_path, late):
         ranks = []
         for rank in range(3):
             own = delay * (rank == late)
-            actions = [(2, "host", 100 + own), (3, "kernel", 5000), (4, ALL_REDUCE, 50 + delay - own), SYNC]
+            actions = [
+                (2, "host", 100 + own),
+                (3, "kernel", 5000),
+                (4, ALL_REDUCE, 50 + delay - own),
+                SYNC,
+            ]
             ranks.append(steps_of(actions).profile(tmp_path))
             ranks[-1].rank = rank
         merged = merge(ranks)
@@ -55,11 +76,22 @@ def test_straggler(tmp_path, late):
 
     before = job(8000)
     check("straggler", 2, before, job(0))
-    assert f"Rank {late}" in advice(before)["straggler"].evidence and "overlap" not in advice(before)
+    assert f"Rank {late}" in advice(before)[
+        "straggler"
+    ].evidence and "overlap" not in advice(before)
 
 
-@pytest.mark.parametrize(("loading", "other_work", "group"), [(5000, 1, "syncs"), (1000, 6000, None)])
-def test_a_sync_that_exposes_the_loader_is_an_alternative_to_it(tmp_path, loading, other_work, group):
-    actions = [(2, "loader", loading), (3, "host", other_work), (4, "kernel", 9000), SYNC]
+@pytest.mark.parametrize(
+    ("loading", "other_work", "group"), [(5000, 1, "syncs"), (1000, 6000, None)]
+)
+def test_a_sync_that_exposes_the_loader_is_an_alternative_to_it(
+    tmp_path, loading, other_work, group
+):
+    actions = [
+        (2, "loader", loading),
+        (3, "host", other_work),
+        (4, "kernel", 9000),
+        SYNC,
+    ]
     given = advice(steps_of(actions).profile(tmp_path))
     assert given["sync"].group == given["loader"].group == group

@@ -7,11 +7,11 @@ import pytest
 
 from syncprof.collector import collector as collector_module
 from syncprof.collector.collector import Chunk, Collector
+from syncprof.ipc import layout
+from syncprof.ipc.settings import as_plain_data
 from syncprof.model import steps
 from syncprof.options import Options
 from syncprof.runtime.session import Session
-from syncprof.ipc import layout
-from syncprof.ipc.settings import as_plain_data
 from syncprof.runtime.tracing.selection import Wanted
 
 US, MS, THREAD = 1000, 1_000_000, 77
@@ -23,9 +23,17 @@ class Program:
     """Writes what the recorder and the CUPTI reader would for SOURCE. Node N is its line N + 1."""
 
     def __init__(self, **options):
-        self.collector, self.now, self.free_at, self.correlation = Collector(), 10**12, 0, 0
+        self.collector, self.now, self.free_at, self.correlation = (
+            Collector(),
+            10**12,
+            0,
+            0,
+        )
         self.nodes = np.zeros((5, layout.NODE_WORDS), np.int64)
-        self.nodes[1:, layout.CODE], self.nodes[1:, layout.LINE] = 1, [2, 3, 4, layout.CALLS]
+        self.nodes[1:, layout.CODE], self.nodes[1:, layout.LINE] = (
+            1,
+            [2, 3, 4, layout.CALLS],
+        )
         self.rows = {"lines": [], "steps": [], "device": []}
         self.names = "".join(f"{name}\0" for name in NAMES[1:]).encode()
         session = Session(Options.checked(**options), wanted=Wanted(everything=True))
@@ -47,7 +55,16 @@ class Program:
     def _call(self, name, end):
         self.correlation += 1
         self.rows["device"].append(
-            (layout.CALL_ROW, self.now + US, end, self.correlation % 2**32, THREAD, NAMES.index(name), 0, 0)
+            (
+                layout.CALL_ROW,
+                self.now + US,
+                end,
+                self.correlation % 2**32,
+                THREAD,
+                NAMES.index(name),
+                0,
+                0,
+            )
         )
 
     def step(self, kernel=10 * MS, host=2 * MS, has_record=True):
@@ -56,7 +73,16 @@ class Program:
         self.free_at = began + 10 * US + kernel
         if has_record:
             self.rows["device"].append(
-                (layout.WORK_ROW, began + 10 * US, self.free_at, self.correlation % 2**32, 0, 7, 3, 0)
+                (
+                    layout.WORK_ROW,
+                    began + 10 * US,
+                    self.free_at,
+                    self.correlation % 2**32,
+                    0,
+                    7,
+                    3,
+                    0,
+                )
             )
         self._line(1, 10 * US)
         self._line(2, host)
@@ -64,12 +90,18 @@ class Program:
         self._call("cudaStreamSynchronize", end)
         self._line(3, end + US - self.now)
         self.nodes[4, layout.HITS] += 1
-        self.rows["steps"].append((steps.OPTIMIZER << 32 | 1, began, self.now, self.now - began, 0))
+        self.rows["steps"].append(
+            (steps.OPTIMIZER << 32 | 1, began, self.now, self.now - began, 0)
+        )
 
     def send(self, dropped=0, overflowed=()):
-        self.rows["device"].append((layout.COMPLETE_ROW, self.now, 0, 0, dropped, 0, 0, 0))
+        self.rows["device"].append(
+            (layout.COMPLETE_ROW, self.now, 0, 0, dropped, 0, 0, 0)
+        )
         positions = np.array([[THREAD, 0, self.now, self.now, 0, 0, 0, 0]], np.int64)
-        rings = {name: np.array(rows, np.int64).tobytes() for name, rows in self.rows.items()}
+        rings = {
+            name: np.array(rows, np.int64).tobytes() for name, rows in self.rows.items()
+        }
         chunk = Chunk(
             self.now,
             self.messages,
@@ -102,7 +134,12 @@ def test_a_wait_goes_back_to_the_launch():
     profile = program.profile()
     assert lines(profile, "gpu_s") == pytest.approx([0.2, 0, 0])
     assert lines(profile, "adjusted_s") == pytest.approx([0.16, 0.04, 0], abs=0.001)
-    assert (profile.step_count, profile.verdict, profile.gpu_coverage, codes(profile)) == (20, "gpu-bound", 1, set())
+    assert (
+        profile.step_count,
+        profile.verdict,
+        profile.gpu_coverage,
+        codes(profile),
+    ) == (20, "gpu-bound", 1, set())
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -121,7 +158,9 @@ def test_chunks_and_snapshots_change_nothing_and_records_are_let_go(seed, monkey
     pieced, kept = run(0.2)
     assert kept < rows / 2 and pieced.step_count == 600 and not codes(pieced)
     for figure in ("hits", "wall_s", "gpu_s", "blocked_s", "caused_s", "adjusted_s"):
-        assert lines(pieced, figure) == pytest.approx(lines(whole, figure), abs=1e-4), figure
+        assert lines(pieced, figure) == pytest.approx(lines(whole, figure), abs=1e-4), (
+            figure
+        )
 
 
 def test_a_recording_that_is_cut_short_says_so():
@@ -147,8 +186,12 @@ def test_a_full_ring_leaves_exact_host_times_and_scaled_gpu_times():
             program.rows["device"].clear()
             program.send(overflowed=["device"])
     profile = program.profile()
-    assert "records-dropped" in codes(profile) and profile.gpu_coverage == pytest.approx(5 / 6, abs=0.02)
-    assert lines(profile, "hits") == [60] * 3 and lines(profile, "gpu_s")[0] == pytest.approx(0.6, rel=0.02)
+    assert "records-dropped" in codes(
+        profile
+    ) and profile.gpu_coverage == pytest.approx(5 / 6, abs=0.02)
+    assert lines(profile, "hits") == [60] * 3 and lines(profile, "gpu_s")[
+        0
+    ] == pytest.approx(0.6, rel=0.02)
 
 
 def test_paths_past_the_limit_are_reported():

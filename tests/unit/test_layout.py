@@ -6,18 +6,28 @@ import re
 import pytest
 
 from support import TESTS
+from syncprof.ipc import layout, ring
 from syncprof.model import steps
 from syncprof.runtime.tracing import kinds
-from syncprof.ipc import layout, ring
 
 
 def test_c_and_python_agree_on_every_shared_number():
-    source = "".join(path.read_text() for path in (TESTS.parent / "syncprof").rglob("*.[ch]"))
-    in_c = re.findall(r"\b([A-Z_]+) = (-?\d+)\b", "".join(re.findall(r"enum \{.*?\}", source)))
-    in_python = vars(layout) | vars(kinds) | {f"RING_{name}": value for name, value in vars(ring).items()}
+    source = "".join(
+        path.read_text() for path in (TESTS.parent / "syncprof").rglob("*.[ch]")
+    )
+    in_c = re.findall(
+        r"\b([A-Z_]+) = (-?\d+)\b", "".join(re.findall(r"enum \{.*?\}", source))
+    )
+    in_python = (
+        vars(layout)
+        | vars(kinds)
+        | {f"RING_{name}": value for name, value in vars(ring).items()}
+    )
     in_python["FIRST_CALL_KEY"] = steps.FIRST_CALL_KEY
     shared = [(name, int(value)) for name, value in in_c if name in in_python]
-    assert len(shared) > 30 and shared == [(name, in_python[name]) for name, _ in shared]
+    assert len(shared) > 30 and shared == [
+        (name, in_python[name]) for name, _ in shared
+    ]
     assert f"#define RING_CONTROL_BYTES {ring.CONTROL_BYTES}\n" in source
 
 

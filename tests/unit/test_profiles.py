@@ -14,8 +14,8 @@ from made_up import profile_of
 from syncprof.analysis.merge import merge
 from syncprof.cli import main
 from syncprof.profile import Kernel, Step, parse
-from syncprof.runtime.environment import Rank
 from syncprof.reports import render
+from syncprof.runtime.environment import Rank
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "version1.json"
 STEP = [("y = model(x)", 0.8), ("loss.item()", 0.1), ("accuracy.item()", 0.1)]
@@ -24,8 +24,14 @@ STEP = [("y = model(x)", 0.8), ("loss.item()", 0.1), ("accuracy.item()", 0.1)]
 def test_a_version_1_profile_opens_whole():
     def holds(ours, saved):
         if isinstance(saved, dict):
-            return all(key in ours and holds(ours[key], value) for key, value in saved.items())
-        return len(ours) == len(saved) and all(map(holds, ours, saved)) if isinstance(saved, list) else ours == saved
+            return all(
+                key in ours and holds(ours[key], value) for key, value in saved.items()
+            )
+        return (
+            len(ours) == len(saved) and all(map(holds, ours, saved))
+            if isinstance(saved, list)
+            else ours == saved
+        )
 
     profile = syncprof.load(FIXTURE)
     assert holds(json.loads(profile.to_json()), json.loads(FIXTURE.read_text()))
@@ -33,9 +39,14 @@ def test_a_version_1_profile_opens_whole():
     assert report.startswith("GPU-bound") and max(map(len, report.splitlines())) <= 80
 
 
-@pytest.mark.parametrize("save", [lambda text: codecs.BOM_UTF8 + text.encode(), lambda text: text.encode("utf-16")])
+@pytest.mark.parametrize(
+    "save",
+    [lambda text: codecs.BOM_UTF8 + text.encode(), lambda text: text.encode("utf-16")],
+)
 def test_as_people_save_it(save):
-    text = json.dumps({**json.loads(FIXTURE.read_text()), "added_later": 1}, indent=2, sort_keys=True)
+    text = json.dumps(
+        {**json.loads(FIXTURE.read_text()), "added_later": 1}, indent=2, sort_keys=True
+    )
     assert parse(save(text.replace("\n", "\r\n")), "p.json") == syncprof.load(FIXTURE)
 
 
@@ -61,11 +72,22 @@ def test_a_fuzzed_profile_is_refused_or_reported(seed):
     for _ in range(6):
         holder = data
         while True:
-            key = generator.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
-            if not isinstance(holder[key], dict | list) or not holder[key] or generator.random() < 0.1:
+            key = generator.choice(
+                list(holder) if isinstance(holder, dict) else range(len(holder))
+            )
+            if (
+                not isinstance(holder[key], dict | list)
+                or not holder[key]
+                or generator.random() < 0.1
+            ):
                 break
             holder = holder[key]
-        odd = {int: [0, 10**6], float: [0.0, -1.0, 1e9], str: ["", "<"], list: [[]]}.get(type(holder[key]), [None])
+        odd = {
+            int: [0, 10**6],
+            float: [0.0, -1.0, 1e9],
+            str: ["", "<"],
+            list: [[]],
+        }.get(type(holder[key]), [None])
         holder[key] = generator.choice(odd)
     try:
         profile = parse(json.dumps(data).encode(), "p.json")
@@ -73,7 +95,9 @@ def test_a_fuzzed_profile_is_refused_or_reported(seed):
         assert "p.json" in str(error)
     else:
         assert all(
-            render(each, f"a.{kind}", True) for kind in ("txt", "md", "html") for each in (profile, merge([profile]))
+            render(each, f"a.{kind}", True)
+            for kind in ("txt", "md", "html")
+            for each in (profile, merge([profile]))
         )
 
 
@@ -81,9 +105,15 @@ def test_users_text_stays_text():
     hostile = "x = '[bold red]\x1b[2J | <img src=x> </script> @all'"
     profile = profile_of([(hostile, 1.0)], file="/a/[blink]\x07.py")
     profile.functions[0].lines[0].kernels = [Kernel(hostile, 1, 1.0)]
-    text, markdown, page = (render(profile, f"a.{kind}", True).decode() for kind in ("txt", "md", "html"))
-    assert r"[bold red]\x1b[2J" in text and not {"\x1b", "\x07"} & set(text + markdown + page)
-    assert "<img" not in markdown + page and r"\|" in markdown and "@all" not in markdown
+    text, markdown, page = (
+        render(profile, f"a.{kind}", True).decode() for kind in ("txt", "md", "html")
+    )
+    assert r"[bold red]\x1b[2J" in text and not {"\x1b", "\x07"} & set(
+        text + markdown + page
+    )
+    assert (
+        "<img" not in markdown + page and r"\|" in markdown and "@all" not in markdown
+    )
     assert page.count("</script>") == 2
 
 
@@ -91,7 +121,13 @@ def test_lprof_holds_either_time():
     profile = profile_of(STEP)
     profile.functions[0].lines[0].wall_s = 0.01
     first_times = [
-        next(iter(pickle.loads(render(profile, "a.lprof", lprof_times=times)).timings.values()))[0]
+        next(
+            iter(
+                pickle.loads(
+                    render(profile, "a.lprof", lprof_times=times)
+                ).timings.values()
+            )
+        )[0]
         for times in ("adjusted", "measured")
     ]
     assert first_times == [(2, 10, 800_000_000), (2, 10, 10_000_000)]
@@ -108,11 +144,28 @@ def command(folder, capsys, name, *profiles_and_flags):
 
 def test_diff_compares_per_step_and_follows_lines(tmp_path, capsys):
     after = profile_of(
-        [("log()", 0.001), ("y = model(x, fast=False)", 2.4), ("loss.item()", 0.2), ("accuracy.item()", 0.2)], steps=20
+        [
+            ("log()", 0.001),
+            ("y = model(x, fast=False)", 2.4),
+            ("loss.item()", 0.2),
+            ("accuracy.item()", 0.2),
+        ],
+        steps=20,
     )
-    status, output = command(tmp_path, capsys, "diff", profile_of(STEP), after, "--fail-over", "10%")
-    assert status == 1 and "40% slower" in output and "80ms 120ms train.py:3 (was 2)" in output
-    assert command(tmp_path, capsys, "diff", profile_of(STEP), after, "--fail-over", "50")[0] == 0
+    status, output = command(
+        tmp_path, capsys, "diff", profile_of(STEP), after, "--fail-over", "10%"
+    )
+    assert (
+        status == 1
+        and "40% slower" in output
+        and "80ms 120ms train.py:3 (was 2)" in output
+    )
+    assert (
+        command(tmp_path, capsys, "diff", profile_of(STEP), after, "--fail-over", "50")[
+            0
+        ]
+        == 0
+    )
 
 
 def test_diff_says_when_a_wait_only_moved(tmp_path, capsys):
@@ -120,7 +173,10 @@ def test_diff_says_when_a_wait_only_moved(tmp_path, capsys):
         profile_of(STEP, waits=[(3, 0.7, 2)]),
         profile_of([("y = model(x)", 0.9), STEP[2]], waits=[(3, 0.7, 2)]),
     )
-    assert "The wait only moved: from train.py:3 to train.py:3" in command(tmp_path, capsys, "diff", before, after)[1]
+    assert (
+        "The wait only moved: from train.py:3 to train.py:3"
+        in command(tmp_path, capsys, "diff", before, after)[1]
+    )
 
 
 def test_check(tmp_path, capsys):
@@ -129,7 +185,15 @@ def test_check(tmp_path, capsys):
     assert status == 1 and "train.py:3: 1 read a step loss.item()" in output
     profile.syncs[0].allowed = True
     assert command(tmp_path, capsys, "check", profile, "--max-syncs", "1")[0] == 0
-    assert command(tmp_path, capsys, "check", msgspec.structs.replace(profile, gpu_mode="off", blocked_s=None))[0] == 2
+    assert (
+        command(
+            tmp_path,
+            capsys,
+            "check",
+            msgspec.structs.replace(profile, gpu_mode="off", blocked_s=None),
+        )[0]
+        == 2
+    )
 
 
 def ranks(delays, world_size=None):
@@ -139,7 +203,12 @@ def ranks(delays, world_size=None):
             ("loss.backward()", 0.5 + max(delays) - delay),
             ("work.wait()", max(delays) - delay),
         ]
-        profile = profile_of(rows, rank=rank, world_size=world_size or len(delays), file=f"/node{rank}/train.py")
+        profile = profile_of(
+            rows,
+            rank=rank,
+            world_size=world_size or len(delays),
+            file=f"/node{rank}/train.py",
+        )
         profile.functions[0].lines[1].collective_wait_s = max(delays) - delay
         yield profile
 
@@ -147,17 +216,28 @@ def ranks(delays, world_size=None):
 @pytest.mark.parametrize("delays", [[0, 0.5], [0, 0, 0.5, 0]])
 def test_the_straggler_is_never_a_line_that_waits(delays):
     merged = merge(ranks(delays))
-    assert [(s.rank, s.line, round(s.seconds, 3)) for s in merged.stragglers] == [(delays.index(0.5), 2, 0.5)]
+    assert [(s.rank, s.line, round(s.seconds, 3)) for s in merged.stragglers] == [
+        (delays.index(0.5), 2, 0.5)
+    ]
     spread = merged.functions[0].lines[0].ranks
-    assert (round(spread.least_s, 3), round(spread.most_s, 3), spread.worst_rank) == (0.2, 0.7, delays.index(0.5))
+    assert (round(spread.least_s, 3), round(spread.most_s, 3), spread.worst_rank) == (
+        0.2,
+        0.7,
+        delays.index(0.5),
+    )
     for kind in ("txt", "html", "md"):
-        assert f"wait for rank {delays.index(0.5)}" in render(parse(merged.to_json(), "merged"), f"a.{kind}").decode()
+        assert (
+            f"wait for rank {delays.index(0.5)}"
+            in render(parse(merged.to_json(), "merged"), f"a.{kind}").decode()
+        )
 
 
 def test_missing_and_different_ranks_are_reported():
     other = profile_of([("something_else()", 9.0)], rank=2, world_size=5)
     merged = merge([*ranks([0, 0.01], world_size=5), other])
-    assert {notice.code: notice.message.split(":")[0] for notice in merged.warnings} == {
+    assert {
+        notice.code: notice.message.split(":")[0] for notice in merged.warnings
+    } == {
         "ranks-differ": "rank 2",
         "ranks-missing": "ranks 3, 4",
     }
@@ -166,7 +246,11 @@ def test_missing_and_different_ranks_are_reported():
 
 @pytest.mark.parametrize(
     "names",
-    [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")],
+    [
+        ("RANK", "WORLD_SIZE"),
+        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ],
 )
 def test_rank_from_a_launchers_variables(monkeypatch, names):
     for name, value in zip(names, "38"):
@@ -179,16 +263,27 @@ def test_set_up_does_not_head_the_ranking():
     profile.steps = [Step(0, 5.1, warm_up=True), Step(1, 0.1)]
     profile.functions[0].lines[0].hits = 1
     report = " ".join(render(profile, "a.txt").decode().split())
-    assert "Line 3 takes the most time (80%)" in report and "5.00s of it imports and set-up" in report
+    assert (
+        "Line 3 takes the most time (80%)" in report
+        and "5.00s of it imports and set-up" in report
+    )
 
 
 def test_a_listing_leaves_out_the_bodies_of_nested_functions():
-    profile = profile_of([("def inner():", 0.1), ("    never_here()", 0), ("inner()", 0.9)])
+    profile = profile_of(
+        [("def inner():", 0.1), ("    never_here()", 0), ("inner()", 0.9)]
+    )
     del profile.functions[0].lines[1]
-    assert all("never_here" not in render(profile, name).decode() for name in ("a.txt", "a.html"))
+    assert all(
+        "never_here" not in render(profile, name).decode()
+        for name in ("a.txt", "a.html")
+    )
 
 
 def test_ranks_with_no_function_in_common_are_not_peers():
-    task, actor = profile_of([("work()", 5.0)], rank=0), profile_of([("serve()", 0.1)], rank=1, file="/work/actor.py")
+    task, actor = (
+        profile_of([("work()", 5.0)], rank=0),
+        profile_of([("serve()", 0.1)], rank=1, file="/work/actor.py"),
+    )
     merged = merge([task, actor])
     assert not merged.stragglers and merged.functions[0].lines[0].adjusted_s == 5.0

@@ -15,7 +15,9 @@ from syncprof.traces import import_traces, stream
 
 
 def load(folder, content, name="t.json", **options):
-    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    (folder / name).write_bytes(
+        content if isinstance(content, bytes) else content.encode()
+    )
     return import_traces([str(folder / name)], **options)[0]
 
 
@@ -53,7 +55,11 @@ QUIRKS = {
 @pytest.mark.parametrize("quirk", QUIRKS)
 def test_quirk(tmp_path, quirk):
     profile = load(tmp_path, QUIRKS[quirk])
-    assert (by_line(profile, "caused_s"), profile.gpu_busy_s, profile.warnings) == ({2: 9920, 3: 9}, 0.01, [])
+    assert (by_line(profile, "caused_s"), profile.gpu_busy_s, profile.warnings) == (
+        {2: 9920, 3: 9},
+        0.01,
+        [],
+    )
 
 
 def test_work_without_a_launch_and_a_launch_without_work(tmp_path):
@@ -68,50 +74,86 @@ def test_work_without_a_launch_and_a_launch_without_work(tmp_path):
 
 def test_python_frames_prefer_the_users_and_source_is_found(tmp_path):
     trace = hotspot()
-    trace.events = [event for event in trace.events if event["cat"] != "user_annotation"]
+    trace.events = [
+        event for event in trace.events if event["cat"] != "user_annotation"
+    ]
     trace.add("python_function", "/cluster/job/model.py(1): forward", 0, 50)
     trace.add("python_function", "torch/nn/modules/linear.py(116): forward", 5, 40)
     trace.add("python_function", "/cluster/job/model.py(4): log", 90, 11_000)
-    trace.add("python_function", "/env/site-packages/metrics/mean.py(9): compute", 95, 10_900)
+    trace.add(
+        "python_function", "/env/site-packages/metrics/mean.py(9): compute", 95, 10_900
+    )
     (tmp_path / "job").mkdir()
-    (tmp_path / "job/model.py").write_text("def forward():\n    a @ b\n\ndef log():\n    mean()\n")
+    (tmp_path / "job/model.py").write_text(
+        "def forward():\n    a @ b\n\ndef log():\n    mean()\n"
+    )
     profile = load(tmp_path, trace.text(), source_folders=[str(tmp_path)])
-    assert (profile.attribution, by_line(profile, "caused_s")) == ("Python functions", {1: 9920, 4: 9})
+    assert (profile.attribution, by_line(profile, "caused_s")) == (
+        "Python functions",
+        {1: 9920, 4: 9},
+    )
     assert (
-        profile.syncs[0].site.file.endswith("mean.py") and profile.functions[0].source == "def forward():\n    a @ b\n"
+        profile.syncs[0].site.file.endswith("mean.py")
+        and profile.functions[0].source == "def forward():\n    a @ b\n"
     )
 
 
 def test_exact_lines_from_call_stacks(tmp_path):
     trace = hotspot()
-    trace.events = [event for event in trace.events if event["cat"] != "user_annotation"]
+    trace.events = [
+        event for event in trace.events if event["cat"] != "user_annotation"
+    ]
     trace.add(
         "Operator",
         "aten::mm",
         5,
         20,
-        **{"Call stack": "torch/nn/functional.py(1): linear;a.py(12): step;a.py(30): <module>"},
+        **{
+            "Call stack": "torch/nn/functional.py(1): linear;a.py(12): step;a.py(30): <module>"
+        },
     )
-    trace.add("Operator", "aten::item", 90, 10_040, **{"Call stack": "a.py(13): step;a.py(30): <module>"})
+    trace.add(
+        "Operator",
+        "aten::item",
+        90,
+        10_040,
+        **{"Call stack": "a.py(13): step;a.py(30): <module>"},
+    )
     assert by_line(trace.profile(tmp_path), "caused_s") == {12: 9920, 13: 9, 30: 9929}
 
 
 def test_nsight_export_by_line(tmp_path):
-    profile = load(tmp_path, gzip.compress(nsight(tmp_path / "n.sqlite")), "n.sqlite.gz")
+    profile = load(
+        tmp_path, gzip.compress(nsight(tmp_path / "n.sqlite")), "n.sqlite.gz"
+    )
     assert by_line(profile, "caused_s").items() >= {2: 9920, 3: 9}.items()
-    assert [rank.gpu_busy_s for rank in profile.ranks] == [0.01, 0.001]  # each process is a rank
+    assert [rank.gpu_busy_s for rank in profile.ranks] == [
+        0.01,
+        0.001,
+    ]  # each process is a rank
 
 
-@pytest.mark.parametrize("table", ["StringIds", "NVTX", "CUPTI_ACTIVITY_KIND_RUNTIME", "CUPTI_ACTIVITY_KIND_KERNEL"])
+@pytest.mark.parametrize(
+    "table",
+    ["StringIds", "NVTX", "CUPTI_ACTIVITY_KIND_RUNTIME", "CUPTI_ACTIVITY_KIND_KERNEL"],
+)
 def test_nsight_tables_may_be_missing(tmp_path, table):
     profile = load(tmp_path, nsight(tmp_path / "n.sqlite", table), "other.sqlite")
-    assert sum(part.gpu_busy_s for part in profile.ranks or [profile]) == (0.001 if "KERNEL" in table else 0.011)
+    assert sum(part.gpu_busy_s for part in profile.ranks or [profile]) == (
+        0.001 if "KERNEL" in table else 0.011
+    )
 
 
 def long_trace():
     trace = Trace()
     for n in range(300):
-        trace.launch(2, 100 * n + 10, 100 * n + 20, 100 * n + 70, name='a"}, {"ph": "[' if n % 7 else "b")
+        trace.launch(
+            2,
+            100 * n + 10,
+            100 * n + 20,
+            100 * n + 70,
+            name='a"}, {"ph": "[' if n % 7 else "b",
+        )
     return trace.text().encode()
 
 
@@ -127,7 +169,9 @@ def test_a_file_cut_short_gives_what_it_holds(tmp_path, pack):
     whole = pack(long_trace())
     for cut in range(len(whole) // 2, len(whole) // 2 + 240, 7):
         profile = load(tmp_path, whole[:cut])
-        assert 0.002 < profile.gpu_busy_s < 0.012 and "trace-truncated" in {notice.code for notice in profile.warnings}
+        assert 0.002 < profile.gpu_busy_s < 0.012 and "trace-truncated" in {
+            notice.code for notice in profile.warnings
+        }
 
 
 @pytest.mark.parametrize(
@@ -138,21 +182,33 @@ def test_a_file_cut_short_gives_what_it_holds(tmp_path, pack):
         ("a.json", b'{"traceEvents": []}', "holds no"),
         ("a.json", b"[1, 2]", "damaged"),
         ("a.json", b'{"format": "syncprof"}', "syncprof report"),
-        pytest.param("a.json", b'[{"args": {"a": ' + b"[" * 3_000_000, "nests deeper", id="deep"),
+        pytest.param(
+            "a.json", b'[{"args": {"a": ' + b"[" * 3_000_000, "nests deeper", id="deep"
+        ),
         ("a.json", TEXT.replace('"dur"', "dur", 1).encode(), "damaged"),
         ("a.nsys-rep", b"NVIDIA Tegra Profiler Report", "nsys export"),
         ("a.sqlite", b"SQLite format 3\0" + b"x" * 5000, "damaged"),
         ("a.json.gz", b"\x1f\x8b" + b"x" * 100, "gzip"),
-        ("a.json.gz", gzip.compress(b'{"traceEvents": [' + b" " * (40 << 20)), "expands more than"),
+        (
+            "a.json.gz",
+            gzip.compress(b'{"traceEvents": [' + b" " * (40 << 20)),
+            "expands more than",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_input_names_the_file_and_leaves_the_output(tmp_path, capsys, name, content, cause):
+def test_bad_input_names_the_file_and_leaves_the_output(
+    tmp_path, capsys, name, content, cause
+):
     (tmp_path / name).write_bytes(content)
     (tmp_path / "out.json").write_text("earlier")
     assert main(["import", str(tmp_path / name), "-o", str(tmp_path / "out.json")]) == 2
     error = capsys.readouterr().err
-    assert name in error and cause in error and (tmp_path / "out.json").read_text() == "earlier"
+    assert (
+        name in error
+        and cause in error
+        and (tmp_path / "out.json").read_text() == "earlier"
+    )
 
 
 def survives(folder, content):
@@ -160,7 +216,9 @@ def survives(folder, content):
         profile = load(folder, content)
     except SyncprofError as error:
         return "t.json" in str(error)
-    return bool(plain(profile, details=True)) and all(line.adjusted_s >= 0 for _, line in profile.all_lines())
+    return bool(plain(profile, details=True)) and all(
+        line.adjusted_s >= 0 for _, line in profile.all_lines()
+    )
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -170,7 +228,9 @@ def test_fuzzed_bytes(tmp_path, seed):
         content = bytearray(original)
         for _ in range(generator.randrange(1, 6)):
             at = generator.choice([n for n, byte in enumerate(content) if byte])
-            content[at : at + 1] = bytes([generator.choice([*b'0"{[,-e9', generator.randrange(256)])])
+            content[at : at + 1] = bytes(
+                [generator.choice([*b'0"{[,-e9', generator.randrange(256)])]
+            )
         assert survives(tmp_path, bytes(content))
 
 
@@ -178,14 +238,26 @@ def test_fuzzed_bytes(tmp_path, seed):
 def test_fuzzed_fields(tmp_path, seed):
     generator, trace = random.Random(seed), hotspot()
     trace.add("python_function", "a.py(1): f", 0, 500, CallFrom="a.py:1")
-    trace.add("cpu_op", "aten::mm", 5, 20, **{"Sequence number": 1, "Call stack": "a.py(2): f"})
+    trace.add(
+        "cpu_op",
+        "aten::mm",
+        5,
+        20,
+        **{"Sequence number": 1, "Call stack": "a.py(2): f"},
+    )
     trace.add("user_annotation", "ProfilerStep#1", 0, 11_000)
-    trace.launch(4, 30, 10_030, 10_050, stream=9, name="Memcpy DtoH", category="gpu_memcpy")
+    trace.launch(
+        4, 30, 10_030, 10_050, stream=9, name="Memcpy DtoH", category="gpu_memcpy"
+    )
     trace.sync(5, 10_040, 10_060, stream=9)
     for _ in range(generator.randrange(1, 8)):
         event = generator.choice(trace.events)
         holder = (
-            event["args"] if isinstance(event["args"], dict) and event["args"] and generator.random() < 0.4 else event
+            event["args"]
+            if isinstance(event["args"], dict)
+            and event["args"]
+            and generator.random() < 0.4
+            else event
         )
         holder[generator.choice(list(holder))] = generator.choice(
             [None, -1, 0, 2**40, 2**70, 1e300, -5.5, "", "x", [], {}, True]

@@ -6,7 +6,11 @@ from syncprof.model import steps
 from syncprof.options import Options
 from syncprof.runtime.window import Window
 
-MAIN, HELPER, MODEL = steps.FIRST_CALL_KEY, steps.FIRST_CALL_KEY + 1, steps.FIRST_MODULE_KEY
+MAIN, HELPER, MODEL = (
+    steps.FIRST_CALL_KEY,
+    steps.FIRST_CALL_KEY + 1,
+    steps.FIRST_MODULE_KEY,
+)
 MS = 1_000_000
 
 
@@ -52,11 +56,28 @@ def test_a_window_on_guessed_steps_ends_only_provisionally():
 @pytest.mark.parametrize(
     ("seen", "best"),
     [
-        ([(steps.OPTIMIZER, 5, 1, False), (steps.EXPLICIT, 2, 1, False)], steps.EXPLICIT),
+        (
+            [(steps.OPTIMIZER, 5, 1, False), (steps.EXPLICIT, 2, 1, False)],
+            steps.EXPLICIT,
+        ),
         ([(HELPER, 50, 90, True), (steps.OPTIMIZER, 5, 1, False)], steps.OPTIMIZER),
         ([(HELPER, 50, 90, True), (steps.BACKWARD, 5, 50, False)], HELPER),
-        ([(HELPER, 50, 90, False), (steps.BACKWARD, 5, 50, False), (MODEL, 5, 20, False)], steps.BACKWARD),
-        ([(HELPER, 50, 90, False), (steps.BACKWARD, 1, 50, False), (MODEL, 5, 20, False)], MODEL),
+        (
+            [
+                (HELPER, 50, 90, False),
+                (steps.BACKWARD, 5, 50, False),
+                (MODEL, 5, 20, False),
+            ],
+            steps.BACKWARD,
+        ),
+        (
+            [
+                (HELPER, 50, 90, False),
+                (steps.BACKWARD, 1, 50, False),
+                (MODEL, 5, 20, False),
+            ],
+            MODEL,
+        ),
         ([(MAIN, 1, 1000, True), (HELPER, 50, 9, True)], MAIN),
     ],
 )

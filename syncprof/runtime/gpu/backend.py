@@ -30,7 +30,9 @@ class GpuBackend:
 
     name = ""
     holds_cupti = False
-    boundary_ns = -1  # on_boundary is called after lines that took this long; -1 for never
+    boundary_ns = (
+        -1
+    )  # on_boundary is called after lines that took this long; -1 for never
 
     def __init__(self, context: GpuContext) -> None:
         self._context, self._send = context, context.client.send
@@ -64,7 +66,10 @@ class GpuBackend:
     def _begin_stretch(self, **details: object) -> None:
         """Work that is pending now will have no record."""
         self._send(
-            "stretch", monotonic_ns(), self.name, {"was_busy": not torch_internals.has_drained(), **details}
+            "stretch",
+            monotonic_ns(),
+            self.name,
+            {"was_busy": not torch_internals.has_drained(), **details},
         )
 
     def _end_stretch(self, time_ns: int = 0) -> None:

@@ -12,7 +12,9 @@ from syncprof.unpatched import start_new_thread
 
 class Background:
     def __init__(self) -> None:
-        self._jobs: SimpleQueue[tuple[Callable[[], Any], SimpleQueue[Any]] | None] = SimpleQueue()
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], SimpleQueue[Any]] | None] = (
+            SimpleQueue()
+        )
         self._is_running = False
 
     def _serve(self) -> None:
@@ -26,7 +28,9 @@ class Background:
     def run(self, job: Callable[[], Any]) -> Any:
         if not self._is_running:
             try:
-                start_new_thread(self._serve, ())  # not a threading.Thread, which the program could see
+                start_new_thread(
+                    self._serve, ()
+                )  # not a threading.Thread, which the program could see
             except RuntimeError:  # the interpreter is shutting down
                 return job()
             self._is_running = True

@@ -12,7 +12,11 @@ from syncprof.unpatched import monotonic_ns
 
 # The versions whose layouts are known: CUDA 12.1 to 12.9, and 13.0 to 13.5.
 KNOWN_VERSIONS = range(18, 29), range(130000, 130600)
-_OTHER_TOOLS = ("CUDA_INJECTION64_PATH", "NSYS_PROFILING_SESSION_ID", "NV_COMPUTE_PROFILER_PERFWORKS_DIR")
+_OTHER_TOOLS = (
+    "CUDA_INJECTION64_PATH",
+    "NSYS_PROFILING_SESSION_ID",
+    "NV_COMPUTE_PROFILER_PERFWORKS_DIR",
+)
 _reader = native.extension("gpu._cupti")
 
 
@@ -46,8 +50,12 @@ class Cupti(GpuBackend):
             raise Unavailable("syncprof's C extension was not built")
         shared = self._context.client.shared
         try:
-            if not any((version := _reader.version()) in known for known in KNOWN_VERSIONS):
-                raise Unavailable(f"the records of CUPTI version {version} are not known to this syncprof")
+            if not any(
+                (version := _reader.version()) in known for known in KNOWN_VERSIONS
+            ):
+                raise Unavailable(
+                    f"the records of CUPTI version {version} are not known to this syncprof"
+                )
             self._begin_stretch(reports_stalls=version >= 22)
             views = shared.header, shared.device.view, shared.names.view
             try:
@@ -69,7 +77,9 @@ class Cupti(GpuBackend):
         if nonsense:
             raise Unavailable(f"CUPTI's first records make no sense: {nonsense}")
         # A call of our own must give a record. It needs a device that the program already uses.
-        if not self._is_verified and (requests or torch_internals.devices_with_context()):
+        if not self._is_verified and (
+            requests or torch_internals.devices_with_context()
+        ):
             torch_internals.has_drained()
             if not _reader.status()[0]:
                 raise Held("CUPTI gives no records; another tool may hold it")
@@ -77,7 +87,9 @@ class Cupti(GpuBackend):
 
     def catch_up(self, timeout_s: float) -> None:
         now = monotonic_ns()
-        wait_until(lambda: torch_internals.has_drained() and _reader.flush() >= now, timeout_s)
+        wait_until(
+            lambda: torch_internals.has_drained() and _reader.flush() >= now, timeout_s
+        )
         self.tick(now)
 
     def stop(self) -> None:

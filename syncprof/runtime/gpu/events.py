@@ -14,7 +14,9 @@ from syncprof.runtime.gpu.sites import Sites
 from syncprof.runtime.torch_internals import Unavailable
 from syncprof.unpatched import RLock, get_ident, monotonic_ns
 
-COUNTED_NS = 1_000_000  # on a line this long, asking the allocator for its count costs little
+COUNTED_NS = (
+    1_000_000  # on a line this long, asking the allocator for its count costs little
+)
 ANCHOR_NS = 50_000_000  # the two clocks drift apart by about 1 µs in this time
 HARVEST_NS = 1_000_000  # the longest that one tick reads events for
 MAX_PROGRAM_EVENTS = 10_000
@@ -66,7 +68,9 @@ class Events(GpuBackend):
         self._sites, self._numbers = Sites(context), itertools.count()
         self._lanes: dict[tuple[int, int], Lane] = {}
         self._devices: list[int] = []
-        self._is_guessed = False  # the one device is only the current one, not yet seen in use
+        self._is_guessed = (
+            False  # the one device is only the current one, not yet seen in use
+        )
         self._pools: dict[int, list[Any]] = defaultdict(list)
         self._pending: deque[Marker] = deque()
         self._last_read: dict[int, Any] = {}
@@ -86,20 +90,28 @@ class Events(GpuBackend):
         }
         if self._cuda.device_count() > 1:
             callbacks["MemoryAllocation"] = lambda _: self._use(self._current_device())
-        self._callbacks = {name: context.guard(callback) for name, callback in callbacks.items()}
+        self._callbacks = {
+            name: context.guard(callback) for name, callback in callbacks.items()
+        }
 
     def start(self) -> None:
         try:
             gpu_trace.add_callbacks(self._callbacks)
         except Unavailable as error:
             self._callbacks = {}
-            self._context.warn("syncs-unseen", f"{error}, so waits stay on the lines where they happen")
+            self._context.warn(
+                "syncs-unseen", f"{error}, so waits stay on the lines where they happen"
+            )
         self._begin_stretch()
         self._started = monotonic_ns()
         for device in torch_internals.devices_with_context():
-            if not torch_internals.has_native_allocator() or self._cuda.memory_reserved(device):
+            if not torch_internals.has_native_allocator() or self._cuda.memory_reserved(
+                device
+            ):
                 self._use(device)
-        self._mark_current(0, 0, "start", self._started)  # so that earlier work belongs to no line
+        self._mark_current(
+            0, 0, "start", self._started
+        )  # so that earlier work belongs to no line
 
     # Recording
 
@@ -112,16 +124,31 @@ class Events(GpuBackend):
     def _lane(self, device: int, address: int) -> Lane:
         lane = self._lanes.get((device, address))
         if lane is None:
-            lane = next((lane for (_, other), lane in self._lanes.items() if address and other == address), None)
+            lane = next(
+                (
+                    lane
+                    for (_, other), lane in self._lanes.items()
+                    if address and other == address
+                ),
+                None,
+            )
         if lane is None:
             is_current = address == self._raw_stream(device)
-            stream = self._cuda.current_stream(device) if is_current else self._cuda.default_stream(device)
+            stream = (
+                self._cuda.current_stream(device)
+                if is_current
+                else self._cuda.default_stream(device)
+            )
             if address and not is_current:
                 stream = self._cuda.ExternalStream(address, device)
-            lane = self._lanes[device, address] = Lane(device, len(self._lanes), stream, [])
+            lane = self._lanes[device, address] = Lane(
+                device, len(self._lanes), stream, []
+            )
         return lane
 
-    def _record(self, lane: Lane, node: int, blamed: int, tag: str, since: int, thread: int) -> Marker:
+    def _record(
+        self, lane: Lane, node: int, blamed: int, tag: str, since: int, thread: int
+    ) -> Marker:
         device, number, stream, awaits = lane
         pool = self._pools[device]
         event = pool.pop() if pool else self._event_type(enable_timing=True)
@@ -152,34 +179,56 @@ class Events(GpuBackend):
             marker[AWAITS] = awaits[:]
             awaits.clear()
         if since and before - since > COUNTED_NS:
-            known, self._allocations[device] = self._allocations[device], torch_internals.allocation_count(device)
+            known, self._allocations[device] = (
+                self._allocations[device],
+                torch_internals.allocation_count(device),
+            )
             marker[ALLOCATIONS] = self._allocations[device] - known
         self._marked_until[thread] = after
         return marker
 
-    def _mark_current(self, node: int, blamed: int, tag: str, since: int, *also: Lane) -> list[Marker]:
+    def _mark_current(
+        self, node: int, blamed: int, tag: str, since: int, *also: Lane
+    ) -> list[Marker]:
         """Close the brackets of each used device's current stream. A tensor's device need not be the current one."""
         devices, activities, thread = self._devices, self._activities, get_ident()
-        if activities.is_capturing or not (devices or torch_internals.cuda_is_started()) or self._stream_is_capturing():
+        if (
+            activities.is_capturing
+            or not (devices or torch_internals.cuda_is_started())
+            or self._stream_is_capturing()
+        ):
             return []
         current = self._current_device()
         # This runs for every line, so the usual case takes a short cut.
-        if devices == [current] and since < self._anchor_at and not activities.backward_caller():
+        if (
+            devices == [current]
+            and since < self._anchor_at
+            and not activities.backward_caller()
+        ):
             lane = self._lanes.get((current, self._raw_stream(current)))
             if lane and (not also or also == (lane,)):
                 return [
                     self._record(
-                        lane, node, blamed, tag, max(since, self._marked_until.get(thread, self._started)), thread
+                        lane,
+                        node,
+                        blamed,
+                        tag,
+                        max(since, self._marked_until.get(thread, self._started)),
+                        thread,
                     )
                 ]
         if current not in devices and (self._is_guessed or not devices):
             if current in torch_internals.devices_with_context():
                 self._devices, self._is_guessed = [current], True
-        lanes = [self._lane(device, self._raw_stream(device)) for device in self._devices]
+        lanes = [
+            self._lane(device, self._raw_stream(device)) for device in self._devices
+        ]
         lanes += [lane for lane in also if lane not in lanes]
         thread, caller = activities.backward_caller() or (thread, -1)
         since = max(since, self._marked_until.get(thread, self._started))
-        markers = [self._record(lane, node, blamed, tag, since, thread) for lane in lanes]
+        markers = [
+            self._record(lane, node, blamed, tag, since, thread) for lane in lanes
+        ]
         for marker in markers:
             marker[CALLER], marker[IS_MAIN] = caller, marker is markers[0]
         if markers and markers[0][AFTER] > self._anchor_at:
@@ -203,20 +252,34 @@ class Events(GpuBackend):
         self._use(lane.device)
         return lane
 
-    def _announce(self, kind: str, site: int, markers: list[Marker], awaited: list[Marker]) -> None:
+    def _announce(
+        self, kind: str, site: int, markers: list[Marker], awaited: list[Marker]
+    ) -> None:
         if markers:
             markers[-1][SYNC] = kind, site, [marker[NUMBER] for marker in awaited]
 
     def _on_stream_sync(self, address: int) -> None:
         lane, site = self._named_lane(address), self._sites.here()
         markers = self._mark_here("sync", lane)
-        self._announce("stream", site, markers, [marker for marker in markers if marker[LANE] == lane.number])
+        self._announce(
+            "stream",
+            site,
+            markers,
+            [marker for marker in markers if marker[LANE] == lane.number],
+        )
 
     def _on_device_sync(self, kind: str = "device") -> list[Marker]:
         device, site = self._current_device(), self._sites.here()
         self._use(device)
-        markers = self._mark_here("sync", *(lane for lane in self._lanes.values() if lane.device == device))
-        self._announce(kind, site, markers, [marker for marker in markers if marker[DEVICE] == device])
+        markers = self._mark_here(
+            "sync", *(lane for lane in self._lanes.values() if lane.device == device)
+        )
+        self._announce(
+            kind,
+            site,
+            markers,
+            [marker for marker in markers if marker[DEVICE] == device],
+        )
         return markers
 
     def _on_event_sync(self, event: int) -> None:
@@ -240,9 +303,16 @@ class Events(GpuBackend):
 
     def on_empty_cache(self, entering: bool) -> None:
         """It waits for the device only if it has something to free."""
-        reserved = self._cuda.memory_reserved() if torch_internals.has_native_allocator() else 0
+        reserved = (
+            self._cuda.memory_reserved()
+            if torch_internals.has_native_allocator()
+            else 0
+        )
         if entering:
-            self._reserved, self._freeing = reserved, self._on_device_sync("free") if reserved else []
+            self._reserved, self._freeing = (
+                reserved,
+                self._on_device_sync("free") if reserved else [],
+            )
         elif reserved >= self._reserved:
             for marker in self._freeing:
                 marker[SYNC] = None
@@ -252,14 +322,21 @@ class Events(GpuBackend):
         self._anchor_at = monotonic_ns() + ANCHOR_NS
         for device in self._devices:
             if device not in self._anchors:
-                self._anchors[device] = Lane(device, -1, self._cuda.Stream(device, priority=-1), [])
+                self._anchors[device] = Lane(
+                    device, -1, self._cuda.Stream(device, priority=-1), []
+                )
             self._record(self._anchors[device], 0, 0, "anchor", 0, 0)
 
     # Reading
 
     def _harvest(self, deadline: int) -> bool:
         """Send the markers that have been reached, up to the first that has not. Says whether none is left."""
-        done, pending, last_read, now = [], self._pending, self._last_read, monotonic_ns()
+        done, pending, last_read, now = (
+            [],
+            self._pending,
+            self._last_read,
+            monotonic_ns(),
+        )
         while pending and pending[0][EVENT].query():
             marker = pending.popleft()
             event, device = marker[EVENT], marker[DEVICE]
@@ -273,7 +350,9 @@ class Events(GpuBackend):
                 self._context.tracer.recorder.deadline = monotonic_ns() + HARVEST_NS
                 break
         if self._context.client.is_backed_up:
-            self._send("dropped", done[0][SINCE] or done[0][BEFORE], now) if done else None
+            self._send(
+                "dropped", done[0][SINCE] or done[0][BEFORE], now
+            ) if done else None
         else:
             self._send("markers", done, pending[0][BEFORE] if pending else now)
         return not pending

@@ -30,8 +30,15 @@ NEWEST_TORCH = 2, 14
 _relay = native.extension("gpu._relay")
 SLOTS = 128  # as in relay.c; torch 2.14 has 44
 _SIGNATURE = None, ctypes.c_void_p, ctypes.c_int8, ctypes.c_size_t, ctypes.c_size_t
-_ARGUMENT_COUNTS = {"DeviceSynchronization": 0, "EventRecord": 2, "EventWait": 2}  # the others have one
-_NEXT_SLOTS = {"MemoryAllocation": "MemoryDeallocation", "EventCreation": "EventDeletion"}
+_ARGUMENT_COUNTS = {
+    "DeviceSynchronization": 0,
+    "EventRecord": 2,
+    "EventWait": 2,
+}  # the others have one
+_NEXT_SLOTS = {
+    "MemoryAllocation": "MemoryDeallocation",
+    "EventCreation": "EventDeletion",
+}
 
 
 _muted: set[int] = set()
@@ -55,10 +62,16 @@ def _pointer_at(address: int) -> int:
 
 def _check_version() -> None:
     """The table's layout is assumed, and a wrong guess would crash the program."""
-    setting, version = os.environ.get("SYNCPROF_GPU_TRACE", "").strip(), str(torch_internals.torch().__version__)
+    setting, version = (
+        os.environ.get("SYNCPROF_GPU_TRACE", "").strip(),
+        str(torch_internals.torch().__version__),
+    )
     if setting == "0":
         raise Unavailable("SYNCPROF_GPU_TRACE=0 turns torch's GPU trace off")
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) > NEWEST_TORCH and setting != "1":
+    if (
+        tuple(map(int, re.findall(r"\d+", version)[:2])) > NEWEST_TORCH
+        and setting != "1"
+    ):
         raise Unavailable(
             f"the GPU trace of torch {version} is newer than this syncprof knows (SYNCPROF_GPU_TRACE=1 tries it)"
         )
@@ -67,47 +80,78 @@ def _check_version() -> None:
 class _Switchboard:
     def __init__(self) -> None:
         try:
-            folder = os.path.join(os.path.dirname(torch_internals.torch().__file__), "lib")
+            folder = os.path.join(
+                os.path.dirname(torch_internals.torch().__file__), "lib"
+            )
             library = ctypes.CDLL(os.path.join(folder, "libc10.so"))
-            self._is_on = ctypes.c_bool.in_dll(library, "_ZN3c104impl8GPUTrace9haveStateE")
-            self._target = ctypes.c_size_t.in_dll(library, "_ZN3c104impl8GPUTrace13gpuTraceStateE")
+            self._is_on = ctypes.c_bool.in_dll(
+                library, "_ZN3c104impl8GPUTrace9haveStateE"
+            )
+            self._target = ctypes.c_size_t.in_dll(
+                library, "_ZN3c104impl8GPUTrace13gpuTraceStateE"
+            )
             # Not through _activate_gpu_trace(), which works once in a process, and is the program's to call.
-            interpreter = ctypes.PyDLL(os.path.join(folder, "libtorch_python.so"))._Z16getPyInterpreterv
+            interpreter = ctypes.PyDLL(
+                os.path.join(folder, "libtorch_python.so")
+            )._Z16getPyInterpreterv
             hooks = vars(importlib.import_module("torch.cuda._gpu_trace"))
         except (OSError, ValueError, ImportError, AttributeError) as error:
             raise Unavailable("this torch has no GPU trace callbacks") from error
-        self.registries = {n.removesuffix("Callbacks"): value for n, value in hooks.items() if n.endswith("Callbacks")}
+        self.registries = {
+            n.removesuffix("Callbacks"): value
+            for n, value in hooks.items()
+            if n.endswith("Callbacks")
+        }
         interpreter.restype = ctypes.c_size_t
         self._torchs_target = interpreter()
         self._program_traces = False
         self._unpatch: Callable[[], None] | None = None
         self._names: dict[int, str] = {}
-        self._callbacks: dict[str, list[Callable[..., None]]] = {name: [] for name in self.registries}
+        self._callbacks: dict[str, list[Callable[..., None]]] = {
+            name: [] for name in self.registries
+        }
         self._lock = RLock()
-        self._do_nothing = ctypes.cast(ctypes.CDLL(None).pthread_self, ctypes.c_void_p).value or 0
+        self._do_nothing = (
+            ctypes.cast(ctypes.CDLL(None).pthread_self, ctypes.c_void_p).value or 0
+        )
 
         receive = self._receive
 
         def thunk(slot: int, _: int, device_type: int, first: int, second: int) -> None:
             receive(slot, device_type, first, second)
 
-        for function in (receive, thunk, *(registry.fire_callbacks for registry in self.registries.values())):
+        for function in (
+            receive,
+            thunk,
+            *(registry.fire_callbacks for registry in self.registries.values()),
+        ):
             torch_internals.hide_from_dynamo(function.__code__)
         if _relay:
-            self._entries = list(array("Q", _relay.connect(receive, threading.main_thread().ident)))
+            self._entries = list(
+                array("Q", _relay.connect(receive, threading.main_thread().ident))
+            )
         else:
-            self._thunks = [ctypes.CFUNCTYPE(*_SIGNATURE)(functools.partial(thunk, slot)) for slot in range(SLOTS)]
-            self._entries = [ctypes.cast(thunk, ctypes.c_void_p).value or 0 for thunk in self._thunks]
+            self._thunks = [
+                ctypes.CFUNCTYPE(*_SIGNATURE)(functools.partial(thunk, slot))
+                for slot in range(SLOTS)
+            ]
+            self._entries = [
+                ctypes.cast(thunk, ctypes.c_void_p).value or 0 for thunk in self._thunks
+            ]
         self.keeps_exceptions = _relay is not None
         # A PyInterpreter points to an object, which points to its table.
         self._table = (ctypes.c_size_t * SLOTS)(*self._entries)
         self._object = ctypes.c_size_t(ctypes.addressof(self._table))
         self._interpreter = ctypes.c_size_t(ctypes.addressof(self._object))
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # torch's threads may outlive this module
+        ctypes.pythonapi.Py_IncRef(
+            ctypes.py_object(self)
+        )  # torch's threads may outlive this module
 
     def _pass_on(self, slot: int, *arguments: int) -> None:
         torchs_object = _pointer_at(self._torchs_target)
-        function = _pointer_at(_pointer_at(torchs_object) + slot * ctypes.sizeof(ctypes.c_size_t))
+        function = _pointer_at(
+            _pointer_at(torchs_object) + slot * ctypes.sizeof(ctypes.c_size_t)
+        )
         ctypes.PYFUNCTYPE(*_SIGNATURE)(function)(torchs_object, *arguments)
 
     def _learn(self, slot: int, *arguments: int) -> None:
@@ -116,15 +160,23 @@ class _Switchboard:
         def note(name: str, *_: int) -> None:
             if get_ident() == thread:
                 self._names[slot] = name
-                if name in _NEXT_SLOTS and not self.keeps_exceptions:  # even one free is too risky to learn from
+                if (
+                    name in _NEXT_SLOTS and not self.keeps_exceptions
+                ):  # even one free is too risky to learn from
                     self._names.setdefault(slot + 1, _NEXT_SLOTS[name])
 
         spies = {name: functools.partial(note, name) for name in self.registries}
         with self._lock:
-            programs = {name: registry.callback_list for name, registry in self.registries.items()}
+            programs = {
+                name: registry.callback_list
+                for name, registry in self.registries.items()
+            }
             try:
                 for name, registry in self.registries.items():
-                    registry.callback_list = [*programs[name] * self._program_traces, spies[name]]
+                    registry.callback_list = [
+                        *programs[name] * self._program_traces,
+                        spies[name],
+                    ]
                 self._pass_on(slot, *arguments)
             finally:
                 for name, registry in self.registries.items():
@@ -154,19 +206,26 @@ class _Switchboard:
         is_ours = any(self._callbacks.values())
         if is_ours and not self._unpatch:
             self._program_traces = self._is_on.value
-            self._unpatch = torch_internals.patch(torch_internals.torch()._C, "_activate_gpu_trace", self._activating)
+            self._unpatch = torch_internals.patch(
+                torch_internals.torch()._C, "_activate_gpu_trace", self._activating
+            )
         elif self._unpatch and not is_ours:
             self._unpatch()
             self._unpatch = None
         for slot, name in self._names.items():
             is_heard = self._callbacks[name] or self._program_traces
             self._table[slot] = self._entries[slot] if is_heard else self._do_nothing
-        self._target.value = ctypes.addressof(self._interpreter) if is_ours else self._torchs_target
+        self._target.value = (
+            ctypes.addressof(self._interpreter) if is_ours else self._torchs_target
+        )
         self._is_on.value = is_ours or self._program_traces
 
     def silence(self) -> None:
         if self._unpatch:
-            self._lock, self._callbacks = RLock(), {name: [] for name in self.registries}
+            self._lock, self._callbacks = (
+                RLock(),
+                {name: [] for name in self.registries},
+            )
             self._wire()
 
     def listen(self, callbacks: Callbacks, is_on: bool) -> None:
@@ -187,7 +246,9 @@ def add_callbacks(callbacks: Callbacks) -> None:
     if not callbacks.keys() <= switchboard.registries.keys():
         raise Unavailable("this torch has no GPU trace callbacks")
     if "MemoryDeallocation" in callbacks and not switchboard.keeps_exceptions:
-        raise Unavailable("following frees needs syncprof's C extension, which a compiler builds at install")
+        raise Unavailable(
+            "following frees needs syncprof's C extension, which a compiler builds at install"
+        )
     switchboard.listen(callbacks, True)
 
 

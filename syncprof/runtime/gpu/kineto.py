@@ -23,7 +23,9 @@ _ROW_KINDS = (
     (r"Runtime Triggered|Lazy Function", layout.LOADING_ROW),
     (r"Activity Buffer|Buffer Flush|Command Buffer|Resource", 0),
 )
-_AWAITED = re.compile(r'"wait_on_stream": (\d+).*"wait_on_cuda_event_record_corr_id": (\d+)', re.DOTALL)
+_AWAITED = re.compile(
+    r'"wait_on_stream": (\d+).*"wait_on_cuda_event_record_corr_id": (\d+)', re.DOTALL
+)
 
 
 def _check_cupti() -> None:
@@ -34,13 +36,17 @@ def _check_cupti() -> None:
         # Where torch has not loaded it globally, it is found by the name that it was loaded under.
         cupti = ctypes.CDLL(None)
         if not hasattr(cupti, "cuptiActivityEnable"):
-            cupti = ctypes.CDLL(f"libcupti.so.{torch_internals.torch().version.cuda.split('.')[0]}")
+            cupti = ctypes.CDLL(
+                f"libcupti.so.{torch_internals.torch().version.cuda.split('.')[0]}"
+            )
         runtime_calls = 5  # CUPTI_ACTIVITY_KIND_RUNTIME
         status = cupti.cuptiActivityEnable(runtime_calls)
     except (OSError, AttributeError):
         return  # linked some other way: an empty first window will tell
     if status:
-        raise Held(f"CUPTI refused (error {status}); another tool, such as nsys, may hold it")
+        raise Held(
+            f"CUPTI refused (error {status}); another tool, such as nsys, may hold it"
+        )
     cupti.cuptiActivityDisable(runtime_calls)
 
 
@@ -55,25 +61,56 @@ def _rows(events: list[Any], offset: int) -> tuple[bytes, list[str]]:
     """As cupti.c writes them."""
     rows, known = array("q"), dict[str, tuple[int, int]]()
     # A record holds a native thread id, or a pthread id cut to 32 bits.
-    threads = {thread.native_id: (thread.ident or 0) & 0xFFFFFFFF for thread in threading.enumerate()}
+    threads = {
+        thread.native_id: (thread.ident or 0) & 0xFFFFFFFF
+        for thread in threading.enumerate()
+    }
     for event in events:
         name = event.name()
         if name not in known:
-            is_work = "CPU" not in str(event.device_type()) and not getattr(event, "is_user_annotation", bool)()
+            is_work = (
+                "CPU" not in str(event.device_type())
+                and not getattr(event, "is_user_annotation", bool)()
+            )
             kinds = (kind for pattern, kind in _ROW_KINDS if re.match(pattern, name))
             known[name] = next(kinds, layout.WORK_ROW * is_work), len(known) + 1
         (kind, number), start = known[name], event.start_ns()
         if not kind or start <= 0:
             continue
-        head = kind, start + offset, start + offset + event.duration_ns(), event.correlation_id()
+        head = (
+            kind,
+            start + offset,
+            start + offset + event.duration_ns(),
+            event.correlation_id(),
+        )
         resource = event.device_resource_id() & 0xFFFFFFFF
         if kind == layout.CALL_ROW:
             rows.extend((*head, threads.get(resource, resource), number, 0, 0))
         elif kind == layout.SYNC_ROW:
-            awaited = "Event" in name and _AWAITED.search(getattr(event, "metadata_json", str)())
-            rows.extend((*head, event.device_index(), resource, int(awaited[2]) if awaited else -1, 0))
+            awaited = "Event" in name and _AWAITED.search(
+                getattr(event, "metadata_json", str)()
+            )
+            rows.extend(
+                (
+                    *head,
+                    event.device_index(),
+                    resource,
+                    int(awaited[2]) if awaited else -1,
+                    0,
+                )
+            )
             if awaited:  # only before CUPTI 12.9
-                rows.extend((layout.EVENT_ROW, *head[1:3], int(awaited[2]), -1, int(awaited[1]), int(awaited[2]), 0))
+                rows.extend(
+                    (
+                        layout.EVENT_ROW,
+                        *head[1:3],
+                        int(awaited[2]),
+                        -1,
+                        int(awaited[1]),
+                        int(awaited[2]),
+                        0,
+                    )
+                )
         else:
             rows.extend((*head, event.device_index(), resource, number, 0))
     return rows.tobytes(), list(known)
@@ -85,7 +122,10 @@ class Kineto(GpuBackend):
     def __init__(self, context: GpuContext, may_rest: bool, may_cut: bool) -> None:
         super().__init__(context)
         self._windows, self._may_cut = Windows(may_rest), may_cut
-        self._sightings, self._thread = Sightings(context, self._after_sync), Background()
+        self._sightings, self._thread = (
+            Sightings(context, self._after_sync),
+            Background(),
+        )
         self._is_open = self._wants_cut = False
 
     def start(self) -> None:
@@ -106,7 +146,9 @@ class Kineto(GpuBackend):
         now, self._is_open, self._wants_cut = monotonic_ns(), False, False
         events = self._thread.run(torch_internals.stop_kineto).events()
         if had_device and not events:
-            raise Held("torch.profiler gave no records; CUPTI is missing, or another tool holds it")
+            raise Held(
+                "torch.profiler gave no records; CUPTI is missing, or another tool holds it"
+            )
         self._send("device_rows", *_rows(events, _clock_offset()), details)
         self._end_stretch(now)
         self._windows.close(now, len(events), monotonic_ns() - now)

@@ -31,7 +31,9 @@ def _gpu_mode(options: Options) -> str:
 
 
 class GpuManager:
-    def __init__(self, context: GpuContext, lock: Any, update: Callable[[], None]) -> None:
+    def __init__(
+        self, context: GpuContext, lock: Any, update: Callable[[], None]
+    ) -> None:
         """`lock` is the controller's. Its holder alone may start or stop anything."""
         self._context = context
         self._lock = lock
@@ -62,7 +64,9 @@ class GpuManager:
             return
         if self._has_cuda:
             self._context.client.send("cuda", monotonic_ns())
-        modes = [mode for mode in map(_gpu_mode, wishes) if mode != "off" and self._has_cuda]
+        modes = [
+            mode for mode in map(_gpu_mode, wishes) if mode != "off" and self._has_cuda
+        ]
         needs_operators = any(options.ops for options in wishes)
         if (modes or needs_operators) and not self._unhook:
             self._watch_programs_profiler()
@@ -85,7 +89,8 @@ class GpuManager:
         forced = os.environ.get("SYNCPROF_GPU_SOURCE", "").strip().lower()
         if forced and forced not in SOURCES:
             self._context.warn(
-                "options-conflict", f"SYNCPROF_GPU_SOURCE must be one of {', '.join(SOURCES)}; it is ignored"
+                "options-conflict",
+                f"SYNCPROF_GPU_SOURCE must be one of {', '.join(SOURCES)}; it is ignored",
             )
         is_direct = cupti.is_built() and not torch_internals.torch().version.hip
         first = SOURCES.index(forced) if forced in SOURCES else 0 if is_direct else 1
@@ -95,12 +100,21 @@ class GpuManager:
         context = self._context
         if context.activities.forbids_cuda_calls():
             self._has_failed = True
-            context.warn("gpu-failed", "recording began inside a graph capture, so the GPU is not measured")
+            context.warn(
+                "gpu-failed",
+                "recording began inside a graph capture, so the GPU is not measured",
+            )
         elif name in SOURCES[:2] and torch_internals.program_is_profiling():
-            self._leave_cupti("profiler-conflict", "the program runs its own torch.profiler")
+            self._leave_cupti(
+                "profiler-conflict", "the program runs its own torch.profiler"
+            )
         else:
             kinds = {"cupti": cupti.Cupti, "events": Events, "sync": Synchronizing}
-            self.source = kinds[name](context) if name in kinds else Kineto(context, mode == "auto", not is_gate)
+            self.source = (
+                kinds[name](context)
+                if name in kinds
+                else Kineto(context, mode == "auto", not is_gate)
+            )
             self._attempt(self.source.start)
 
     def _stop(self, timeout_s: float) -> None:
@@ -128,14 +142,23 @@ class GpuManager:
                 self._context.client.send("void")
             if isinstance(error, cupti.Taken):
                 self._leave_cupti("profiler-conflict", str(error))
-            elif isinstance(error, Unavailable) and source.name == "cupti" and not isinstance(error, cupti.Held):
+            elif (
+                isinstance(error, Unavailable)
+                and source.name == "cupti"
+                and not isinstance(error, cupti.Held)
+            ):
                 self._refused.add("cupti")
-                self._context.warn("cupti-fallback", f"{error}, so kernels come from torch.profiler, in windows")
+                self._context.warn(
+                    "cupti-fallback",
+                    f"{error}, so kernels come from torch.profiler, in windows",
+                )
             elif isinstance(error, Unavailable) and source.holds_cupti:
                 self._leave_cupti("cupti-unavailable", str(error))
             else:  # a device-side assert, say: what finished before it is on record
                 self._has_failed = True
-                self._context.warn("gpu-failed", f"GPU recording stopped: {describe_error(error)}")
+                self._context.warn(
+                    "gpu-failed", f"GPU recording stopped: {describe_error(error)}"
+                )
             if not keeps_records:
                 self.source = None
                 self._listen()
@@ -144,7 +167,9 @@ class GpuManager:
 
     def _watch_programs_profiler(self) -> None:
         try:
-            self._unhook = torch_internals.before_program_profiles(self._context.guard(self._step_aside))
+            self._unhook = torch_internals.before_program_profiles(
+                self._context.guard(self._step_aside)
+            )
         except Unavailable as error:
             self._leave_cupti("cupti-unavailable", str(error))
 
@@ -154,12 +179,17 @@ class GpuManager:
                 sampler.close(keeps=False)
                 self._sampler = None
                 if sampler.logs_all:
-                    self._context.warn("ops-unavailable", "the program started its own profiler, so --ops is off")
+                    self._context.warn(
+                        "ops-unavailable",
+                        "the program started its own profiler, so --ops is off",
+                    )
             self._refused.add("operators")
             if not (wants_cupti and self.source and self.source.holds_cupti):
                 return
             with self._context.pause():
-                self._leave_cupti("profiler-conflict", "the program started its own torch.profiler")
+                self._leave_cupti(
+                    "profiler-conflict", "the program started its own torch.profiler"
+                )
                 self._stop(HANDOVER_TIMEOUT_S)
                 self._update()
 
@@ -171,7 +201,9 @@ class GpuManager:
         logs_all = any(options.ops for options in wishes)
         if torch_internals.program_is_profiling():
             self._refused.add("operators")
-        if "operators" not in self._refused and (logs_all or (self.source and self.source.holds_cupti and not is_gate)):
+        if "operators" not in self._refused and (
+            logs_all or (self.source and self.source.holds_cupti and not is_gate)
+        ):
             self._sampler = self._sampler or OperatorSampler(context)
             self._sampler.logs_all = logs_all
             self._sample(lambda sampler: sampler.tick(0))
@@ -179,8 +211,14 @@ class GpuManager:
             self._sampler.close(keeps=False)
             self._sampler = None
         elif logs_all:
-            context.warn("ops-unavailable", "the program runs its own profiler, so --ops is off")
-        wants_memory = any(options.memory for options in wishes) and self._has_cuda and "memory" not in self._refused
+            context.warn(
+                "ops-unavailable", "the program runs its own profiler, so --ops is off"
+            )
+        wants_memory = (
+            any(options.memory for options in wishes)
+            and self._has_cuda
+            and "memory" not in self._refused
+        )
         if wants_memory and not self._memory:
             try:
                 self._memory = MemoryTracker(context)
@@ -192,7 +230,10 @@ class GpuManager:
             self._memory = None
         wants_nvtx = any(options.nvtx for options in wishes)
         if wants_nvtx and not torch_internals.torch().backends.cuda.is_built():
-            context.warn("nvtx-unavailable", "this build of torch has no NVTX, so no ranges are emitted")
+            context.warn(
+                "nvtx-unavailable",
+                "this build of torch has no NVTX, so no ranges are emitted",
+            )
         elif wants_nvtx and not self._nvtx:
             self._nvtx = LineRanges(context)
         elif self._nvtx and not wants_nvtx:
@@ -211,9 +252,15 @@ class GpuManager:
             self._refused.add("operators")
 
     def _listen(self) -> None:
-        extras: list[Callable[..., None]] = [extra.on_boundary for extra in (self._memory, self._nvtx) if extra]
+        extras: list[Callable[..., None]] = [
+            extra.on_boundary for extra in (self._memory, self._nvtx) if extra
+        ]
         boundary_ns = self.source.boundary_ns if self.source else -1
-        self.boundary_listeners = [self.source.on_boundary, *extras] if self.source and boundary_ns >= 0 else extras
+        self.boundary_listeners = (
+            [self.source.on_boundary, *extras]
+            if self.source and boundary_ns >= 0
+            else extras
+        )
         self._context.tracer.recorder.boundary_ns = 0 if extras else boundary_ns
 
     def on_pass(self, is_backward: bool) -> None:
@@ -233,7 +280,9 @@ class GpuManager:
             self._update()
 
     def catch_up(self, timeout_s: float = TIMEOUT_S) -> None:
-        if (source := self.source) and not self._context.activities.forbids_cuda_calls():
+        if (
+            source := self.source
+        ) and not self._context.activities.forbids_cuda_calls():
             if self._attempt(partial(source.catch_up, timeout_s)):
                 self._attempt(source.resume)
         if self._memory:

@@ -14,7 +14,9 @@ from syncprof.unpatched import RLock
 
 HOLDERS = 8
 REPORT_NS = 5_000_000_000
-Where = tuple[int, int]  # the node that called backward() or 0, and the thread's own node
+Where = tuple[
+    int, int
+]  # the node that called backward() or 0, and the thread's own node
 
 
 class MemoryTracker:
@@ -22,10 +24,18 @@ class MemoryTracker:
         """Raises Unavailable."""
         if not torch_internals.has_native_allocator():
             raise Unavailable("only torch's native allocator reports its allocations")
-        self._context, self._recorder, nodes = context, context.tracer.recorder, context.client.shared.nodes
-        self._path = functools.cache(lambda where: [place for node in where for place in path_of(nodes, node)])
+        self._context, self._recorder, nodes = (
+            context,
+            context.tracer.recorder,
+            context.client.shared.nodes,
+        )
+        self._path = functools.cache(
+            lambda where: [place for node in where for place in path_of(nodes, node)]
+        )
         self._places = functools.cache(lambda where: frozenset(self._path(where)))
-        self._blocks: dict[int, tuple[int, int, Where]] = {}  # address: device, bytes, where
+        self._blocks: dict[
+            int, tuple[int, int, Where]
+        ] = {}  # address: device, bytes, where
         self._ever_allocated: dict[int, int] = {}
         self._in_use: dict[int, int] = {}
         self._stale: set[int] = set()
@@ -51,13 +61,19 @@ class MemoryTracker:
 
     def _read(self, device: int) -> int:
         """Returns the bytes allocated since the last reading."""
-        figures = self._recorder.aside(torch_internals.allocator_statistics, device)["allocated_bytes"]["all"]
+        figures = self._recorder.aside(torch_internals.allocator_statistics, device)[
+            "allocated_bytes"
+        ]["all"]
         before, ever = self._ever_allocated.get(device, 0), figures["allocated"]
         self._ever_allocated[device], self._in_use[device] = ever, figures["current"]
-        return ever - before if ever >= before else ever  # the program may reset that counter
+        return (
+            ever - before if ever >= before else ever
+        )  # the program may reset that counter
 
     def _where(self) -> Where:
-        return (self._context.activities.backward_caller() or (0, 0))[1], self._recorder.position()[0]
+        return (self._context.activities.backward_caller() or (0, 0))[
+            1
+        ], self._recorder.position()[0]
 
     def _on_allocation(self, address: int) -> None:
         device, where = torch_internals.current_device_reader()(), self._where()
@@ -71,7 +87,9 @@ class MemoryTracker:
 
     def _on_free(self, address: int) -> None:
         with self._lock:
-            if address not in self._blocks:  # older than the recording, so of unknown size
+            if (
+                address not in self._blocks
+            ):  # older than the recording, so of unknown size
                 self._stale.update(self._in_use)
                 return
             device, size, where = self._blocks.pop(address)
@@ -83,7 +101,9 @@ class MemoryTracker:
         # Attaching starts CUDA, so it cannot be done from inside that start.
         if not self._is_observing and torch_internals.cuda_is_started():
             self._is_observing = True
-            torch_internals.observe_out_of_memory(self._context.guard(self._on_out_of_memory))
+            torch_internals.observe_out_of_memory(
+                self._context.guard(self._on_out_of_memory)
+            )
         where = 0, node
         with self._lock:
             while self._stale:
@@ -114,7 +134,8 @@ class MemoryTracker:
             (
                 place
                 for place in reversed(self._path(where))
-                if not scopes[place[0]].is_followed and scopes[place[0]].kind != "generated"
+                if not scopes[place[0]].is_followed
+                and scopes[place[0]].kind != "generated"
             ),
             None,
         )
@@ -126,8 +147,14 @@ class MemoryTracker:
 
     def report(self) -> None:
         with self._lock:
-            kept = self._kept | Counter({place: self._alive[place] for place in self._grown})
+            kept = self._kept | Counter(
+                {place: self._alive[place] for place in self._grown}
+            )
             peaks: dict[Place, int] = {}
             for where, peak in self._peaks.items():
-                peaks |= {place: peak for place in self._places(where) if peak > peaks.get(place, 0)}
+                peaks |= {
+                    place: peak
+                    for place in self._places(where)
+                    if peak > peaks.get(place, 0)
+                }
         self._context.client.send("memory", dict(kept), peaks, self._out_of_memory)

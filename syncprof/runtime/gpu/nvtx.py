@@ -31,7 +31,10 @@ class LineRanges:
     def on_boundary(self, previous: int, node: int, is_line: bool, start: int) -> None:
         labels, opened = self._labels(node), self._open[get_ident()]
         shared = 0
-        while shared < min(len(labels) - is_line, len(opened)) and labels[shared] == opened[shared][0]:
+        while (
+            shared < min(len(labels) - is_line, len(opened))
+            and labels[shared] == opened[shared][0]
+        ):
             shared += 1
         # Not push and pop: the program's own ranges span lines, and the two stacks would cross.
         while len(opened) > shared:

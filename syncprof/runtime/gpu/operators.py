@@ -26,12 +26,20 @@ def _rows(threads: list[list[Any]], offset: int) -> tuple[bytes, list[tuple[str,
     rows, known = array("q"), dict[tuple[str, Any], int]()
     for events in threads:
         opened: dict[float, tuple[int, int, int]] = {}
-        thread = get_ident() & 0xFFFFFFFF if any(event.name() == "__start_profile" for event in events[:1]) else 0
+        thread = (
+            get_ident() & 0xFFFFFFFF
+            if any(event.name() == "__start_profile" for event in events[:1])
+            else 0
+        )
         for event in events:
             kind, at = event.kind(), int(event.start_us() * 1000) + offset
             if kind == "push":
                 what = event.name(), tuple(map(tuple, event.shapes()))
-                opened[event.handle()] = at, known.setdefault(what, len(known)), event.sequence_nr()
+                opened[event.handle()] = (
+                    at,
+                    known.setdefault(what, len(known)),
+                    event.sequence_nr(),
+                )
             elif kind == "pop" and (begun := opened.pop(event.handle(), None)):
                 rows.extend((begun[0], at, thread, *begun[1:]))
     return rows.tobytes(), list(known)
@@ -65,18 +73,35 @@ class OperatorSampler:
     def _may_switch(self) -> bool:
         """The log belongs to a thread, and to the level of torch's state at which it began."""
         activities = self._context.activities
-        is_nested = activities.is_in(layout.FORWARD, layout.BACKWARD, layout.COMPILE) or activities.backward_caller()
-        return self._owner in (0, get_ident()) and not is_nested and not activities.is_capturing
+        is_nested = (
+            activities.is_in(layout.FORWARD, layout.BACKWARD, layout.COMPILE)
+            or activities.backward_caller()
+        )
+        return (
+            self._owner in (0, get_ident())
+            and not is_nested
+            and not activities.is_capturing
+        )
 
     def open(self) -> None:
-        if self._owner or not self._may_switch() or not self._context.may_log_operators_here():
+        if (
+            self._owner
+            or not self._may_switch()
+            or not self._context.may_log_operators_here()
+        ):
             return
         if not torch_internals.torch().autograd._profiler_enabled():
             # torch complains of a log whose thread has ended, and a new thread may get its id.
-            _thread_storage.closer = _AtThreadExit(self._context.guard(lambda: self.close(keeps=False)))
+            _thread_storage.closer = _AtThreadExit(
+                self._context.guard(lambda: self.close(keeps=False))
+            )
             self._counters = self._context.client.shared.counters()
             torch_internals.start_operator_log()
-            self._owner, self._opened_at, self._forwards = get_ident(), monotonic_ns(), 0
+            self._owner, self._opened_at, self._forwards = (
+                get_ident(),
+                monotonic_ns(),
+                0,
+            )
 
     def close(self, keeps: bool = True) -> None:
         if self._owner != get_ident():
@@ -85,26 +110,45 @@ class OperatorSampler:
             self._owner, now = 0, monotonic_ns()
             threads = torch_internals.stop_operator_log()
             if keeps or self.logs_all:
-                marked = [event.start_us() * 1000 for events in threads for event in events[:1]]
+                marked = [
+                    event.start_us() * 1000
+                    for events in threads
+                    for event in events[:1]
+                ]
                 # Its clock is the wall clock in some builds, and ours in others.
-                is_wall = bool(marked) and abs(marked[0] - time_ns()) < abs(marked[0] - now)
-                rows, known = _rows(threads, monotonic_ns() - time_ns() if is_wall else 0)
+                is_wall = bool(marked) and abs(marked[0] - time_ns()) < abs(
+                    marked[0] - now
+                )
+                rows, known = _rows(
+                    threads, monotonic_ns() - time_ns() if is_wall else 0
+                )
                 self._operators += len(rows) // 40
                 self._context.client.send(
-                    "operators", self._opened_at, now, rows, known, self._counters, self._context.client.shared.counters()
+                    "operators",
+                    self._opened_at,
+                    now,
+                    rows,
+                    known,
+                    self._counters,
+                    self._context.client.shared.counters(),
                 )
 
     def on_pass(self, is_backward: bool) -> None:
         self._passes[is_backward] += 1
         self._forwards += not is_backward
         is_training, count = self._passes[True] > 0, self._passes[is_backward]
-        if (is_backward != is_training and self._forwards < MOST_FORWARDS) or not self._may_switch():
+        if (
+            is_backward != is_training and self._forwards < MOST_FORWARDS
+        ) or not self._may_switch():
             return
         self.close(keeps=is_backward == is_training and (count > 1 or not is_backward))
         while count % SPACING == 0:
             count //= SPACING
         is_first = self._passes[is_backward] == (1 if is_backward else 2)
-        if self._is_unbroken or (is_backward == is_training and (is_first or count == 1 < self._passes[is_backward])):
+        if self._is_unbroken or (
+            is_backward == is_training
+            and (is_first or count == 1 < self._passes[is_backward])
+        ):
             self.open()
 
     def tick(self, now: int) -> None:

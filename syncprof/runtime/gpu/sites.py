@@ -47,8 +47,14 @@ class Sites:
             self._known.set(frame.f_code, known := {})
         if key not in known and self._count < MAX_SITES:
             known[key], self._count = next(_numbers), self._count + 1
-            through = "" if not wrapper or wrapper.co_filename.startswith(PACKAGE) else wrapper.co_name
-            self._context.tracer.recorder.aside(self._describe, known[key], frame, through)
+            through = (
+                ""
+                if not wrapper or wrapper.co_filename.startswith(PACKAGE)
+                else wrapper.co_name
+            )
+            self._context.tracer.recorder.aside(
+                self._describe, known[key], frame, through
+            )
         return known.get(key, 0)
 
     def _describe(self, number: int, frame: FrameType, through: str) -> None:
@@ -57,7 +63,9 @@ class Sites:
         while offset > 0 and opname[bytecode[offset]] == "CACHE":
             offset -= 2
         position = (
-            next(itertools.islice(code.co_positions(), offset // 2, None)) if hasattr(code, "co_positions") else None
+            next(itertools.islice(code.co_positions(), offset // 2, None))
+            if hasattr(code, "co_positions")
+            else None
         )
         callers, caller = list[tuple[str, str]](), frame
         while caller and len(callers) < CALLERS:
@@ -65,7 +73,14 @@ class Sites:
             caller = caller.f_back  # type: ignore[assignment]
         _, to_check = self._context.tracer.selection.sources.read(code, frame.f_globals)
         self._context.client.send(
-            "site", number, callers, frame.f_lineno or 0, position, opname[bytecode[offset]], through, to_check
+            "site",
+            number,
+            callers,
+            frame.f_lineno or 0,
+            position,
+            opname[bytecode[offset]],
+            through,
+            to_check,
         )
         self._context.tracer.learn_the_way_to(frame, is_new=True)
 
@@ -73,7 +88,9 @@ class Sites:
 class Sightings:
     """Marks each sync with its site. Without torch's GPU trace, syncs are still found, but not their sites."""
 
-    def __init__(self, context: GpuContext, after_sync: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, context: GpuContext, after_sync: Callable[[], None] | None = None
+    ) -> None:
         sites, mark = Sites(context), context.tracer.recorder.mark
 
         def sight(*_: int) -> None:
@@ -82,7 +99,8 @@ class Sightings:
                 after_sync()
 
         self._callbacks = dict.fromkeys(
-            (f"{kind}Synchronization" for kind in ("Stream", "Device", "Event")), context.guard(sight)
+            (f"{kind}Synchronization" for kind in ("Stream", "Device", "Event")),
+            context.guard(sight),
         )
         self._is_on = False
 

@@ -30,8 +30,16 @@ class Windows:
     def close(self, now: int, records: int, pause_ns: int) -> None:
         length = now - self._opened_at
         self._length = int(
-            min(max(length * min(WINDOW_RECORDS / max(records, 1), MOST_GROWTH), SHORTEST_NS), LONGEST_NS)
+            min(
+                max(
+                    length * min(WINDOW_RECORDS / max(records, 1), MOST_GROWTH),
+                    SHORTEST_NS,
+                ),
+                LONGEST_NS,
+            )
         )
         self._paused += pause_ns
         rests = self._may_rest and self._paused > FREE_NS
-        self.next_start = self._opened_at + int(pause_ns / PAUSE_SHARE) if rests else now
+        self.next_start = (
+            self._opened_at + int(pause_ns / PAUSE_SHARE) if rests else now
+        )

@@ -32,15 +32,23 @@ class MonitoringHook:
 
     def attach(self) -> None:
         # 0 to 2 are meant for debuggers, coverage and cProfile, which may start after us.
-        self._tool = next((tool for tool in (4, 3, 5, 2) if monitoring.get_tool(tool) is None), None)
+        self._tool = next(
+            (tool for tool in (4, 3, 5, 2) if monitoring.get_tool(tool) is None), None
+        )
         if self._tool is None:
-            self._warn("tracer-conflict", "other tools hold every sys.monitoring id, so no line is recorded")
+            self._warn(
+                "tracer-conflict",
+                "other tools hold every sys.monitoring id, so no line is recorded",
+            )
             return
         monitoring.use_tool_id(self._tool, "syncprof")
         events = monitoring.events
         for event, callback in self._callbacks().items():
             monitoring.register_callback(self._tool, event, callback)
-        monitoring.set_events(self._tool, events.PY_START | events.PY_RESUME | events.PY_THROW | events.PY_UNWIND)
+        monitoring.set_events(
+            self._tool,
+            events.PY_START | events.PY_RESUME | events.PY_THROW | events.PY_UNWIND,
+        )
         self.reconsider()
 
     def _callbacks(self) -> dict[int, object]:
@@ -71,7 +79,9 @@ class MonitoringHook:
             wanted |= events.LINE
         self._watched.set(code, True)
         try:
-            monitoring.set_local_events(tool, code, wanted | monitoring.get_local_events(tool, code))
+            monitoring.set_local_events(
+                tool, code, wanted | monitoring.get_local_events(tool, code)
+            )
         except ValueError:
             if self._tool == tool:  # otherwise another thread has detached
                 raise
@@ -119,15 +129,23 @@ class TraceHook:
     def attach(self) -> None:
         other = sys.gettrace()
         # A debugger sets and clears the trace function as it goes, which no chain survives.
-        self._recorder.install(not hasattr(getattr(other, "__self__", None), "set_continue"))
+        self._recorder.install(
+            not hasattr(getattr(other, "__self__", None), "set_continue")
+        )
         if sys.gettrace() is self._recorder:
             self._thread = threading.current_thread()
         else:
-            self._warn("tracer-conflict", "another tool holds the trace function, so this thread is not recorded")
+            self._warn(
+                "tracer-conflict",
+                "another tool holds the trace function, so this thread is not recorded",
+            )
         if threading.gettrace() is None:
             threading.settrace(self._recorder)
         else:
-            self._warn("tracer-conflict", "another tool traces new threads, so their lines are not recorded")
+            self._warn(
+                "tracer-conflict",
+                "another tool traces new threads, so their lines are not recorded",
+            )
 
     def watch(self, code: CodeType, found: CodeClass) -> None:
         """The recorder switches line events on and off as each frame starts."""
@@ -135,7 +153,10 @@ class TraceHook:
     def watch_running(self, frame: FrameType, found: CodeClass) -> None:
         if found[0] != IGNORED:
             frame.f_trace_lines = found[0] < REGION or frame.f_trace_lines
-            if type(self._recorder).__module__.endswith("python_recorder") and frame.f_trace is None:
+            if (
+                type(self._recorder).__module__.endswith("python_recorder")
+                and frame.f_trace is None
+            ):
                 frame.f_trace = self._recorder
 
     def reconsider(self) -> None:

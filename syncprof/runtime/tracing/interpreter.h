@@ -27,17 +27,29 @@ static int set_extra(PyObject *code, uint64_t word) {
     return PyUnstable_Code_SetExtra(code, extra_index, (void *)word) < 0 && PyErr_Occurred() ? -1 : 0;
 }
 
+/* Before Python 3.12, the interpreter keeps a flag that follows from the other fields. */
+static void update_use_tracing(PyThreadState *state) {
+#if PY_VERSION_HEX < 0x030C0000
+    int is_traced = !state->tracing && (state->c_tracefunc || state->c_profilefunc);
+    state->cframe->use_tracing = is_traced ? 255 : 0;
+#endif
+}
+
+/* As sys.call_tracing does for one call. Returns the depth before. */
+static int swap_tracing_depth(int depth) {
+    PyThreadState *state = PyThreadState_Get();
+    int before = state->tracing;
+    state->tracing = depth;
+    update_use_tracing(state);
+    return before;
+}
+
 #if PY_VERSION_HEX < 0x030C0000
 /* Takes over the reference to `object`, and leaves the one that it replaces to the caller. */
 static void set_trace(PyThreadState *state, Py_tracefunc function, PyObject *object) {
     state->c_tracefunc = function;
     state->c_traceobj = object;
-#if PY_VERSION_HEX >= 0x030B0000
-    PyThreadState_EnterTracing(state);
-    PyThreadState_LeaveTracing(state); /* which works out whether the thread is traced */
-#else
-    state->cframe->use_tracing = !state->tracing && (function || state->c_profilefunc);
-#endif
+    update_use_tracing(state);
 }
 #endif
 

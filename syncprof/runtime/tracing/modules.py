@@ -29,19 +29,27 @@ class Modules:
     def _root_name(self, root: Any) -> str:
         """A loss that is made anew in each step is one root. A teacher and its student are two."""
         name, count = type(root).__name__, 1
-        while (holder := self._roots.get(name, lambda: None)()) is not None and holder is not root:
+        while (
+            holder := self._roots.get(name, lambda: None)()
+        ) is not None and holder is not root:
             count += 1
             name = f"{type(root).__name__}#{count}"
         self._roots[name] = weakref.ref(root)
         return name
 
     def _add(self, module: Any, root: str, name: str) -> None:
-        full_name, known = (root, name, type(module).__name__), self.numbers.get(id(module))
+        full_name, known = (
+            (root, name, type(module).__name__),
+            self.numbers.get(id(module)),
+        )
         number = self._by_name.get(full_name) or known or len(self._names) % MAX_MODULES
         if number and full_name not in self._by_name:
             # One that was called by itself at first keeps its number, and gets its place in the tree.
             self._by_name.pop(self._names[number] if known else full_name, None)
-            self._by_name[full_name], self._names[number : number + 1] = int(number), [full_name]
+            self._by_name[full_name], self._names[number : number + 1] = (
+                int(number),
+                [full_name],
+            )
             self._send("module", int(number), *full_name)
         entry = self.numbers[id(module)] = _Number(number)
         entry.reference = weakref.ref(module, partial(self.numbers.pop, id(module)))
@@ -49,7 +57,12 @@ class Modules:
     def number_at(self, address: int, kind: object, callers: list[Any]) -> int:
         """Dynamo names a module by its id. A model that only compiled code calls is looked for on the heap, once."""
         if address not in self.numbers:
-            if (module := next((found for found in instances_of(kind) if id(found) == address), None)) is not None:
+            if (
+                module := next(
+                    (found for found in instances_of(kind) if id(found) == address),
+                    None,
+                )
+            ) is not None:
                 self.add(module, callers)
         return int(self.numbers.get(address, 0))
 
@@ -62,8 +75,13 @@ class Modules:
             return [module]
         if callers:  # it is in no tree, or joined one late
             root, outer, _ = self._names[self.numbers[id(callers[0])]]
-            own = next((name for name, child in callers[0].named_modules() if child is module), None)
-            prefix = ".".join(filter(None, (outer, own or f"<{type(module).__name__}>")))
+            own = next(
+                (name for name, child in callers[0].named_modules() if child is module),
+                None,
+            )
+            prefix = ".".join(
+                filter(None, (outer, own or f"<{type(module).__name__}>"))
+            )
         else:
             root, prefix = self._root_name(module), ""
         named = list(module.named_modules(prefix=prefix))

@@ -42,7 +42,9 @@ from syncprof.unpatched import RLock, get_ident, monotonic_ns, process_time_ns, 
 SHORT_NS = 1000  # nothing can be launched in less, so the log may merge such lines
 MERGE_NS = 20_000  # the longest stretch that one merged log entry may cover
 CPU_SAMPLE_NS = 200_000  # the CPU clock is slow to read: at most once in this time
-NOTABLE_NS = 20_000  # a callback this long is marked, so that the log agrees with the counters
+NOTABLE_NS = (
+    20_000  # a callback this long is marked, so that the log agrees with the counters
+)
 _LINE_ROW = struct.Struct("qQ")
 _ROW = struct.Struct("4q")
 _STEP_ROW = struct.Struct("5q")
@@ -82,14 +84,22 @@ class Steps(NamedTuple):
 
 class Recorder:
     def __init__(self, objects: tuple[Any, ...], views: tuple[memoryview, ...]) -> None:
-        self._classify, self._on_probe, self._on_tick, self._on_boundary, self._on_call = objects[:5]
+        (
+            self._classify,
+            self._on_probe,
+            self._on_tick,
+            self._on_boundary,
+            self._on_call,
+        ) = objects[:5]
         self._on_module, self._on_owner = objects[5:7]
         self._module_numbers, self._owner_variable, self._disable = objects[7:]
         self._header, self._positions, nodes = views[:3]
         self._lines, self._marks, self._steps = map(Ring, views[3:])
         self._tree = Tree(self._header, nodes, self._give_up)
         self.active = False
-        self.counting_only = False  # calls and probes are reported, lines are not recorded
+        self.counting_only = (
+            False  # calls and probes are reported, lines are not recorded
+        )
         self.reports_calls = False  # call back after every outermost call
         self.follows_owners = False  # without it, every node's owner is 0
         self.failed_at = 0  # when it ran out of room
@@ -98,7 +108,9 @@ class Recorder:
         self._revision = 0  # counts the changes that make a callback's answer stale
         self._unsent_steps: dict[tuple[int, int], Steps] = {}  # by key and owner
         self.deadline = NEVER  # tick at the first line after this time
-        self.boundary_ns = -1  # report the end of every line that took this long; -1 for none
+        self.boundary_ns = (
+            -1
+        )  # report the end of every line that took this long; -1 for none
         self._pid = system.getpid()
         self._lock = RLock()  # of what threads share
         self._classes: ByIdentity[CodeClass] = ByIdentity()
@@ -214,10 +226,20 @@ class Recorder:
         """Take on this thread's running frames: their code, kind, id, and line or module, outermost first."""
         thread = self._thread()
         self._update_owner(thread)
-        outermost = next((frame for frame in thread.frames if frame.kind == FUNCTION), None)
+        outermost = next(
+            (frame for frame in thread.frames if frame.kind == FUNCTION), None
+        )
         self._clear_frames(thread)
         for code, kind, code_id, line in frames:
-            self._begin(thread, code, kind, code_id, line * (kind == MODULE), max(line, 1), is_reported=False)
+            self._begin(
+                thread,
+                code,
+                kind,
+                code_id,
+                line * (kind == MODULE),
+                max(line, 1),
+                is_reported=False,
+            )
             if outermost and outermost.code_address == id(code):
                 thread.frames[-1].started = outermost.started
 
@@ -237,10 +259,27 @@ class Recorder:
             thread.at[IN_CALLBACK] -= 1
             end = thread.at[CHARGED_UNTIL] = monotonic_ns()
             if not thread.at[IN_CALLBACK] and end - start >= NOTABLE_NS:
-                self._put(self._marks, _ROW.pack(start, thread.at[IDENT], layout.OURS, end - start))
+                self._put(
+                    self._marks,
+                    _ROW.pack(start, thread.at[IDENT], layout.OURS, end - start),
+                )
+
+    def swap_depths(self, callbacks: int, tracing: int) -> tuple[int, int]:
+        """Set how deep this thread is in our callbacks, and return what that was.
+
+        The second is the interpreter's own count, which stops all tracing. Only C can set it.
+        """
+        thread = self._thread()
+        self._charge(thread)
+        before = thread.at[IN_CALLBACK]
+        thread.at[IN_CALLBACK] = callbacks
+        return before, tracing
 
     def mark(self, activity: int, value: int) -> None:
-        self._put(self._marks, _ROW.pack(monotonic_ns(), get_ident() & 0xFFFFFFFF, activity, value))
+        self._put(
+            self._marks,
+            _ROW.pack(monotonic_ns(), get_ident() & 0xFFFFFFFF, activity, value),
+        )
 
     def step(self, key: int, start: int) -> None:
         """One has ended now. `start` is 0 where only its end is known."""
@@ -251,7 +290,12 @@ class Recorder:
         with self._lock:
             earlier = self._unsent_steps.get((key, thread.owner))
             if earlier:
-                steps = Steps(earlier.number + 1, earlier.start, now, earlier.busy_ns + steps.busy_ns)
+                steps = Steps(
+                    earlier.number + 1,
+                    earlier.start,
+                    now,
+                    earlier.busy_ns + steps.busy_ns,
+                )
             self._unsent_steps[key, thread.owner] = steps
         self._send_steps()
 
@@ -307,7 +351,11 @@ class Recorder:
                 self._give_up()
                 return Thread(memoryview(bytearray(8 * layout.THREAD_WORDS)).cast("q"))
             if thread is None:
-                thread = Thread(self._positions[count * layout.THREAD_WORDS :][: layout.THREAD_WORDS])
+                thread = Thread(
+                    self._positions[count * layout.THREAD_WORDS :][
+                        : layout.THREAD_WORDS
+                    ]
+                )
             thread.at[IDENT] = get_ident() & 0xFFFFFFFF
             thread.at[LINE_START] = thread.at[CHARGED_UNTIL] = monotonic_ns()
             self._threads[get_ident()] = thread
@@ -323,7 +371,11 @@ class Recorder:
             # A crowded core is often taken away at that system call, and the line has earned it.
             cpu, now = process_time_ns(), monotonic_ns()
             elapsed, unsampled = now - at[CHARGED_UNTIL], now - thread.cpu_read_at
-            if not at[IN_CALLBACK] and elapsed >= 5 * CPU_SAMPLE_NS and unsampled <= elapsed + 2 * CPU_SAMPLE_NS:
+            if (
+                not at[IN_CALLBACK]
+                and elapsed >= 5 * CPU_SAMPLE_NS
+                and unsampled <= elapsed + 2 * CPU_SAMPLE_NS
+            ):
                 self._tree.add(at[NODE], layout.CPU, cpu - thread.cpu_ns)
                 self._tree.add(at[NODE], layout.CPU_WALL, unsampled)
             thread.cpu_read_at, thread.cpu_ns = now, cpu
@@ -350,12 +402,19 @@ class Recorder:
     def _log(self, thread: Thread, now: int) -> None:
         start = thread.at[LINE_START]
         is_short = now - start < SHORT_NS
-        if not (is_short and thread.last_was_short and start - thread.logged_at < MERGE_NS):
-            self._put(self._lines, _LINE_ROW.pack(start, thread.at[IDENT] << 32 | thread.at[NODE]))
+        if not (
+            is_short and thread.last_was_short and start - thread.logged_at < MERGE_NS
+        ):
+            self._put(
+                self._lines,
+                _LINE_ROW.pack(start, thread.at[IDENT] << 32 | thread.at[NODE]),
+            )
             thread.logged_at = start
         thread.last_was_short = is_short
 
-    def _move_to(self, thread: Thread, node: int, is_line: bool, is_reported: bool = True) -> None:
+    def _move_to(
+        self, thread: Thread, node: int, is_line: bool, is_reported: bool = True
+    ) -> None:
         at = thread.at
         previous, start, now = at[NODE], at[LINE_START], self._charge(thread)
         self._log(thread, now)
@@ -369,10 +428,14 @@ class Recorder:
         self._move_to(thread, 0, False, is_reported=False)
 
     def _tick(self) -> None:
-        self.deadline = monotonic_ns() + 1_000_000_000  # the callback sets the next, unless an exception cuts it short
+        self.deadline = (
+            monotonic_ns() + 1_000_000_000
+        )  # the callback sets the next, unless an exception cuts it short
         self.aside(self._on_tick)
 
-    def _probe(self, thread: Thread, number: int, entering: bool, frame: FrameType) -> None:
+    def _probe(
+        self, thread: Thread, number: int, entering: bool, frame: FrameType
+    ) -> None:
         before = thread.probe_depth[number]
         thread.probe_depth[number] = max(before + (1 if entering else -1), 0)
         if before == (not entering):
@@ -389,35 +452,60 @@ class Recorder:
         if kind == MODULE and not self.counting_only:
             called = frame.f_locals.get("self")
             module = self._module_numbers.get(id(called))
-            module = self.aside(self._on_module, called, frame) if module is None else module
+            module = (
+                self.aside(self._on_module, called, frame) if module is None else module
+            )
         if probe:
             self._probe(thread, probe, True, frame)
         if kind != IGNORED:
             self._update_owner(thread)
         if kind != IGNORED and self._is_on:
             line = frame.f_lineno or frame.f_code.co_firstlineno
-            self._begin(thread, frame.f_code, kind, code_id, module, line if resumed else 0)
+            self._begin(
+                thread, frame.f_code, kind, code_id, module, line if resumed else 0
+            )
         return None
 
-    def _push(self, thread: Thread, code: CodeType, kind: int, code_id: int, module: int) -> Frame:
+    def _push(
+        self, thread: Thread, code: CodeType, kind: int, code_id: int, module: int
+    ) -> Frame:
         caller = thread.at[NODE]
         context = self._tree.context_under(caller, code_id, module, thread.owner)
-        thread.frames.append(Frame(id(code), context, caller, kind, code_id, 0, monotonic_ns()))
+        thread.frames.append(
+            Frame(id(code), context, caller, kind, code_id, 0, monotonic_ns())
+        )
         return thread.frames[-1]
 
     def _line_node(self, thread: Thread, frame: Frame, line: int) -> int:
         callers = (outer.caller for outer in thread.frames)
-        return self._tree.line_node(frame.context, frame.code_id, line, thread.owner, callers)
+        return self._tree.line_node(
+            frame.context, frame.code_id, line, thread.owner, callers
+        )
 
-    def _begin(self, thread: Thread, code: CodeType, kind: int, code_id: int, module: int, resumed_line: int, is_reported: bool = True) -> None:
+    def _begin(
+        self,
+        thread: Thread,
+        code: CodeType,
+        kind: int,
+        code_id: int,
+        module: int,
+        resumed_line: int,
+        is_reported: bool = True,
+    ) -> None:
         frame = self._push(thread, code, kind, code_id, module)
         frame.started = 0 if resumed_line else frame.entered
         if self.counting_only or (kind == MODULE and not module):
             return
         if not resumed_line and kind != MODULE:
-            self._tree.add(self._tree.child(0, code_id, layout.CALLS, thread.owner), layout.HITS, 1)
+            self._tree.add(
+                self._tree.child(0, code_id, layout.CALLS, thread.owner), layout.HITS, 1
+            )
         if kind >= REGION or resumed_line:
-            node = self._line_node(thread, frame, module if kind == MODULE else 0 if kind == REGION else resumed_line)
+            node = self._line_node(
+                thread,
+                frame,
+                module if kind == MODULE else 0 if kind == REGION else resumed_line,
+            )
             self._tree.add(node, layout.HITS, not resumed_line)
             self._move_to(thread, node, False, is_reported)
 
@@ -457,10 +545,16 @@ class Recorder:
         now = monotonic_ns()
         self._charge_detached(thread.frames.pop(), now)
         self._move_to(thread, top.caller, False)
-        if top.kind not in (FUNCTION, REGION) or any(frame.kind in (FUNCTION, REGION) for frame in thread.frames):
+        if top.kind not in (FUNCTION, REGION) or any(
+            frame.kind in (FUNCTION, REGION) for frame in thread.frames
+        ):
             return
         depth = thread.probe_depth
-        is_step = top.started and not depth[kinds.USER_IMPORT] and not depth[kinds.LIBRARY_IMPORT]
+        is_step = (
+            top.started
+            and not depth[kinds.USER_IMPORT]
+            and not depth[kinds.LIBRARY_IMPORT]
+        )
         if is_step and not self.counting_only:
             self.step(FIRST_CALL_KEY + top.code_id, top.started)
         if self.reports_calls:

@@ -25,7 +25,9 @@ NODES_A_MODULE = 16  # more for each, since every layer of a model runs the same
 
 
 class Tree:
-    def __init__(self, header: memoryview, nodes: memoryview, give_up: Callable[[], None]) -> None:
+    def __init__(
+        self, header: memoryview, nodes: memoryview, give_up: Callable[[], None]
+    ) -> None:
         self._give_up = give_up
         self._header, self._nodes, self._lock = header, nodes, RLock()
         self._contexts = [0]  # of each node: what its callees hang under
@@ -40,7 +42,10 @@ class Tree:
             self._nodes[node * NODE_WORDS + counter] += amount
 
     def _is(self, node: int, code_id: int, line: int) -> bool:
-        return self._nodes[node * NODE_WORDS + CODE] == code_id and self._nodes[node * NODE_WORDS + LINE] == line
+        return (
+            self._nodes[node * NODE_WORDS + CODE] == code_id
+            and self._nodes[node * NODE_WORDS + LINE] == line
+        )
 
     def child(self, parent: int, code_id: int, line: int, owner: int) -> int:
         key = parent, code_id, line, owner
@@ -58,7 +63,11 @@ class Tree:
                 self._give_up()
                 return 0
             at = node * NODE_WORDS
-            self._nodes[at + PARENT], self._nodes[at + CODE], self._nodes[at + LINE] = parent, code_id, line
+            self._nodes[at + PARENT], self._nodes[at + CODE], self._nodes[at + LINE] = (
+                parent,
+                code_id,
+                line,
+            )
             self._nodes[at + OWNER] = owner
             self._contexts.append(NO_PATH if parent < 0 else parent if caller else node)
             self._header[layout.NODE_COUNT] = node + 1
@@ -70,14 +79,28 @@ class Tree:
 
     def context_under(self, caller: int, code_id: int, module: int, owner: int) -> int:
         """What the lines of a new frame hang under."""
-        context, self._module_count = self._contexts[caller], max(self._module_count, module)
+        context, self._module_count = (
+            self._contexts[caller],
+            max(self._module_count, module),
+        )
         if context <= 0 or len(self._contexts) < FREE_NODES:
             return context
-        allowed = (FREE_NODES if module else NODES_A_CODE) + NODES_A_MODULE * self._module_count
-        is_known = (context, code_id, module or self._first_lines.get(code_id), owner) in self._children
+        allowed = (
+            FREE_NODES if module else NODES_A_CODE
+        ) + NODES_A_MODULE * self._module_count
+        is_known = (
+            context,
+            code_id,
+            module or self._first_lines.get(code_id),
+            owner,
+        ) in self._children
         return context if is_known or self._node_counts[code_id] < allowed else NO_PATH
 
-    def line_node(self, context: int, code_id: int, line: int, owner: int, callers: Iterable[int]) -> int:
-        if context == NO_PATH and any(self._is(caller, code_id, line) for caller in callers):
+    def line_node(
+        self, context: int, code_id: int, line: int, owner: int, callers: Iterable[int]
+    ) -> int:
+        if context == NO_PATH and any(
+            self._is(caller, code_id, line) for caller in callers
+        ):
             context = NO_PATH_REPEATED
         return self.child(context, code_id, line, owner)

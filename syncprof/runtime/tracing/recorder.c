@@ -103,6 +103,21 @@ static PyObject *aside(Recorder *self, PyObject *arguments) {
     return rest;
 }
 
+static PyObject *swap_depths(Recorder *self, PyObject *arguments) {
+    int callbacks, tracing;
+    if (!PyArg_ParseTuple(arguments, "ii", &callbacks, &tracing)) {
+        return NULL;
+    }
+    Thread *thread = this_thread(self);
+    if (!thread || (!callbacks && !thread->at->in_callback)) {
+        return Py_BuildValue("ii", 0, 0); /* a debugger's tracing is left alone */
+    }
+    charge(self, thread, now_ns());
+    int callbacks_before = (int)thread->at->in_callback;
+    thread->at->in_callback = callbacks;
+    return Py_BuildValue("ii", callbacks_before, swap_tracing_depth(tracing));
+}
+
 static PyObject *mark_now(Recorder *self, PyObject *const *arguments, Py_ssize_t count) {
     if (count != 2) return PyErr_Format(PyExc_TypeError, "mark takes an activity and a value");
     int64_t activity = PyLong_AsLongLong(arguments[0]), value = PyLong_AsLongLong(arguments[1]);
@@ -196,7 +211,7 @@ static void destroy(Recorder *self) {
 #define FAST(function) ALONE(function, (Recorder *self, PyObject *const *values, Py_ssize_t count), (self, values, count))
 FAST(on_start) FAST(on_resume) FAST(on_throw) FAST(on_line) FAST(on_return) FAST(on_unwind) FAST(on_gc) FAST(mark_now)
 PLAIN(forget_codes) PLAIN(forget_owners) PLAIN(reclassify) PLAIN(settle) PLAIN(reset)
-PLAIN(adopt) PLAIN(position) PLAIN(aside) PLAIN(step)
+PLAIN(adopt) PLAIN(position) PLAIN(aside) PLAIN(swap_depths) PLAIN(step)
 #define METHOD(name, function, flags) FUNCTION_ROW(name, function##_alone, flags)
 #else
 #define METHOD FUNCTION_ROW
@@ -224,6 +239,7 @@ static PyMethodDef methods[] = {
     METHOD("adopt", adopt, METH_O),
     METHOD("position", position, METH_NOARGS),
     METHOD("aside", aside, METH_VARARGS),
+    METHOD("swap_depths", swap_depths, METH_VARARGS),
     METHOD("mark", mark_now, METH_FASTCALL),
     METHOD("step", step, METH_VARARGS),
     {NULL},

@@ -64,7 +64,11 @@ def first_offset(code: CodeType) -> int:
     """Before Python 3.12, only the offset tells a generator's start from its resumption."""
     if not code.co_flags & _RESUMABLE:
         return NOT_RESUMABLE
-    return max(2 * code.co_code[::2].find(opmap["RESUME"]), -1) if "RESUME" in opmap else -1
+    return (
+        max(2 * code.co_code[::2].find(opmap["RESUME"]), -1)
+        if "RESUME" in opmap
+        else -1
+    )
 
 
 _real_path = functools.lru_cache(4096)(os.path.realpath)
@@ -83,16 +87,24 @@ class Selection:
     def __init__(self, send: Callable[..., None]) -> None:
         self._send = send
         self.sources = Sources(send)
-        self.scopes = {0: Scope("", "", 0)}  # by code id; the first stands for nn.Modules
+        self.scopes = {
+            0: Scope("", "", 0)
+        }  # by code id; the first stands for nn.Modules
         self._counter = itertools.count(1)
         self.picked: set[int] = set()  # ids of functions that the user named
         self.wanted = Wanted()
         self._has_decorated = False
         self._matched: set[str] = set()
-        self.runs_library = False  # the process may run a library alone, as a serving engine does
+        self.runs_library = (
+            False  # the process may run a library alone, as a serving engine does
+        )
         self.command = ""  # what a child was given with -c
-        self.left_out: ByIdentity[bool] = ByIdentity()  # running code that is only the way to what is profiled
-        self.followed: ByIdentity[tuple[str, int]] = ByIdentity()  # with the user's line that leads there
+        self.left_out: ByIdentity[bool] = (
+            ByIdentity()
+        )  # running code that is only the way to what is profiled
+        self.followed: ByIdentity[tuple[str, int]] = (
+            ByIdentity()
+        )  # with the user's line that leads there
         self._decorated: ByIdentity[bool] = ByIdentity()
         self._function_ids: set[int] = set()  # of the code of the wanted functions
         self._in_command: ByIdentity[bool] = ByIdentity()
@@ -100,7 +112,9 @@ class Selection:
         self._owners: ByIdentity[Enclosing] = ByIdentity()
         self._registered: ByIdentity[int] = ByIdentity()
         self._ids: dict[object, int] = {}
-        self._wanted: dict[int, bool] = {}  # code id: whether for good, and not just as a block
+        self._wanted: dict[
+            int, bool
+        ] = {}  # code id: whether for good, and not just as a block
         self._textless = 0
 
     @property
@@ -144,7 +158,11 @@ class Selection:
     def inherit(self, parents: Selection) -> None:
         """In a forked child."""
         self._names = parents._names
-        self.left_out, self._in_command, self.command = parents.left_out, parents._in_command, parents.command
+        self.left_out, self._in_command, self.command = (
+            parents.left_out,
+            parents._in_command,
+            parents.command,
+        )
         if self.command:
             self.sources.give(COMMAND_FILE, self.command)
 
@@ -161,15 +179,23 @@ class Selection:
             return False, False
         spec = frame.f_globals.get("__spec__")
         module = getattr(spec, "name", None) or frame.f_globals.get("__name__")
-        if not isinstance(module, str) or (code.co_filename.startswith("<") and not is_users_file(code.co_filename)):
+        if not isinstance(module, str) or (
+            code.co_filename.startswith("<") and not is_users_file(code.co_filename)
+        ):
             return False, False
         path, name = _real_path(absolute(code.co_filename)), self._name(code)
         stem = os.path.splitext(os.path.basename(path))[0]
-        names = [f"{module}.{name}.", f"{module}.__init__."] if stem == "__init__" else [f"{module}.{name}."]
+        names = (
+            [f"{module}.{name}.", f"{module}.__init__."]
+            if stem == "__init__"
+            else [f"{module}.{name}."]
+        )
         if module == "__main__":
             names += [f"{stem}.{name}.", f"{name}."]
         for pattern in self.patterns:
-            if (path + os.sep).startswith(pattern + os.sep) or any(n.startswith(pattern + ".") for n in names):
+            if (path + os.sep).startswith(pattern + os.sep) or any(
+                n.startswith(pattern + ".") for n in names
+            ):
                 if pattern not in self._matched:
                     self._matched.add(pattern)
                     self._send("matched", pattern)
@@ -191,9 +217,16 @@ class Selection:
         # A resume function is the rest of a compiled region, and is called by it.
         if code.co_name.startswith("torch_dynamo_resume_in") or self.left_out.get(code):
             return IGNORED, 0
-        if code.co_name.startswith(("call", "partition_")) and is_generated(code.co_filename):
+        if code.co_name.startswith(("call", "partition_")) and is_generated(
+            code.co_filename
+        ):
             return BODY, self._register_generated(code)
-        if self.command and code.co_filename == "<string>" and code.co_name == "<module>" and not frame.f_back:
+        if (
+            self.command
+            and code.co_filename == "<string>"
+            and code.co_name == "<module>"
+            and not frame.f_back
+        ):
             self._take_as_command(code)
         original = torch_internals.code_before_compiling(code)
         source = original or code
@@ -202,31 +235,63 @@ class Selection:
         open_code = (*self.wanted.blocks, *self.wanted.gates)
         is_open = any(other is source for other in open_code)
         is_block = any(other is source for other in self.wanted.blocks)
-        is_decorated = bool(self._decorated.get(source)) or id(source) in self._function_ids
+        is_decorated = (
+            bool(self._decorated.get(source)) or id(source) in self._function_ids
+        )
         is_matched, is_named = self._match(source, frame)
         is_function = bool(source.co_flags & IS_FUNCTION)
         if (owner := self._owners.get(code)) and not is_decorated and not is_open:
             is_in_block = any(id(other) == owner.address for other in open_code)
             if self.everything or is_in_block or self._wanted.get(owner.code_id):
-                return INLINE, self._register(code, source, frame, self.scopes[owner.code_id], owner)
+                return INLINE, self._register(
+                    code, source, frame, self.scopes[owner.code_id], owner
+                )
         name = COMMAND_FILE if self._in_command.get(source) else source.co_filename
-        is_chosen = is_decorated or is_matched or (self.everything and is_users_file(name))
-        is_followed = not is_chosen and not is_open and self.follows_libraries and bool(self.followed.get(source))
+        is_chosen = (
+            is_decorated or is_matched or (self.everything and is_users_file(name))
+        )
+        is_followed = (
+            not is_chosen
+            and not is_open
+            and self.follows_libraries
+            and bool(self.followed.get(source))
+        )
         if not (is_chosen or is_open or is_followed):
             return IGNORED, 0
-        if not is_function and not is_open and source.co_name != "<module>" and not is_decorated:
+        if (
+            not is_function
+            and not is_open
+            and source.co_name != "<module>"
+            and not is_decorated
+        ):
             return IGNORED, 0  # a class body: its time is on the `class` line
         file, kind = absolute(name), "compiled" if original else "lines"
-        scope = Scope(file, self._name(source), source.co_firstlineno, kind, is_followed)
+        scope = Scope(
+            file, self._name(source), source.co_firstlineno, kind, is_followed
+        )
         if not (code_id := self._register(code, source, frame, scope, None)):
             return IGNORED, 0
         if is_decorated or is_named:
             self.picked.add(code_id)
-        is_for_good = is_decorated or is_matched or (is_followed and not self.everything)
-        if (is_for_good or is_block) and self._wanted.get(code_id) not in (True, is_for_good):
-            self._send("wanted", code_id, code_id in self.picked, is_decorated or is_matched)
+        is_for_good = (
+            is_decorated or is_matched or (is_followed and not self.everything)
+        )
+        if (is_for_good or is_block) and self._wanted.get(code_id) not in (
+            True,
+            is_for_good,
+        ):
+            self._send(
+                "wanted", code_id, code_id in self.picked, is_decorated or is_matched
+            )
             self._wanted[code_id] = is_for_good
-        return REGION if original else FUNCTION if is_function and not is_open and not is_followed else BODY, code_id
+        return (
+            REGION
+            if original
+            else FUNCTION
+            if is_function and not is_open and not is_followed
+            else BODY,
+            code_id,
+        )
 
     def _new_id(self, scope: Scope) -> int:
         code_id = next(self._counter)  # which two threads cannot both get
@@ -242,28 +307,47 @@ class Selection:
             self._ids[scope] = code_id
         return self._ids[scope]
 
-    def _register(self, code: CodeType, source: CodeType, frame: FrameType, scope: Scope, owner: Enclosing | None) -> int:
+    def _register(
+        self,
+        code: CodeType,
+        source: CodeType,
+        frame: FrameType,
+        scope: Scope,
+        owner: Enclosing | None,
+    ) -> int:
         if (code_id := self._registered.get(code)) and self.scopes[code_id] == scope:
             return code_id
-        version, to_check = (None, None) if owner else self.sources.read(source, frame.f_globals)
-        key = scope, version, owner and (owner.code_id, code.co_firstlineno, code.co_name)
+        version, to_check = (
+            (None, None) if owner else self.sources.read(source, frame.f_globals)
+        )
+        key = (
+            scope,
+            version,
+            owner and (owner.code_id, code.co_firstlineno, code.co_name),
+        )
         if not (code_id := self._ids.get(key, 0)):
             self._textless += version is None and not owner
             if version is None and not owner and self._textless > MAX_TEXTLESS:
                 return 0
             code_id = self._new_id(scope)
-            if owner:  # its lines count as the last of its owner's that is not below them
+            if (
+                owner
+            ):  # its lines count as the last of its owner's that is not below them
                 moved = {
                     n: max((m for m in owner.lines if m <= n), default=scope.first_line)
                     for n in _lines_of(code) - owner.lines
                 }
                 self._send("inline", code_id, owner.code_id, moved)
             else:
-                self._send("code", code_id, tuple(scope), to_check, self.followed.get(source))
+                self._send(
+                    "code", code_id, tuple(scope), to_check, self.followed.get(source)
+                )
             # Only once the collector knows of it: the program's exception may land here.
             self._ids[key] = code_id
         self._registered.set(code, code_id)
-        if anonymous := [child for child in nested_code(code) if child.co_name in ANONYMOUS]:
+        if anonymous := [
+            child for child in nested_code(code) if child.co_name in ANONYMOUS
+        ]:
             owner = owner or Enclosing(code_id, _lines_of(code), id(code))
             for child in anonymous:
                 self._owners.set(child, owner)

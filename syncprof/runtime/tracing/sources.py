@@ -23,13 +23,21 @@ def _process_start_ns() -> int:
     fields = processes.read("self", "stat").rpartition(b")")[2].split()
     if not fields or not hasattr(time, "CLOCK_BOOTTIME"):
         return 0
-    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / system.sysconf("SC_CLK_TCK")
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / system.sysconf(
+        "SC_CLK_TCK"
+    )
     return time_ns() - int(age * 1e9)
 
 
 def cell_number(file: str) -> int | None:
     """IPython names a cell's file by a hash, and keeps the number that tracebacks show."""
-    numbers = find("IPython.core.interactiveshell", "InteractiveShell", "_instance", "compile", "_filename_map")
+    numbers = find(
+        "IPython.core.interactiveshell",
+        "InteractiveShell",
+        "_instance",
+        "compile",
+        "_filename_map",
+    )
     return numbers.get(file) if isinstance(numbers, dict) else None
 
 
@@ -46,7 +54,9 @@ class Sources:
         self._send("source", file, text)
         self._sent[file] = version
 
-    def read_file(self, name: str, namespace: dict[str, Any] | None = None) -> tuple[object, bool]:
+    def read_file(
+        self, name: str, namespace: dict[str, Any] | None = None
+    ) -> tuple[object, bool]:
         """Its version, None if it has no text; and whether it may have been edited since it was imported."""
         file = absolute(name)
         if self._sent.get(file) == "given":
@@ -63,14 +73,26 @@ class Sources:
             stamp = status.st_mtime_ns, status.st_size
             if self._sent.get(file) != stamp:
                 self.give(file, read_bytes(file, MAX_BYTES), stamp)
-        except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, ValueError):
+        except (
+            FileNotFoundError,
+            PermissionError,
+            IsADirectoryError,
+            NotADirectoryError,
+            ValueError,
+        ):
             loader = (namespace or {}).get("__loader__")
             if file not in self._sent and type(loader).__name__ == "zipimporter":
                 self.give(file, loader.get_data(file))  # type: ignore[union-attr]
             return self._sent.get(file), False
         return stamp, max(status.st_mtime_ns, status.st_ctime_ns) >= self._started
 
-    def read(self, code: CodeType, namespace: dict[str, Any] | None = None) -> tuple[object, bytes | None]:
+    def read(
+        self, code: CodeType, namespace: dict[str, Any] | None = None
+    ) -> tuple[object, bytes | None]:
         """What tells versions of it apart; and the code itself, if the text must be checked against it."""
         version, is_edited = self.read_file(code.co_filename, namespace)
-        return ((version, hash(code)), marshal.dumps(code)) if is_edited else (version, None)
+        return (
+            ((version, hash(code)), marshal.dumps(code))
+            if is_edited
+            else (version, None)
+        )

@@ -13,7 +13,13 @@ from syncprof.errors import SyncprofError
 from syncprof.model.ownership import RUNTIME, USER, owner_of
 
 # Where decorators, descriptors and Ray keep what they wrap.
-_WRAPPED = ("__wrapped__", "_torchdynamo_orig_callable", "_orig_mod", "_function", "__ray_actor_class__")
+_WRAPPED = (
+    "__wrapped__",
+    "_torchdynamo_orig_callable",
+    "_orig_mod",
+    "_function",
+    "__ray_actor_class__",
+)
 
 
 def absolute(file: str) -> str:
@@ -26,8 +32,12 @@ def absolute(file: str) -> str:
 
 @functools.lru_cache(4096)
 def owner_of_file(file: str) -> int:
-    torch_file = getattr(sys.modules.get("torch"), "__file__", None)  # it may be a source checkout
-    if isinstance(torch_file, str) and file.startswith(os.path.dirname(torch_file) + os.sep):
+    torch_file = getattr(
+        sys.modules.get("torch"), "__file__", None
+    )  # it may be a source checkout
+    if isinstance(torch_file, str) and file.startswith(
+        os.path.dirname(torch_file) + os.sep
+    ):
         return RUNTIME
     return owner_of(absolute(file))
 
@@ -43,7 +53,9 @@ def _is_module(target: object) -> bool:
 
 def _members(owner: type) -> Iterator[object]:
     for member in vars(owner).values():
-        if callable(member) or isinstance(member, classmethod | property | functools.cached_property):
+        if callable(member) or isinstance(
+            member, classmethod | property | functools.cached_property
+        ):
             if not isinstance(member, type):
                 yield member
 
@@ -53,15 +65,21 @@ def _wrapped_by(target: object) -> list[object]:
         return [target.__func__]
     if isinstance(target, property):
         return [part for part in (target.fget, target.fset, target.fdel) if part]
-    if isinstance(target, functools.partial | functools.partialmethod | functools.cached_property):
+    if isinstance(
+        target, functools.partial | functools.partialmethod | functools.cached_property
+    ):
         return [target.func]
     attributes = getattr(target, "__dict__", {})
-    return [attributes[name] for name in _WRAPPED if attributes.get(name) is not None][:1]
+    return [attributes[name] for name in _WRAPPED if attributes.get(name) is not None][
+        :1
+    ]
 
 
 def hidden_by(function: FunctionType) -> list[FunctionType]:
     """What a decorator without functools.wraps holds in its closure."""
-    if "<locals>" not in function.__qualname__ or not function.__code__.co_flags & 0x0C:  # *args, **kwargs
+    if (
+        "<locals>" not in function.__qualname__ or not function.__code__.co_flags & 0x0C
+    ):  # *args, **kwargs
         return []
     cells = []
     for cell in function.__closure__ or ():
@@ -78,18 +96,43 @@ def _find(target: object, seen: set[int]) -> list[FunctionType]:
     seen.add(id(target))
     if _is_module(target):
         classes = dict.fromkeys(type(module) for module in target.modules())  # type: ignore[attr-defined]
-        found = [function for owner in classes for function in _find_in_class(owner, seen, False)]
+        found = [
+            function
+            for owner in classes
+            for function in _find_in_class(owner, seen, False)
+        ]
         return found or _find(getattr(type(target), "forward", None), set())
     if isinstance(target, type):
         return _find_in_class(target, seen, True)
     if isinstance(target, ModuleType):
-        own = [v for v in vars(target).values() if getattr(v, "__module__", None) == target.__name__]
-        return [function for value in own if callable(value) for function in _find(value, seen)]
-    inner = [function for wrapped in _wrapped_by(target) for function in _find(wrapped, seen)]
+        own = [
+            v
+            for v in vars(target).values()
+            if getattr(v, "__module__", None) == target.__name__
+        ]
+        return [
+            function
+            for value in own
+            if callable(value)
+            for function in _find(value, seen)
+        ]
+    inner = [
+        function for wrapped in _wrapped_by(target) for function in _find(wrapped, seen)
+    ]
     if isinstance(target, FunctionType) and not inner:
-        hidden = [function for value in hidden_by(target) for function in _find(value, seen)]
-        hidden = [function for function in hidden if is_users_file(function.__code__.co_filename)]
-        return hidden + [target] if is_users_file(target.__code__.co_filename) else hidden or [target]
+        hidden = [
+            function for value in hidden_by(target) for function in _find(value, seen)
+        ]
+        hidden = [
+            function
+            for function in hidden
+            if is_users_file(function.__code__.co_filename)
+        ]
+        return (
+            hidden + [target]
+            if is_users_file(target.__code__.co_filename)
+            else hidden or [target]
+        )
     call = vars(type(target)).get("__call__")
     return inner or (_find(call, seen) if isinstance(call, FunctionType) else [])
 
@@ -98,17 +141,27 @@ def _find_in_class(owner: type, seen: set[int], was_named: bool) -> list[Functio
     """Its methods, with those that it inherits from the user's own classes."""
     found = []
     for base in owner.__mro__:
-        for function in (function for member in _members(base) for function in _find(member, seen)):
+        for function in (
+            function for member in _members(base) for function in _find(member, seen)
+        ):
             file = function.__code__.co_filename
-            if is_users_file(file) or (was_named and base is owner and not file.startswith("<")):
+            if is_users_file(file) or (
+                was_named and base is owner and not file.startswith("<")
+            ):
                 found.append(function)
             elif was_named and base is owner and function.__code__.co_name[:2] != "__":
-                found.append(function)  # typed at a prompt, as opposed to made by dataclasses
+                found.append(
+                    function
+                )  # typed at a prompt, as opposed to made by dataclasses
     return found
 
 
 def functions_of(target: object) -> list[FunctionType]:
-    if not callable(target) and not isinstance(target, ModuleType) and not _wrapped_by(target):
+    if (
+        not callable(target)
+        and not isinstance(target, ModuleType)
+        and not _wrapped_by(target)
+    ):
         raise SyncprofError(
             f"syncprof takes a function, class or module, not {type(target).__name__}; options go by keyword"
         )

@@ -6,6 +6,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from functools import partial
 from opcode import opname
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -48,7 +49,10 @@ class Listeners(NamedTuple):
 
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
     """In a child that multiprocessing has forked, the frames beyond its launch are the parent's, and never go on."""
-    while frame and not (frame.f_code.co_name == "_launch" and frame.f_code.co_filename.endswith("popen_fork.py")):
+    while frame and not (
+        frame.f_code.co_name == "_launch"
+        and frame.f_code.co_filename.endswith("popen_fork.py")
+    ):
         yield frame
         frame = frame.f_back
 
@@ -62,11 +66,22 @@ def modules_being_called(frame: FrameType | None) -> list[Any]:
 def _is_starting_or_ending(frame: FrameType) -> bool:
     """Only the frame for which the recorder has called us can be at its first instruction, or at a return."""
     code, offset = frame.f_code, frame.f_lasti
-    return offset < 0 or opname[code.co_code[offset]] in ("RESUME", "RETURN_VALUE", "RETURN_CONST")
+    return offset < 0 or opname[code.co_code[offset]] in (
+        "RESUME",
+        "RETURN_VALUE",
+        "RETURN_CONST",
+    )
 
 
 class Tracer:
-    def __init__(self, shared: Shared, send: Callable[..., None], guard: ErrorGuard, warn: Warn, to: Listeners) -> None:
+    def __init__(
+        self,
+        shared: Shared,
+        send: Callable[..., None],
+        guard: ErrorGuard,
+        warn: Warn,
+        to: Listeners,
+    ) -> None:
         self.selection, self.modules = Selection(send), Modules(send)
         self._libraries, self._probe_number = Libraries(self.selection), to.probe_number
         self._may_learn = to.may_learn
@@ -80,9 +95,20 @@ class Tracer:
             guard(self._on_module, 0),
             guard(to.owner_number, 0),
         )
-        views = shared.header, shared.threads, shared.nodes, shared.lines.view, shared.marks.view, shared.steps.view
-        twin = native.extension("tracing._recorder") or import_ours("syncprof.runtime.tracing.python_recorder")
-        self.recorder: Recorder = twin.Recorder((*callbacks, self.modules.numbers, to.owner_variable, DISABLE), views)
+        views = (
+            shared.header,
+            shared.threads,
+            shared.nodes,
+            shared.lines.view,
+            shared.marks.view,
+            shared.steps.view,
+        )
+        twin = native.extension("tracing._recorder") or import_ours(
+            "syncprof.runtime.tracing.python_recorder"
+        )
+        self.recorder: Recorder = twin.Recorder(
+            (*callbacks, self.modules.numbers, to.owner_variable, DISABLE), views
+        )
         self.hook = hook_for(self.recorder, warn)
         self.is_attached = False
         self._records_modules = True
@@ -92,7 +118,9 @@ class Tracer:
 
     def attach(self, counting_only: bool) -> None:
         recorder = self.recorder
-        if recorder.failed_at or (self.is_attached and counting_only == recorder.counting_only):
+        if recorder.failed_at or (
+            self.is_attached and counting_only == recorder.counting_only
+        ):
             return
         recorder.counting_only = counting_only
         recorder.forget_codes()
@@ -148,7 +176,9 @@ class Tracer:
         ):
             kind, code_id = MODULE, MODULE_CODE
         probe = self._probe_number(code, frame)
-        return (kind, code_id, probe, first_offset(code)) if kind or probe else UNRECORDED
+        return (
+            (kind, code_id, probe, first_offset(code)) if kind or probe else UNRECORDED
+        )
 
     def _classify(self, code: CodeType, frame: FrameType) -> CodeClass:
         found = self._class_of(code, frame)
@@ -163,22 +193,34 @@ class Tracer:
     def owners_in_other_threads(self) -> set[int]:
         """The owners of the lines that they are on."""
         ident = get_ident() & 0xFFFFFFFF
-        nodes = [row[layout.NODE] for row in self._thread_rows() if row[layout.IDENT] != ident]
-        return {self._shared.nodes[node * layout.NODE_WORDS + layout.OWNER] for node in nodes}
+        nodes = [
+            row[layout.NODE]
+            for row in self._thread_rows()
+            if row[layout.IDENT] != ident
+        ]
+        return {
+            self._shared.nodes[node * layout.NODE_WORDS + layout.OWNER]
+            for node in nodes
+        }
 
-    def swap_callback_depth(self, depth: int) -> int:
-        """Set how many of our callbacks this thread is in, and return what it was.
+    def is_inside_python_recorder(self) -> bool:
+        """Whether a signal handler has interrupted it. No line is traced there."""
+        for frame in _outwards(sys._getframe()):
+            code = frame.f_code
+            is_event = code.co_name == "__call__" or code.co_name.startswith("on_")
+            if is_event and code.co_filename.endswith("python_recorder.py"):
+                return True
+        return False
 
-        Time in a callback is on no line. A signal handler's block must be timed even so.
+    def leave_callbacks(self) -> Callable[[], object]:
+        """Let a signal handler's block be recorded, if it has interrupted our own work.
+
+        Returns what undoes that.
         """
-        ident = get_ident() & 0xFFFFFFFF
-        for row in self._thread_rows():
-            if row[layout.IDENT] == ident and row[layout.IN_CALLBACK] != depth:
-                before = row[layout.IN_CALLBACK]
-                self.recorder.settle()
-                row[layout.IN_CALLBACK] = depth
-                return before
-        return depth
+        depths = self.recorder.swap_depths(0, 0)
+        return (
+            partial(self.recorder.swap_depths, *depths) if depths[0] else lambda: None
+        )
 
     def adopt_running_frames(self) -> None:
         """Record this thread's frames as they are selected and owned now."""
@@ -190,8 +232,16 @@ class Tracer:
             kind, code_id, _, _ = found = self._class_of(frame.f_code, frame)
             self.hook.watch_running(frame, found)
             if kind != IGNORED and not _is_starting_or_ending(frame):
-                line = self.modules.numbers.get(id(frame.f_locals["self"]), 0) if kind == MODULE else frame.f_lineno
-                kind = BODY if kind == FUNCTION and self._around_steps.get(frame.f_code) else kind
+                line = (
+                    self.modules.numbers.get(id(frame.f_locals["self"]), 0)
+                    if kind == MODULE
+                    else frame.f_lineno
+                )
+                kind = (
+                    BODY
+                    if kind == FUNCTION and self._around_steps.get(frame.f_code)
+                    else kind
+                )
                 adopted.append((frame.f_code, kind, code_id, int(line or 0)))
         self.recorder.adopt(adopted)
 
@@ -211,7 +261,11 @@ class Tracer:
         return self.modules.numbers[id(module)]
 
     def learn_the_way_to(self, frame: FrameType, is_new: bool = False) -> None:
-        if self.selection.follows_libraries and (is_new or self._libraries.is_time_to_look()) and self._may_learn():
+        if (
+            self.selection.follows_libraries
+            and (is_new or self._libraries.is_time_to_look())
+            and self._may_learn()
+        ):
             self.reselect(self._libraries.on_the_way_to(frame))
 
     def follow_dataset(self, dataset: Any, frame: FrameType) -> None:

@@ -19,7 +19,14 @@ class ByIdentity(Generic[T]):
 
     def set(self, key: object, value: T) -> None:
         # The callback is in C, where no signal handler can run and lose its exception.
-        self._entries[id(key)] = value, weakref.ref(key, partial(self._entries.pop, id(key)))
+        self._entries[id(key)] = (
+            value,
+            weakref.ref(key, partial(self._entries.pop, id(key))),
+        )
 
     def objects(self) -> list[Any]:
-        return [key for _, reference in list(self._entries.values()) if (key := reference()) is not None]
+        return [
+            key
+            for _, reference in list(self._entries.values())
+            if (key := reference()) is not None
+        ]
