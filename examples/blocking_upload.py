@@ -10,9 +10,7 @@ from syncprof import syncprof
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 width = 4096 if device == "cuda" else 64
-model = nn.Sequential(
-    nn.Linear(256, width), nn.ReLU(), nn.Linear(width, width), nn.Linear(width, 10)
-).to(device)
+model = nn.Sequential(nn.Linear(256, width), nn.ReLU(), nn.Linear(width, width), nn.Linear(width, 10)).to(device)
 optimizer = torch.optim.Adam(model.parameters())
 
 

@@ -7,11 +7,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 config = LlamaConfig(
-    num_hidden_layers=2,
-    hidden_size=512,
-    intermediate_size=2048,
-    num_attention_heads=8,
-    vocab_size=4096,
+    num_hidden_layers=2, hidden_size=512, intermediate_size=2048, num_attention_heads=8, vocab_size=4096
 )
 model = LlamaForCausalLM(config).cuda()
 optimizer = torch.optim.AdamW(model.parameters())

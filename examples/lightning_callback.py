@@ -12,9 +12,7 @@ from syncprof.integrations.lightning import SyncprofCallback
 class Classifier(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.layers = torch.nn.Sequential(
-            torch.nn.Linear(512, 2048), torch.nn.ReLU(), torch.nn.Linear(2048, 10)
-        )
+        self.layers = torch.nn.Sequential(torch.nn.Linear(512, 2048), torch.nn.ReLU(), torch.nn.Linear(2048, 10))
 
     def training_step(self, batch):
         inputs, labels = batch
@@ -26,9 +24,7 @@ class Classifier(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-data = torch.utils.data.TensorDataset(
-    torch.randn(2048, 512), torch.randint(10, (2048,))
-)
+data = torch.utils.data.TensorDataset(torch.randn(2048, 512), torch.randint(10, (2048,)))
 trainer = lightning.Trainer(
     max_epochs=1,
     devices=1,

@@ -23,7 +23,4 @@ def train():
 
 
 ray.init(num_cpus=3, include_dashboard=False, _node_ip_address="127.0.0.1")
-TorchTrainer(
-    train,
-    scaling_config=ScalingConfig(num_workers=2, use_gpu=torch.cuda.device_count() > 1),
-).fit()
+TorchTrainer(train, scaling_config=ScalingConfig(num_workers=2, use_gpu=torch.cuda.device_count() > 1)).fit()

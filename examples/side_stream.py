@@ -8,10 +8,7 @@ import torch
 from syncprof import syncprof
 
 teacher_stream, metrics_stream = torch.cuda.Stream(), torch.cuda.Stream()
-large, small = (
-    torch.randn(4096, 4096, device="cuda"),
-    torch.randn(1024, 4096, device="cuda"),
-)
+large, small = torch.randn(4096, 4096, device="cuda"), torch.randn(1024, 4096, device="cuda")
 torch.cuda.synchronize()
 
 

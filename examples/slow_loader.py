@@ -31,7 +31,4 @@ def train(model, loader):
         optimizer.step()
 
 
-train(
-    torch.nn.Linear(1024, 4096).to(device),
-    torch.utils.data.DataLoader(Images(), batch_size=32),
-)
+train(torch.nn.Linear(1024, 4096).to(device), torch.utils.data.DataLoader(Images(), batch_size=32))

@@ -31,9 +31,7 @@ class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
-        self.mlp = nn.Sequential(
-            nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
-        )
+        self.mlp = nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
 
     def forward(self, x):
         q, k, v = self.qkv(x).view(BATCH, LENGTH, 3, HEADS, -1).permute(2, 0, 3, 1, 4)
@@ -46,14 +44,10 @@ class Block(nn.Module):
         return x + self.mlp(x)
 
 
-model = nn.Sequential(
-    nn.Embedding(VOCABULARY, WIDTH), Block(), Block(), nn.Linear(WIDTH, VOCABULARY)
-).cuda()
+model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), Block(), Block(), nn.Linear(WIDTH, VOCABULARY)).cuda()
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
-for tokens in torch.utils.data.DataLoader(
-    Text(), BATCH, num_workers=fixes.workers, pin_memory=True
-):
+for tokens in torch.utils.data.DataLoader(Text(), BATCH, num_workers=fixes.workers, pin_memory=True):
     tokens = tokens.to("cuda", non_blocking=True)
     with torch.autocast("cuda", torch.bfloat16, enabled=fixes.autocast):
         logits = model(tokens[:, :-1])

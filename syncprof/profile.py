@@ -354,7 +354,6 @@ class Run(Struct, frozen=True):
 class Profile(Struct, kw_only=True):
     format: str = "syncprof"
     version: int = VERSION
-    run: Run | None = None
     gpu_mode: str
     verdict: str | None = None
     wall_s: Seconds
@@ -400,6 +399,7 @@ class Profile(Struct, kw_only=True):
     is_of_child: bool = False
     cells: dict[str, str] = {}
     has_subgroups: bool = False
+    run: Run | None = None
 
     @property
     def is_snapshot(self) -> bool:
@@ -439,7 +439,8 @@ class Profile(Struct, kw_only=True):
         return import_ours("syncprof.reports.html").framed(self)
 
     def __repr__(self) -> str:
-        return f"<Profile {self.verdict}: {self.wall_s:.3g} s, {len(self.functions)} functions, {len(self.syncs)} syncs>"
+        counts = f"{len(self.functions)} functions, {len(self.syncs)} syncs"
+        return f"<Profile {self.verdict}: {self.wall_s:.3g} s, {counts}>"
 
 
 class _Header(Struct):

@@ -7,6 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
 from syncprof.analysis.findings import Findings, Place
 from syncprof.model.ownership import USER, owner_of
@@ -130,7 +131,7 @@ class Case:
         evidence: str,
         change: str,
         saving: tuple[float, float],
-        **more: object,
+        **more: Any,
     ) -> Advice:
         return Advice(
             code,
@@ -138,9 +139,10 @@ class Case:
             self.text_at(place),
             evidence,
             change,
-            *(max(s, 0) for s in sorted(saving)),
+            max(min(saving), 0),
+            max(*saving, 0),
             **more,
-        )  # type: ignore[arg-type]
+        )
 
     def short(self, place: Place) -> str:
         file, line = place

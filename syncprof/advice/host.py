@@ -111,7 +111,10 @@ def transfer(case: Case) -> Iterator[Advice]:
 
 def garbage(case: Case) -> Iterator[Advice]:
     if idle := case.budget["gc"]:
-        evidence = f"The GPU idles for {case.time(idle)} while Python's garbage collector runs, mostly set off by this line."
+        evidence = (
+            f"The GPU idles for {case.time(idle)} while Python's garbage collector runs, "
+            "mostly set off by this line."
+        )
         change = "Call gc.freeze() after set-up; if the loop itself keeps many objects, also gc.set_threshold(100_000)."
         yield case.advice(
             "gc",

@@ -143,7 +143,10 @@ def _own_fix(kind: str, expression: str, statement: str) -> str | None:
     if kind == "upload":
         if found := re.search(r"^(.*[\[,] ?)\[(-?\d+)\]([\],].*)$", expression):
             stop = int(found[2]) + 1 or ""
-            return f"Use a slice, {found[1]}{found[2]}:{stop}{found[3]}: a Python list as an index is uploaded each time."
+            return (
+                f"Use a slice, {found[1]}{found[2]}:{stop}{found[3]}: "
+                "a Python list as an index is uploaded each time."
+            )
         if re.search(r"[\[,] ?\[.*\]$", expression):
             return "Use a slice, or an index tensor that is made once and kept on the device."
         if found := re.fullmatch(
@@ -151,7 +154,10 @@ def _own_fix(kind: str, expression: str, statement: str) -> str | None:
         ):
             return f"Use torch.full({'(1,)' if found[1] else '()'}, {found[2]}, {found[3]}), which uploads nothing."
         if re.match(r"torch\.(as_)?tensor\(", expression):
-            return "Make this tensor once, before the loop; for a changing number, use torch.full((), value, device=...)."
+            return (
+                "Make this tensor once, before the loop; "
+                "for a changing number, use torch.full((), value, device=...)."
+            )
         if found := re.fullmatch(
             r"torch\.(zeros|ones|arange|randn?|randint|full|eye|linspace)\((.*?)\)\.(?:cuda\(\)|to\((\w[\w.]*|.cuda.)\))",
             expression,

@@ -441,14 +441,13 @@ class Merger:
                         adjusted[members],
                         across.mean.result(int(members.sum())),
                     )
-                    spread = map(
-                        float, (adjusted.min(), np.median(adjusted), adjusted.max())
-                    )
                     line.ranks = Spread(
-                        *spread,
-                        int(ranks[members][adjusted.argmax()]),
-                        len(across.ranks),
-                    )  # type: ignore[call-arg, arg-type]
+                        least_s=float(adjusted.min()),
+                        median_s=float(np.median(adjusted)),
+                        most_s=float(adjusted.max()),
+                        worst_rank=int(ranks[members][adjusted.argmax()]),
+                        rank_count=len(across.ranks),
+                    )
                     function.lines.append(line)
                     candidates += find_stragglers(
                         function.file,

@@ -136,8 +136,8 @@ class Collector:
     def on_remote(self, number: int, profile: bytes) -> None:
         self.sessions[number].remote_profiles.append(profile)
 
-    def on_pause(self, start: int, end: int, owner: int) -> None:
-        self._host.add_pause(start, end, owner)
+    def on_pause(self, start: int, end: int, owner: int, others_go_on: bool) -> None:
+        self._host.add_pause(start, end, owner, others_go_on)
 
     def on_python_threads(self, idents: list[int]) -> None:
         self._host.python_threads = {ident & 0xFFFFFFFF for ident in idents}

@@ -121,8 +121,8 @@ class HostLog:
         self._open.clear()
         self._phases.clear()
 
-    def add_pause(self, start: int, end: int, owner: int) -> None:
-        self._intervals.add([(start, end, 0, layout.PAUSE, owner, 0)])
+    def add_pause(self, start: int, end: int, owner: int, others_go_on: bool) -> None:
+        self._intervals.add([(start, end, 0, layout.PAUSE, owner, others_go_on)])
 
     def add_operators(
         self,
@@ -204,7 +204,9 @@ class HostLog:
             every.take(np.isin(activity, list(_PHASES))),
             ranges(*_CHORES),
         )
-        timeline.pauses = Pauses(start, end, number).take(activity == layout.PAUSE)
+        timeline.pauses = Pauses(start, end, number, goes_on).take(
+            activity == layout.PAUSE
+        )
         timeline.callbacks = ranges(layout.OURS)
         timeline.ranges = ranges(layout.RANGE)
         for value, own in tl.groups(number[activity == layout.RANGE]).items():

@@ -59,7 +59,12 @@ class OwnerFilter:
         The others' GPU work stays, as work without a launch, since it explains waits.
         """
         nodes = timeline.nodes
-        timeline = replace(timeline, nodes={})
+        pauses = timeline.pauses
+        # Time is left out only if all that the session covers stood still.
+        stood_still = (
+            self.covers(pauses.owner) if self._is_block else pauses.others_go_on != 1
+        )
+        timeline = replace(timeline, nodes={}, pauses=pauses.take(stood_still))
         if self._covered.all():
             return timeline
 
@@ -83,7 +88,6 @@ class OwnerFilter:
         waits = timeline.waits
         calls = timeline.calls
         lost = timeline.lost
-        pauses = timeline.pauses
         return replace(
             timeline,
             lines=lines,
@@ -91,8 +95,6 @@ class OwnerFilter:
             waits=waits.take(~is_foreign(waits.thread, waits.called)),
             calls=calls.take(~is_foreign(calls.thread, calls.start)),
             lost=lost.take(~is_foreign(lost.thread, lost.start)),
-            # A block goes on while syncprof works for another.
-            pauses=pauses.take(self.covers(pauses.owner)) if self._is_block else pauses,
             ranges=own(timeline.ranges),
             phases=own(timeline.phases),
             chores=own(timeline.chores),

@@ -72,6 +72,7 @@ def serve_until_exit(
 ) -> None:
     """Return when the program leaves or dies, or when `goes_on` says so."""
     read_at = 0.0
+    asked_at = time.monotonic()
     while not server.is_dismissed and not header[layout.FATAL_SIGNAL]:
         is_awaited = header[layout.IS_ASKED] or header[layout.HAS_LEFT]
         if is_awaited or time.monotonic() - read_at >= READ_S:
@@ -79,8 +80,12 @@ def serve_until_exit(
                 break
             read_at = time.monotonic()
             server.serve()
+        if is_awaited:
+            asked_at = time.monotonic()
         if not server.is_dismissed:
-            time.sleep(NAP_S / 10 if header[layout.IS_ASKED] else NAP_S)
+            # A short block asks soon after it has begun, and the next soon after that.
+            is_busy = time.monotonic() - asked_at < READ_S
+            time.sleep(NAP_S / 10 if is_busy else NAP_S)
     server.read()
 
 

@@ -219,6 +219,9 @@ class SessionState:
         if self.settings.selects_everything or self.settings.role is Role.GATE:
             return set()
         unwanted = self._catalog.unwanted()
+        if self.settings.leaves_out_blocks:
+            # Code with a block in it is also recorded in threads that are outside the block.
+            unwanted |= self._catalog.wanted - self._catalog.selected_whole
         if (
             self.before_narrowing
             and not self.settings.kernprof

@@ -150,6 +150,7 @@ class Phases(Ranges):
 @dataclass
 class Pauses(Table):
     owner: Ints  # the block that the profiler worked for, or 0
+    others_go_on: Ints  # 1 if other threads or tasks were in blocks meanwhile
 
 
 @dataclass

@@ -1,11 +1,11 @@
 """The one owner of a process's recording.
 
-Each session says what it wants. `update` works out from the open sessions what is to be
-recorded, and sets the instruments accordingly.
+Each session says what it wants. `update` sets the instruments to what the open sessions
+want together.
 
 All of that happens under one lock. No wait yields to another greenlet, and the wait for
-a profile is outside the lock. A signal handler can still enter in the middle, since the
-lock is reentrant, so `update` never runs inside itself: it runs again instead.
+a profile is outside the lock. Signals are held meanwhile, but a handler or a finalizer
+can still enter, so `update` never runs inside itself: it runs again instead.
 """
 
 from __future__ import annotations
@@ -19,28 +19,22 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 from syncprof.errors import describe_error
-from syncprof.ipc.settings import Reply, Role, as_plain_data
-from syncprof.runtime import console, run_identity
+from syncprof.ipc.settings import Reply, Role
+from syncprof.runtime import console, run_identity, session_messages
 from syncprof.runtime.collector_client import CollectorLost
-from syncprof.runtime.error_guard import ErrorGuard, hide_our_frames, is_programs
+from syncprof.runtime.error_guard import is_programs
 from syncprof.runtime.held_signals import held_signals
 from syncprof.runtime.instruments import Instruments
 from syncprof.runtime.job_spec import JobSpec
 from syncprof.runtime.output_names import output_names
+from syncprof.runtime.reconcile import WindowEnds, reconcile, set_call_reports
 from syncprof.runtime.session import Session, State
-from syncprof.runtime.tracing.selection import Wanted
 from syncprof.unpatched import RLock, get_ident, system
 
-MAX_INTERRUPTIONS = 3  # of a wait for the collector, which saves all the same
 FORK_TIMEOUT_S = 10  # for another thread to let go of the lock
-
-
-class _WindowEnds(NamedTuple):
-    final: list[Session]
-    provisional: list[Session]  # unless better steps turn up
 
 
 class Controller:
@@ -138,7 +132,7 @@ class Controller:
         if not instruments:
             return
         # The sessions end here, or all later time would go to the present line.
-        self._pause_recording(instruments, self.sessions)
+        session_messages.pause(instruments, self.sessions)
         instruments.recorder.active = False
         if not isinstance(error, CollectorLost):
             reason = describe_error(error)
@@ -186,7 +180,7 @@ class Controller:
             instruments.recorder.follows_owners = True
         session.number = next(self._numbers)
         session.controller = self
-        instruments.send("session", session.number, as_plain_data(session.settings()))
+        session_messages.announce(instruments, session)
         session.state = State.OPEN
         self.sessions = [*self.sessions, session]
         if instruments.guard.has_failed:
@@ -203,7 +197,7 @@ class Controller:
         if not session.role.is_child:
             instruments.ask_for_analysis()
         if session.role is Role.BLOCK and not session.wanted.everything:
-            self._narrow(session.wanted.functions)
+            self._narrow(instruments, session.wanted.functions)
         self.reconfigure(session)
         if session.owner:
             instruments.tracer.adopt_running_frames()
@@ -213,7 +207,9 @@ class Controller:
                     "a signal handler interrupted the Python recorder, so its block has no lines",
                 )
 
-    def _narrow(self, functions: tuple[tuple[CodeType, str], ...] = ()) -> None:
+    def _narrow(
+        self, instruments: Instruments, functions: tuple[tuple[CodeType, str], ...] = ()
+    ) -> None:
         """Something was chosen, so sessions that recorded everything now record that."""
         for session in self.open_sessions:
             wanted = session.wanted
@@ -226,7 +222,7 @@ class Controller:
                 wanted = wanted._replace(functions=wanted.functions + new)
             if wanted is not session.wanted:
                 session.wanted = wanted
-                self._send_settings(session)
+                session_messages.send_settings(instruments, session)
 
     def choose(self, functions: Iterable[tuple[CodeType, str]]) -> None:
         """Record newly decorated functions. Call this untimed."""
@@ -239,14 +235,16 @@ class Controller:
                 instruments.selection.choose(code, name)
                 codes.append(code)
             if any(session.wanted.everything for session in self.open_sessions):
-                self._narrow()
+                self._narrow(instruments)
                 self.update()
             instruments.tracer.reselect(codes)
 
     def set_section(self, session: Session, code: CodeType, *, is_open: bool) -> None:
         """Begin or end kernprof's `with profile:` in some code. Call this untimed."""
         with self.lock:
-            self._narrow()
+            if not self.instruments:
+                return
+            self._narrow(self.instruments)
             blocks = list(session.wanted.blocks)
             same = [at for at, block in enumerate(blocks) if block is code]
             if is_open:
@@ -271,24 +269,17 @@ class Controller:
             )
             if session.options.has_window and has_picked:
                 window.count_only_calls_and_marks()
-            self._send_settings(session)
+            session_messages.send_settings(instruments, session)
             if discards:
                 window.reset()
-                self._discard(session)
+                session_messages.discard(instruments, session)
             instruments.call_untimed(self.update)
-
-    def _send_settings(self, session: Session) -> None:
-        self.send("settings", session.number, as_plain_data(session.settings()))
-
-    def _discard(self, session: Session) -> None:
-        session.is_recording = False
-        self.send("discard", session.number)
 
     # Keeping the instruments in step
 
     def update(self) -> None:
         """Bring the instruments into line with the open sessions and their windows."""
-        ends = _WindowEnds([], [])
+        ends = WindowEnds([], [])
         with self.lock, held_signals():
             self._needs_update = True
             if self._is_updating or self._is_changing_instruments:
@@ -298,88 +289,18 @@ class Controller:
                 while self._needs_update and self.instruments:
                     self._needs_update = False
                     with self.instruments.pause():
-                        self._apply(self.instruments, ends)
+                        reconcile(self.instruments, self.open_sessions, ends)
             finally:
                 self._is_updating = False
         self._end_windows(ends)
 
-    def _apply(self, instruments: Instruments, ends: _WindowEnds) -> None:
-        sessions = self.open_sessions
-        selection = instruments.selection
-        has_changed = selection.apply(_wanted_by(sessions))
-        # A block that covers all threads reports the decorated functions itself.
-        blocks = [session for session in sessions if session.role is Role.BLOCK]
-        recorded = []
-        for session in sessions:
-            if session.leaves_out_blocks:
-                session.has_met_block |= bool(blocks)
-                session.is_suspended = any(not block.owner for block in blocks)
-            else:
-                session.is_suspended = False
-            change = session.window.advance(
-                not selection.has_picked, selection.sources.seems_to_train
-            )
-            if change.discards:
-                self._discard(session)
-            if change.records and not session.is_suspended:
-                recorded.append(session)
-            if change.has_ended and change.is_provisional:
-                ends.provisional.append(session)
-            elif change.has_ended:
-                ends.final.append(session)
-        self._pause_recording(instruments, [s for s in sessions if s not in recorded])
-
-        has_gate = any(session.role is Role.GATE for session in recorded)
-        instruments.gpu.provide([session.options for session in recorded], has_gate)
-        if instruments.recorder.counting_only != (not recorded):
-            instruments.activities.reset()
-        self._set_call_reports(instruments)
-        instruments.set_next_tick()
-        if has_changed:
-            instruments.tracer.reselect()
-        if recorded or any(session.options.has_window for session in sessions):
-            instruments.tracer.attach(counting_only=not recorded)
-        else:
-            instruments.tracer.detach()
-        self._resume_recording(instruments, recorded)
-
-    def _set_call_reports(self, instruments: Instruments) -> None:
-        instruments.recorder.reports_calls = any(
-            session.window.counts_calls or session.on_call for session in self.sessions
-        )
-
-    def _resume_recording(
-        self, instruments: Instruments, sessions: list[Session]
-    ) -> None:
-        sessions = [s for s in sessions if s.is_open and not s.is_recording]
-        if not sessions:
-            return
-        now = instruments.recorder.settle()
-        counters = instruments.client.shared.counters()
-        for session in sessions:
-            session.is_recording = True
-            first_step = session.window.first_step
-            instruments.send("record", session.number, now, counters, first_step)
-
-    def _pause_recording(
-        self, instruments: Instruments, sessions: list[Session]
-    ) -> None:
-        sessions = [session for session in sessions if session.is_recording]
-        if not sessions:
-            return
-        now = instruments.recorder.settle()
-        counters = instruments.client.shared.counters()
-        for session in sessions:
-            session.is_recording = False
-            instruments.send("rest", session.number, now, counters)
-
-    def _end_windows(self, ends: _WindowEnds) -> None:
+    def _end_windows(self, ends: WindowEnds) -> None:
         instruments = self.instruments
         if not instruments:
             return
         for session in ends.provisional:
             with instruments.pause():
-                self._ask(instruments, "save", session)
+                session_messages.ask(instruments, "save", session)
         stops = any(session.options.stop for session in ends.final)
         if stops and instruments.child:
             instruments.child.note_stop()
@@ -390,38 +311,11 @@ class Controller:
 
     # Profiles
 
-    def _ask(self, instruments: Instruments, what: str, session: Session) -> Reply:
-        interruptions: list[BaseException] = []
-
-        def postpone(interruption: BaseException) -> None:
-            if not is_programs(interruption):
-                raise interruption
-            hide_our_frames(interruption)
-            interruptions.append(interruption)
-            if len(interruptions) >= MAX_INTERRUPTIONS:
-                raise interruption
-
-        instruments.tell_facts(is_final=what == "finish")
-        instruments.send("settings", session.number, as_plain_data(session.settings()))
-        if session.role.is_child and what != "peek" and not session.after_finish:
-            instruments.client.post(what, session.number)  # the first process waits
-            return Reply()
-        reply = instruments.client.ask(what, session.number, postpone)
-        if what == "finish":
-            session.reply = reply
-        console.write(session.stdout, reply.stdout)
-        console.write(sys.stderr, reply.stderr)
-        if interruptions:
-            raise interruptions[0]
-        return reply
-
     def snapshot(self, session: Session) -> Reply:
         """The profile so far, or the finished one if the session ends meanwhile."""
         instruments = self.instruments
         if instruments and session.is_open:
-            guarded = ErrorGuard(lambda error: _warn_of_loss(session, error))(
-                self._peek
-            )
+            guarded = session_messages.guard_for_profile(session)(self._peek)
             reply = instruments.recorder.aside(guarded, instruments, session)
             if reply and reply.profile:
                 return reply
@@ -438,7 +332,7 @@ class Controller:
                 instruments.recorder.settle()
                 if not is_interrupting:
                     instruments.gpu.catch_up()
-            return self._ask(instruments, "peek", session)
+            return session_messages.ask(instruments, "peek", session)
 
     def _take_turn_to_finish(self, session: Session) -> bool:
         """Wait for another thread that finishes it, unless that one needs our lock."""
@@ -457,11 +351,11 @@ class Controller:
     def _finish(self, instruments: Instruments, session: Session) -> None:
         # The session ends now, however long other threads keep the lock.
         session.state = State.FINISHING
-        guard = ErrorGuard(lambda error: _warn_of_loss(session, error))
+        guard = session_messages.guard_for_profile(session)
         try:
-            self._pause_recording(instruments, [session])
+            session_messages.pause(instruments, [session])
             with instruments.pause():
-                guard(self._get_profile)(instruments, session)  # also after a failure
+                guard(self._get_profile)(instruments, session)
         finally:
             with self.lock, held_signals():
                 self._remove(instruments, session)
@@ -470,7 +364,7 @@ class Controller:
         with self.lock:
             if self.instruments is not instruments:
                 return
-            self._pause_recording(instruments, [session])
+            session_messages.pause(instruments, [session])
             instruments.tracer.hook.check()
             if instruments.recorder.failed_at:
                 self.warn(
@@ -483,7 +377,7 @@ class Controller:
                 )
         for callback in session.before_finish:
             callback(session)
-        self._ask(instruments, "finish", session)
+        session_messages.ask(instruments, "finish", session)
         for callback in session.after_finish:
             callback(session)
 
@@ -536,7 +430,7 @@ class Controller:
                 session.on_call()
         instruments = self.instruments
         if instruments:
-            self._set_call_reports(instruments)
+            set_call_reports(instruments, self.open_sessions)
 
     def on_ray_shutdown(self) -> None:
         for session in self.open_sessions:
@@ -573,27 +467,6 @@ class Controller:
         self._stop(is_forked=True)
         for callback in self.in_forked_child:
             callback(parents, sessions)
-
-
-def _wanted_by(sessions: list[Session]) -> Wanted:
-    """All that any of them wants."""
-    everything = any(session.wanted.everything for session in sessions)
-    choosers = [s for s in sessions if s.role is not Role.GATE or not everything]
-    return Wanted(
-        everything=everything,
-        libraries=any(s.wanted.libraries and s.options.libraries for s in sessions),
-        patterns=tuple(each for s in sessions for each in s.wanted.patterns),
-        functions=tuple(each for s in choosers for each in s.wanted.functions),
-        blocks=tuple(each for s in sessions for each in s.wanted.blocks),
-        gates=tuple(each for s in sessions for each in s.wanted.gates),
-    )
-
-
-def _warn_of_loss(session: Session, error: BaseException) -> None:
-    if isinstance(error, CollectorLost):
-        session.warn("collector-failed", f"the report is lost: {error}")
-    else:
-        session.warn("internal-error", f"the report is lost: {describe_error(error)}")
 
 
 def _stop_program() -> None:

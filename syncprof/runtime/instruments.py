@@ -197,10 +197,12 @@ class Instruments:
         """Leave some long work of ours out of the recorded span."""
         start = monotonic_ns()
         owner = self.owners.current_number()
+        others_go_on = self.owners.are_others_open()
         try:
             yield
         finally:
-            self.send("pause", start, monotonic_ns(), owner)
+            others_go_on |= self.owners.are_others_open()
+            self.send("pause", start, monotonic_ns(), owner, others_go_on)
 
     def call_untimed(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run what the program calls on purpose: guarded, and on no line's time."""

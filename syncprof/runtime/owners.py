@@ -70,6 +70,11 @@ class Owners:
     def current_number(self) -> int:
         return self.current().number if self._open else 0
 
+    def are_others_open(self) -> bool:
+        """Whether there is a block that the running code is not in."""
+        own = self.current().with_outer_ones() if self._open else []
+        return any(owner not in own for owner in self._open)
+
     def _number_for(self, outer: Owner, is_gate: bool, taken: set[int]) -> int:
         for slot in itertools.count():
             place = outer.number, slot, is_gate

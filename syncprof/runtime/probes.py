@@ -134,9 +134,9 @@ def _code_of(function: Any) -> CodeType | None:
         function = getattr(function, "__wrapped__", None) or getattr(
             function, "func", function
         )
-    code = getattr(function, "__code__", None) or getattr(
-        getattr(type(function), "__call__", None), "__code__", None
-    )  # noqa: B004
+    code = getattr(function, "__code__", None)
+    if code is None and callable(function):
+        code = getattr(type(function).__call__, "__code__", None)
     return code if isinstance(code, CodeType) else None
 
 

@@ -104,10 +104,14 @@ class Attributor:
                 ranges.name, [name for name, location in locations.items() if location]
             )
         )
-        names, child = (
-            ranges.name.tolist(),
-            functools.cache(lambda outer, name: stacks.child(outer, locations[name])),
-        )  # type: ignore[arg-type]
+        names = ranges.name.tolist()
+
+        @functools.cache
+        def child(outer: int, name: int) -> int:
+            location = locations[name]
+            assert location
+            return stacks.child(outer, location)
+
         continued = {
             name for name in locations if self._texts[name].endswith(CONTINUED)
         }

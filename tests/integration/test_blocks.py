@@ -114,6 +114,38 @@ def test_calls_beside_a_block_are_reported_at_exit(tmp_path):
     )
 
 
+def test_a_line_ends_when_another_threads_block_takes_its_code_away(tmp_path):
+    source = """
+    import threading, time, syncprof
+
+    @syncprof(output="p.json")
+    def work():
+        return 1
+
+    has_left = threading.Event()
+    may_return = threading.Event()
+
+    def handle(inside, after):
+        with syncprof(quiet=True):
+            inside()
+        after()  # last
+
+    def wait_outside():
+        has_left.set()
+        may_return.wait()
+
+    def start_other():
+        thread.start()
+        has_left.wait()
+
+    thread = threading.Thread(target=handle, args=[work, wait_outside])
+    handle(start_other, may_return.set)
+    thread.join()
+    time.sleep(2)
+    """
+    assert python(tmp_path, write(tmp_path, source)).line("# last")["wall_s"] < 2
+
+
 def test_each_window_counts_its_own_tasks_steps(tmp_path):
     source = """
     async def train(steps):

@@ -101,7 +101,9 @@ def counted_by(recorder, folder, program):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_the_c_recorder_and_the_python_one_build_the_same_tree(tmp_path, seed):
-    program = write(tmp_path, generated(seed).rpartition("\n")[0] + DUMP_TREE)
+    source = generated(seed).rpartition("\n")[0]
+    # Python 3.10 drops the last reference inside a Python trace function, where nothing is traced.
+    program = write(tmp_path, source.replace("del it", "it.close()") + DUMP_TREE)
     nodes, warnings = counted_by("c", tmp_path, program)
     assert len(nodes) > 40
     assert counted_by("python", tmp_path, program) == (nodes, warnings)

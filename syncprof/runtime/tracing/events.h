@@ -337,10 +337,15 @@ static int end(Recorder *self, Thread *thread, PyObject *code) {
     return notify(self, thread, ON_CALL, Py_BuildValue("iL", frame.id, (long long)(is_step ? now - frame.started : -1)));
 }
 
-static int leave(Recorder *self, PyObject *code, Class class) {
+/* Code that another thread has taken out of the selection may still have a frame here. */
+static inline int is_innermost(const Thread *thread, PyObject *code) {
+    return thread->frames.count && thread->frames.items[thread->frames.count - 1].code == code;
+}
+
+static inline int leave(Recorder *self, PyObject *code, Class class) {
     Thread *thread = this_thread(self);
     if (!thread) return give_up(self);
-    if (class.kind != IGNORED && end(self, thread, code) < 0) return -1;
+    if ((class.kind != IGNORED || is_innermost(thread, code)) && end(self, thread, code) < 0) return -1;
     if (class.probe && IS_ON(self) && probe(self, thread, class.probe, 0) < 0) return -1;
     /* One line may hold the whole training loop, and never give a tick of its own. */
     return class.probe && IS_ON(self) && now_ns() >= self->deadline ? tick(self, thread) : 0;

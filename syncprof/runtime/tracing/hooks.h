@@ -15,6 +15,11 @@ static int is_outermost(PyFrameObject *frame) {
     return !caller;
 }
 
+/* Most returns are of code that is not recorded, and with one thread they need no look at its frames. */
+static inline int must_leave(const Recorder *self, Class class) {
+    return class.kind != IGNORED || class.probe || self->threads.count > 1;
+}
+
 #if PY_VERSION_HEX >= 0x030C0000
 
 /* sys.monitoring callbacks. The first argument is always the code object. */
@@ -59,7 +64,7 @@ static PyObject *on_return(Recorder *self, PyObject *const *arguments, Py_ssize_
     Class class;
     if (!IS_ON(self)) Py_RETURN_NONE;
     if (look_up(self, arguments[0], &class) < 0) return NULL;
-    if ((class.kind != IGNORED || class.probe) && leave(self, arguments[0], class) < 0) return NULL;
+    if (must_leave(self, class) && leave(self, arguments[0], class) < 0) return NULL;
     Py_RETURN_NONE;
 }
 
@@ -92,7 +97,7 @@ static int handle(Recorder *self, PyFrameObject *frame, PyObject *code_object, i
     Class class;
     if (look_up(self, code_object, &class) < 0) return -1;
     int is_watched = class.kind != IGNORED || class.probe;
-    if (event == PyTrace_RETURN) return is_watched ? leave(self, code_object, class) : 0;
+    if (event == PyTrace_RETURN) return must_leave(self, class) ? leave(self, code_object, class) : 0;
     if (!chained) ((char *)frame)[trace_lines_offset] = class.kind != IGNORED && class.kind < REGION;
     if (!is_watched) return 0;
 #if PY_VERSION_HEX >= 0x030B0000

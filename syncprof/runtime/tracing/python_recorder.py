@@ -563,8 +563,14 @@ class Recorder:
     def _leave(self, frame: FrameType) -> None:
         thread = self._thread()
         kind, _, probe, _ = self._look_up(frame)
-        if kind != IGNORED and (top := self._unwind_to(thread, frame.f_code)):
-            self._end(thread, top)
+        # Code that another thread has taken out of the selection may still have a frame.
+        is_innermost = thread.frames and thread.frames[-1].code_address == id(
+            frame.f_code
+        )
+        if kind != IGNORED or is_innermost:
+            top = self._unwind_to(thread, frame.f_code)
+            if top:
+                self._end(thread, top)
         if probe and self._is_on:
             self._probe(thread, probe, False, frame)
         # One line may hold the whole training loop, and never give a tick of its own.

@@ -15,4 +15,5 @@ except subprocess.TimeoutExpired:
     is_saved = (folder / "p.json").exists()
     (folder / "stuck.html").read_bytes()  # lets it go
     job.wait()
-    raise SystemExit(f"still waiting after 30 s; p.json saved: {is_saved}")
+    raise SystemExit(f"still waiting after 30 s; p.json saved: {is_saved}") from None
+assert (folder / "p.json").exists()
