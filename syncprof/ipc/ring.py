@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from syncprof.unpatched import Lock
+from syncprof.unpatched import Lock, get_ident
 
 CONTROL_BYTES = (
     65536  # the largest page size, so that the data can be given back page by page
@@ -68,12 +68,15 @@ class Ring:
         return head is not None
 
     def put_first(self, queue: deque[bytes]) -> bool:
-        head = self._copy_in(queue[0])
+        """Move the first record of a queue, if it fits. A signal handler may do so too."""
+        record = queue[0] if queue else b""
+        head = self._copy_in(record)
         if head is None:
             return False
-        # No call stands between these two, so no signal handler can.
-        self._control[HEAD] = head
-        del queue[0]
+        # No call stands among these, so no signal handler can.
+        if queue and queue[0] is record:
+            self._control[HEAD] = head
+            del queue[0]
         return True
 
     def take(self) -> bytes:
@@ -100,6 +103,7 @@ class Outbox:
     def __init__(self, ring: Ring) -> None:
         self._ring = ring
         self._lock = Lock()
+        self._writer = 0  # the thread that took the lock last
         self._pieces: deque[bytes] = deque()
 
     @property
@@ -117,12 +121,25 @@ class Outbox:
         )
         self.flush()
 
+    def _write_pieces(self) -> bool:
+        """Returns whether they all fitted."""
+        while self._pieces:
+            if not self._ring.put_first(self._pieces):
+                return False
+        return True
+
     def flush(self) -> None:
+        """It never waits: a thread that is writing already will take these pieces too."""
+        thread = get_ident()
+        if self._lock.locked() and self._writer == thread:
+            # This is a signal handler, which may go on to wait for a reply.
+            self._write_pieces()
+            return
         has_room = True
         while has_room and self._pieces and not self._lock.locked():
             with self._lock:
-                while has_room and self._pieces:
-                    has_room = self._ring.put_first(self._pieces)
+                self._writer = thread
+                has_room = self._write_pieces()
 
 
 class Inbox:
