@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 from syncprof.errors import SyncprofError
@@ -140,8 +139,7 @@ def parse_ranks(ranks: Any) -> frozenset[int] | None:
     return frozenset(chosen)
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     gpu: str = "auto"
     skip: int = 0
     steps: int | None = None
@@ -160,7 +158,7 @@ class Options:
 
     @classmethod
     def checked(cls, **given: Any) -> Options:
-        names = [option.name for option in fields(cls)]
+        names = cls._fields
         if unknown := given.keys() - set(names):
             raise SyncprofError(
                 f"syncprof has no option {min(unknown)!r}; it has {', '.join(names)}"
@@ -202,21 +200,22 @@ class Options:
 
     def as_plain_data(self) -> dict[str, Any]:
         """For another process. A schedule is a function, so it stays behind."""
-        return {**vars(self), "schedule": None}
+        return {**self._asdict(), "schedule": None}
 
     def merged(self, later: Options) -> tuple[Options, list[str]]:
         """With `later` filling in what was left at its default, and the names on which the two differ."""
         changes: dict[str, Any] = {}
         conflicts = []
-        for option in fields(self):
-            mine, theirs = getattr(self, option.name), getattr(later, option.name)
-            if option.name == "output":
+        for name, default in self._field_defaults.items():
+            mine = getattr(self, name)
+            theirs = getattr(later, name)
+            if name == "output":
                 changes["output"] = tuple(dict.fromkeys(mine + theirs))
-            elif mine == option.default:
-                changes[option.name] = theirs
-            elif theirs not in (option.default, mine):
-                conflicts.append(option.name)
-        return replace(self, **changes), conflicts
+            elif mine == default:
+                changes[name] = theirs
+            elif theirs not in (default, mine):
+                conflicts.append(name)
+        return self._replace(**changes), conflicts
 
     @property
     def has_window(self) -> bool:

@@ -12,9 +12,8 @@ import os
 import runpy
 import sys
 import zipimport
-from dataclasses import dataclass
 from types import ModuleType, TracebackType
-from typing import Any
+from typing import Any, NamedTuple
 
 from syncprof.cli import command
 from syncprof.errors import SyncprofError
@@ -44,8 +43,7 @@ def _is_python_file(path: str) -> bool:
     )
 
 
-@dataclass
-class Program:
+class Program(NamedTuple):
     kind: str  # "script", "-m", "-c" or "command"
     target: str
     arguments: list[str]

@@ -6,7 +6,6 @@ Many libraries import IPython, so this is loaded in scripts too. It imports noth
 from __future__ import annotations
 
 import sys
-from dataclasses import replace
 from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -90,7 +89,7 @@ class PlugIn(plugins.PlugIn):
         if self._options is None:
             _shell().events.register("pre_run_cell", self._before_cell)
             _shell().events.register("post_run_cell", self._after_cell)
-        self._options = replace(options, output=(), quiet=True)
+        self._options = options._replace(output=(), quiet=True)
         if self._cell:
             self._cell.options = self._options
         else:

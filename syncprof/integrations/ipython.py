@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import re
 import shlex
-from dataclasses import replace
 from types import CodeType
 from typing import Any
 
@@ -116,7 +115,7 @@ class SyncprofMagics(Magics):
             wanted = (
                 Wanted(functions=named_code(targets)) if targets else Wanted.for_run(())
             )
-            session = Session(replace(options, quiet=True), wanted=wanted)
+            session = Session(options._replace(quiet=True), wanted=wanted)
             open_session(session)
         except SyncprofError as error:
             raise UsageError(str(error)) from None

@@ -9,7 +9,6 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -39,7 +38,7 @@ class Tag:
 
         # Pickle's memo makes this the very code object that the function's copy gets.
         source = linecache.getlines(self.code.co_filename)
-        return _arrive, (self.code, self.name, replace(self.options, output=()), source)
+        return _arrive, (self.code, self.name, self.options._replace(output=()), source)
 
     def __deepcopy__(self, memo: object) -> Tag:
         return self

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, Protocol
 
 from syncprof.ipc import layout
@@ -59,7 +58,7 @@ class ChildClient:
             and not (self.is_analysed or self._may_lead)
         ):
             self._window = {name: getattr(session.options, name) for name in _NO_WINDOW}
-            session.options = replace(session.options, **_NO_WINDOW)
+            session.options = session.options._replace(**_NO_WINDOW)
 
     def ask_for_analysis(self) -> None:
         """It has GPU work, a rank or training steps. Until then, only its counters are read."""
@@ -67,7 +66,7 @@ class ChildClient:
             self._header[layout.NEEDS_ANALYSIS] = 1
             self._arm_signals()
             for session in self._sessions if self._window else ():
-                session.options = replace(session.options, **self._window)
+                session.options = session.options._replace(**self._window)
                 self._controller.reconfigure(
                     session, discards=not session.options.records_step(0)
                 )
@@ -105,7 +104,7 @@ class ChildClient:
             for (
                 session
             ) in self._sessions:  # its own start is no part of a sample's cost
-                session.options = replace(session.options, ops=False, gpu="off")
+                session.options = session.options._replace(ops=False, gpu="off")
                 self._controller.reconfigure(session, discards=True)
         self._batch = monotonic_ns(), size
 

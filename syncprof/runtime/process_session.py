@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import sys
-from dataclasses import replace
 from types import CodeType, FrameType
 
 from syncprof.ipc.settings import Role
@@ -80,7 +79,7 @@ class ProcessSession:
 
         `parent` is what recorded the process that this one was forked from.
         """
-        options = replace(Options(**job.options), quiet=True)
+        options = Options(**job.options)._replace(quiet=True)
         with controller.lock:
             if controller.instruments or not job.address or not is_recorded(options):
                 return

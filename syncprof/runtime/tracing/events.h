@@ -128,7 +128,6 @@ static int ask_for_owner(Recorder *self, Thread *thread) {
 /* Tasks and greenlets take turns in a thread unannounced, but each has a context of its own. */
 static inline int update_owner(Recorder *self, Thread *thread) {
     if (!self->follows_owners) {
-        thread->owner = 0;
         return 0;
     }
     PyObject *value;

@@ -19,7 +19,11 @@ static PyObject *forget_codes(Recorder *self, PyObject *unused) {
 static PyObject *forget_owners(Recorder *self, PyObject *unused) {
     self->revision++;
     for (size_t at = 0; at < self->threads.count; at++) {
-        Py_CLEAR(self->threads.items[at]->owner_value);
+        Thread *thread = self->threads.items[at];
+        if (!self->follows_owners) {
+            thread->owner = 0;
+        }
+        Py_CLEAR(thread->owner_value);
     }
     Py_RETURN_NONE;
 }
