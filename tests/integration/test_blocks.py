@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 
 import syncprof
-from support import PROGRAMS, python, write
+from support import FAULTS, python, write
 
 DRIVERS = ["racing_threads", "threads_in_turn", "tasks"]
 if importlib.util.find_spec("gevent"):  # which the newest Pythons have no wheel of
@@ -39,7 +39,7 @@ def printed(folder, source):
 
 @pytest.mark.parametrize("driver", DRIVERS)
 def test_interleavings_of_enter_leave_snapshot_fork_and_raise(tmp_path, driver):
-    program = PROGRAMS / "interleavings.py"
+    program = FAULTS / "safety" / "interleavings.py"
     done = python(tmp_path, program, driver, 0, 5, PYTHONWARNINGS="ignore").done
     assert int(done.stdout) > 50
     assert done.stderr == ""

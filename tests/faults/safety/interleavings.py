@@ -15,13 +15,13 @@ if DRIVER == "greenlets":
 
     monkey.patch_all()
 
-import asyncio  # noqa: E402
-import os  # noqa: E402
-import random  # noqa: E402
-import threading  # noqa: E402
-import traceback  # noqa: E402
+import asyncio
+import os
+import random
+import threading
+import traceback
 
-import syncprof  # noqa: E402
+import syncprof
 
 ACTORS = 3
 MAX_DEPTH = 3
