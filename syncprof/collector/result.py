@@ -7,7 +7,6 @@ import os
 import socket
 import subprocess
 from collections import Counter
-from datetime import datetime, timezone
 from typing import NamedTuple
 
 from syncprof.advice import advise
@@ -19,6 +18,7 @@ from syncprof.collector.facts import Facts
 from syncprof.collector.session_state import FOREVER, SessionState
 from syncprof.collector.stretches import Stretches
 from syncprof.ipc.settings import SessionSettings
+from syncprof.model.clock import utc_now
 from syncprof.model.stacks import Location, Stacks
 from syncprof.model.timeline import Ints, Timeline
 from syncprof.profile import (
@@ -170,14 +170,8 @@ def _notices(
 
 
 def _run_of(settings: SessionSettings, facts: Facts) -> Run:
-    now = (
-        datetime.now(timezone.utc)
-        .isoformat(timespec="milliseconds")
-        .replace("+00:00", "Z")
-    )
-    return Run(
-        facts.id_of_ranks or settings.run_id, settings.started, settings.ending, now
-    )
+    run_id = facts.id_of_ranks or settings.run_id
+    return Run(run_id, settings.started, settings.ending, utc_now())
 
 
 def _trim_source(profile: Profile, settings: SessionSettings, catalog: Catalog) -> None:

@@ -12,7 +12,7 @@ import gc
 import os
 import time
 
-from syncprof.collector.children import ChildRegistry
+from syncprof.collector.children import NO_STDERR, ChildRegistry
 from syncprof.collector.serve_loop import (
     NAP_S,
     Heartbeat,
@@ -104,7 +104,7 @@ class Supervisor:
             return
         children.job.is_command = not server.has_code
         reply = server.finish_job()
-        if children.command_stderr is not None and children.command_stderr >= 0:
+        if children.command_stderr is not None and children.command_stderr != NO_STDERR:
             with contextlib.suppress(OSError):
                 with open(children.command_stderr, "wb", closefd=False) as stderr:
                     stderr.write(reply.stderr.encode(errors="replace"))

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from syncprof.errors import SyncprofError, describe_error
+from syncprof.model.clock import utc_now
 from syncprof.options import Files, check_outputs
 from syncprof.profile import Profile, Run
 from syncprof.reports import saving
@@ -79,7 +80,7 @@ def handler(
             if is_rank
             else run_identity.RUN_ID
         )
-        profile.run = Run(run_id, run_identity.STARTED, "ok", run_identity.now())
+        profile.run = Run(run_id, run_identity.STARTED, "ok", utc_now())
         files = output_names.extend(Files(details=details), paths).for_rank(
             profile.rank
         )

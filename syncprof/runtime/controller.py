@@ -3,9 +3,9 @@
 Each session says what it wants. `update` sets the instruments to what the open sessions
 want together.
 
-All of that happens under one lock. No wait yields to another greenlet, and the wait for
-a profile is outside the lock. Signals are held meanwhile, but a handler or a finalizer
-can still enter, so `update` never runs inside itself: it runs again instead.
+All of that happens under one lock, with signals held. A handler or a finalizer can still
+enter, so `update` never runs inside itself: it runs again instead. No wait yields to
+another greenlet, and the wait for a block's profile is outside the lock.
 """
 
 from __future__ import annotations
@@ -215,7 +215,7 @@ class Controller:
             wanted = session.wanted
             if wanted.everything:
                 wanted = wanted._replace(everything=False, libraries=False)
-                self.send("narrowed", session.number)
+                instruments.send("narrowed", session.number)
             if session.role.is_for_process:
                 known = {id(code) for code, _ in wanted.functions}
                 new = tuple(pair for pair in functions if id(pair[0]) not in known)

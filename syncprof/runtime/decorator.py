@@ -38,7 +38,8 @@ def decorate(target: T, options: Options) -> T:
     if not is_enabled():
         return target
     functions = functions_of(target)
-    process_session.choose(list(named_code(functions)), options)
+    named = [(function.__code__, function.__qualname__) for function in functions]
+    process_session.choose(named, options)
     instruments = controller.instruments
     if instruments:
         plugins.tell_of_decoration(
@@ -170,11 +171,11 @@ class _FunctionGate(NoSyncs):
     def __init__(self, options: Options, function: Any) -> None:
         super().__init__(options)
         self._function = function
+        inner = (code for code, _ in named_code([function]))
+        self._wanted = Wanted(gates=(*inner, function.__code__))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.options, self._function)
 
     def _session_for(self, code: CodeType) -> Session:
-        inner = tuple(code for code, _ in named_code([self._function]))
-        wanted = Wanted(gates=(*inner, self._function.__code__))
-        return Session(self.options, Role.GATE, wanted)
+        return Session(self.options, Role.GATE, self._wanted)

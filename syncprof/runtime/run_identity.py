@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
-import time
 import zlib
 
-from syncprof.unpatched import system, time_ns
+from syncprof.model.clock import utc_now
+from syncprof.unpatched import system
 
 # What launchers give to all the ranks of a job, and to no other job if they can.
 _JOB_VARIABLES = (
@@ -23,15 +23,8 @@ _JOB_VARIABLES = (
 )
 
 
-def now() -> str:
-    """In ISO 8601. Importing datetime would slow every start."""
-    seconds, nanoseconds = divmod(time_ns(), 1_000_000_000)
-    date = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
-    return f"{date}.{nanoseconds // 1_000_000:03}Z"
-
-
 RUN_ID = system.urandom(6).hex()
-STARTED = now()
+STARTED = utc_now()
 
 
 def id_of_ranks(world_size: int) -> str:

@@ -205,6 +205,8 @@ class Tracer:
 
     def is_inside_python_recorder(self) -> bool:
         """Whether a signal handler has interrupted it. No line is traced there."""
+        if not type(self.recorder).__module__.endswith("python_recorder"):
+            return False
         for frame in _outwards(sys._getframe()):
             code = frame.f_code
             is_event = code.co_name == "__call__" or code.co_name.startswith("on_")
