@@ -15,14 +15,21 @@ class SyncError(AssertionError):
     """A `no_syncs()` block made the host wait for the GPU."""
 
 
+def is_debugging() -> bool:
+    return os.environ.get("SYNCPROF_DEBUG", "").strip() not in ("", "0")
+
+
 def describe_error(error: BaseException) -> str:
-    """One line, for a failure of our own."""
-    frames, where = error.__traceback__, ""
-    while frames:
-        where = f" at {os.path.basename(frames.tb_frame.f_code.co_filename)}:{frames.tb_lineno}"
-        frames = frames.tb_next
-    text = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}{where}"
-    if os.environ.get("SYNCPROF_DEBUG"):
+    """Describe a failure of our own in one line, or with its traceback when debugging."""
+    first_line = next(iter(str(error).splitlines()), "")
+    text = f"{type(error).__name__}: {first_line}"
+    innermost = error.__traceback__
+    while innermost and innermost.tb_next:
+        innermost = innermost.tb_next
+    if innermost:
+        file = os.path.basename(innermost.tb_frame.f_code.co_filename)
+        text += f" at {file}:{innermost.tb_lineno}"
+    if is_debugging():
         import traceback
 
         text += "\n" + "".join(traceback.format_exception(error))

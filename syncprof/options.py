@@ -12,6 +12,7 @@ from syncprof.files import check_writable
 GPU_MODES = ("auto", "kernels", "events", "sync", "off")
 DEFAULT_ENDING = ".syncprof.json"
 TRACE_ENDING = ".pt.trace.json"
+RECORDING_ENDING = ".recording"
 ENDINGS = (
     TRACE_ENDING,
     ".speedscope.json",

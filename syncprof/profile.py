@@ -433,7 +433,7 @@ class Profile(Struct, kw_only=True):
 
     def to_dataframe(self, table: str = "lines") -> Any:
         """A pandas DataFrame of "lines", "modules", "kernels" or "syncs"."""
-        return import_ours("syncprof.reports.rows").dataframe(self, table)
+        return import_ours("syncprof.reports.csv").dataframe(self, table)
 
     def _repr_html_(self) -> str:
         return import_ours("syncprof.reports.html").framed(self)

@@ -3,8 +3,8 @@
 import json
 import sqlite3
 
+from syncprof.importers import import_traces
 from syncprof.profile import Function, Line, Profile, Share, Sync
-from syncprof.traces import import_traces
 
 KERNEL_ADVICE = {
     "tf32",

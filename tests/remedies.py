@@ -85,7 +85,7 @@ REMEDIES = {
 }
 
 
-def _program(code, followed):
+def program_for(code, followed):
     set_up, body = REMEDIES[code]
     source = gpu_program(
         FRAME.format(set_up=set_up, body=textwrap.indent(body, "    "))
@@ -93,19 +93,22 @@ def _program(code, followed):
     return source, {
         "SIMGPU_TENSOR_CORES": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
-        "FOLLOWED": "1" * followed,
+        "FOLLOWED": "1" if followed else "",
     }
 
 
 def profiled(folder, code, followed):
-    source, settings = _program(code, followed)
+    source, settings = program_for(code, followed)
     return run_on_gpu(folder, source, "--skip", "4", **settings)
 
 
 def bare_step_seconds(folder, code, followed):
-    source, settings = _program(code, followed)
+    source, settings = program_for(code, followed)
     return float(
         python(
-            folder, write(folder, source), prefix=launcher(True), **settings
+            folder,
+            write(folder, source),
+            prefix=launcher(needs_simulator=True),
+            **settings,
         ).done.stdout
     )

@@ -1,8 +1,7 @@
 """Programs whose sync can really be removed, to compare that with the predicted saving."""
 
-from support import CASES, gpu_program, run_on_gpu, write
+from support import CASES, gpu_program
 
-NAMES = ["removable_sync", "futile_removal", "PER_LAYER", "SLOW_HOST", "QUEUE_LIMIT"]
 TIMED = """
 import os
 KEEP = not os.environ.get("WITHOUT_SYNC")
@@ -40,17 +39,10 @@ QUEUE_LIMIT = """
         time.sleep(0.2)"""
 
 
-def remove_the_sync(folder, name):
-    """The sync as it was profiled, and the run's seconds with it and without it."""
-    program = (
-        CASES / f"{name}.py"
-        if name.islower()
-        else write(folder, gpu_program(TIMED.format(globals()[name])))
-    )
-    run = run_on_gpu(folder, program)
-    sync, before = run.sync("# the sync"), float(run.done.stdout)
-    return (
-        sync,
-        before,
-        float(run_on_gpu(folder, program, WITHOUT_SYNC="1").done.stdout),
-    )
+PROGRAMS = {
+    "removable_sync": CASES / "removable_sync.py",
+    "futile_removal": CASES / "futile_removal.py",
+    "per_layer": gpu_program(TIMED.format(PER_LAYER)),
+    "slow_host": gpu_program(TIMED.format(SLOW_HOST)),
+    "queue_limit": gpu_program(TIMED.format(QUEUE_LIMIT)),
+}

@@ -5,13 +5,12 @@ import importlib.util
 import json
 import linecache
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
-
-from crowding import on_live_clocks
 
 TESTS = Path(__file__).parent
 CASES = TESTS / "cases"
@@ -25,47 +24,24 @@ truth = sys.modules["truth"] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(truth)
 
 
-@functools.cache
-def real_gpus():
-    probe = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
-    return int(
-        subprocess.run(
-            [sys.executable, "-c", probe], capture_output=True, text=True
-        ).stdout
-        or 0
-    )
+def has_real_gpu():
+    return shutil.which("nvidia-smi") is not None
 
 
-def launcher(needs_simulator=False):
+def launcher(*, needs_simulator=False):
     """`needs_simulator` is for tests of its truth log or of its faults, which run on it anywhere."""
-    return (
-        [sys.executable, str(TESTS / "simgpu" / "simgpu")]
-        if needs_simulator or not real_gpus()
-        else []
-    )
+    if has_real_gpu() and not needs_simulator:
+        return []
+    return [sys.executable, str(TESTS / "simgpu" / "simgpu")]
 
 
-@dataclass
-class Run:
-    done: subprocess.CompletedProcess
-    folder: Path
-
-    @functools.cached_property
-    def profile(self):
-        return json.loads((self.folder / "p.json").read_text())
+class ProfileView:
+    """Questions about a `profile` as JSON, and the simulator's `truth` about its run."""
 
     @functools.cached_property
     def score(self):
-        return truth.score(
-            self.folder / "truth.jsonl",
-            self.profile,
-            by_capture=self.profile["gpu_mode"] == "kernels",
-        )
-
-    @property
-    def report(self):
-        """What was printed, however it was wrapped."""
-        return " ".join((self.done.stderr + self.done.stdout).split())
+        by_capture = self.profile["gpu_mode"] == "kernels"
+        return truth.score(self.truth, self.profile, by_capture)
 
     @property
     def advice(self):
@@ -75,16 +51,39 @@ class Run:
     def codes(self):
         return {warning["code"] for warning in self.profile["warnings"]}
 
+    @property
+    def lines(self):
+        functions = self.profile["functions"]
+        return [(function, row) for function in functions for row in function["lines"]]
+
     def line(self, text):
         return line_of(self.profile, text)
 
     def sync(self, text):
         place = self.line(text)
-        return next(
-            sync
-            for sync in self.profile["syncs"]
-            if (sync["file"], sync["line"]) == (place["file"], place["line"])
-        )
+        for sync in self.profile["syncs"]:
+            if (sync["file"], sync["line"]) == (place["file"], place["line"]):
+                return sync
+        raise AssertionError(f"no sync is on the line that holds {text!r}")
+
+
+@dataclass
+class Run(ProfileView):
+    done: subprocess.CompletedProcess
+    folder: Path
+
+    @functools.cached_property
+    def profile(self):
+        return json.loads((self.folder / "p.json").read_text())
+
+    @functools.cached_property
+    def truth(self):
+        return truth.read_records(self.folder / "truth.jsonl")
+
+    @property
+    def report(self):
+        """What was printed, however it was wrapped."""
+        return " ".join((self.done.stderr + self.done.stdout).split())
 
 
 def line_of(profile, text):
@@ -112,7 +111,7 @@ def write(folder, source, name="program.py"):
 
 
 def python(folder, *arguments, prefix=(), status=0, **environment):
-    environment = {**os.environ, "COLUMNS": "80", "SYNCPROF_DEBUG": "1", **environment}
+    environment = {**os.environ, "COLUMNS": "80", **environment}
     environment.pop("SYNCPROF_PARENT", None)
     command = [*prefix, sys.executable, *map(str, arguments)]
     done = subprocess.run(
@@ -151,30 +150,19 @@ def run(folder, program, *flags, **options):
 
 def run_on_gpu(folder, program, *flags, **options):
     needs_simulator = any(name.startswith("SIMGPU_") for name in options)
-    return run(folder, program, *flags, prefix=launcher(needs_simulator), **options)
+    return run(
+        folder,
+        program,
+        *flags,
+        prefix=launcher(needs_simulator=needs_simulator),
+        **options,
+    )
 
 
 def run_with_truth(folder, program, *flags, **options):
     return run_on_gpu(
         folder, program, *flags, SIMGPU_TRUTH=str(folder / "truth.jsonl"), **options
     )
-
-
-def score(folder, program, limits, *flags, **settings):
-    def attempt():
-        run = run_with_truth(
-            folder,
-            program,
-            *flags,
-            SIMGPU_DEVICES="2" if "two" in program.stem else "1",
-            **settings,
-        )
-        assert all(run.score[name] <= limit for name, limit in limits.items()), (
-            run.score
-        )
-        return run
-
-    return on_live_clocks(attempt)
 
 
 # Starts GPU programs in tests: work of a known length on any device, whatever its clock rate.

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from syncprof.advice import host, kernels, ranks, syncs, workers
-from syncprof.advice.case import Case
-from syncprof.analysis.findings import Findings
+from syncprof.advice.context import AdviceContext
+from syncprof.analysis.observations import Observations
 from syncprof.analysis.verdict import WORTH_IT
 from syncprof.errors import describe_error
 from syncprof.profile import Advice, Notice, Profile
@@ -41,30 +41,30 @@ def _failing_alone(profile: Profile) -> Iterator[None]:
             profile.warnings.append(Notice("advice-failed", message))
 
 
-def advise(profile: Profile, findings: Findings) -> None:
+def advise(profile: Profile, observed: Observations) -> None:
     """Add the recommendations, and give each sync the fix for its own expression."""
-    case = Case(profile, findings)
+    context = AdviceContext(profile, observed)
     with _failing_alone(profile):
-        syncs.refine_fixes(case)
+        syncs.refine_fixes(context)
     if not profile.budget:
         return
     advice: list[Advice] = []
     for rule in RULES:
         with _failing_alone(profile):
-            advice += rule(case)
+            advice += rule(context)
     with _failing_alone(profile):
-        syncs.mark_alternatives(case, advice)
-    profile.advice = _best_first(advice, case.span_s)
+        syncs.mark_alternatives(context, advice)
+    profile.advice = _best_first(advice, context.span_s)
 
 
 def advise_merged(profile: Profile) -> None:
     """The ranks' own advice stands. Only a merge shows who is late."""
-    case = Case(profile, Findings())
+    context = AdviceContext(profile, Observations())
     late: list[Advice] = []
     with _failing_alone(profile):
-        late += ranks.straggler(case)
+        late += ranks.straggler(context)
     kept = [item for item in profile.advice if not (late and item.code == "overlap")]
-    profile.advice = _best_first(kept + late, case.span_s)
+    profile.advice = _best_first(kept + late, context.span_s)
 
 
 def advise_with_workers(profile: Profile) -> None:

@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from syncprof.advice.case import Case
+from syncprof.advice.context import AdviceContext
 from syncprof.advice.workers import UNSEEN
-from syncprof.analysis.assumptions import LAUNCH_GAP_NS
+from syncprof.analysis.constants import LAUNCH_GAP_NS
 from syncprof.model.text import counted, duration
 from syncprof.profile import Advice
 
 HOST_LINES = 2
 
 
-def loader(case: Case) -> Iterator[Advice]:
+def loader(context: AdviceContext) -> Iterator[Advice]:
     idle, loaders, at = (
-        case.budget["input"],
-        case.findings.loaders,
-        case.findings.idle_at["input"],
+        context.budget["input"],
+        context.observed.loaders,
+        context.observed.idle_at["input"],
     )
     if not idle:
         return
@@ -30,25 +30,29 @@ def loader(case: Case) -> Iterator[Advice]:
         len({count for count, _ in loaders}) > 1
     ):  # the idle time does not say which of them it is in
         workers = None
-    place = case.top(at)
-    function = case.function_at(place)
-    evidence = f"The GPU idles for {case.time(idle)} while a batch is loaded"
+    place = context.top(at)
+    function = context.function_at(place)
+    evidence = f"The GPU idles for {context.time(idle)} while a batch is loaded"
     if workers is None:
         change = "Give the DataLoader more workers, or do less work for each sample."
     else:
         # Workers that cannot keep up are busy for the whole of a step.
-        loading = workers * case.span_s if workers else max(case.findings.data_s, idle)
+        loading = (
+            workers * context.span_s if workers else max(context.observed.data_s, idle)
+        )
         enough = max(
-            math.ceil(1.1 * loading / max(case.span_s - idle, 0.02 * case.span_s)),
+            math.ceil(
+                1.1 * loading / max(context.span_s - idle, 0.02 * context.span_s)
+            ),
             workers + 1,
         )
-        cpus = case.profile.environment.get("cpus", "")
+        cpus = context.profile.environment.get("cpus", "")
         where = (
-            f" at {case.short(made_at)}"
-            if made_at[1] and not case.under_transformers
+            f" at {context.short(made_at)}"
+            if made_at[1] and not context.under_transformers
             else ""
         )
-        change = case.for_trainer(
+        change = context.for_trainer(
             f"Set num_workers={enough}{where}",
             f"Pass TrainingArguments(dataloader_num_workers={enough})",
         )
@@ -69,22 +73,22 @@ def loader(case: Case) -> Iterator[Advice]:
         and not workers
     ):
         evidence += f", and this line is {min(at[place] / idle, 1):.0%} of that"
-    yield case.advice(
+    yield context.advice(
         "loader",
-        case.users_place(place),
+        context.users_place(place),
         f"{evidence}.",
         change,
-        (0.6 * idle, case.at_best(idle, [place])),
+        (0.6 * idle, context.at_best(idle, [place])),
     )
 
 
-def transfer(case: Case) -> Iterator[Advice]:
-    copying, times = case.budget["transfer"], case.findings.touched["transfer"]
+def transfer(context: AdviceContext) -> Iterator[Advice]:
+    copying, times = context.budget["transfer"], context.observed.touched["transfer"]
     if not copying or not times:
         return
     names = [
         kernel.name
-        for kernel in case.profile.kernels
+        for kernel in context.profile.kernels
         if kernel.name.startswith("Memcpy")
     ]
     is_upload = "DtoH" not in "".join(names[:1])
@@ -98,56 +102,56 @@ def transfer(case: Case) -> Iterator[Advice]:
     else:
         change = "Keep the data on the device if it fits, or overlap the copies with compute on a second stream."
     evidence = (
-        f"The GPU only copies for {case.time(copying)}, "
+        f"The GPU only copies for {context.time(copying)}, "
         f"mostly {'from the host to the device' if is_upload else 'back to the host'}."
     )
     copying = min(
         copying, times.total()
     )  # a checkpoint's copies belong to the checkpoint
-    yield case.advice(
-        "transfer", case.top(times), evidence, change, (0.5 * copying, copying)
+    yield context.advice(
+        "transfer", context.top(times), evidence, change, (0.5 * copying, copying)
     )
 
 
-def garbage(case: Case) -> Iterator[Advice]:
-    if idle := case.budget["gc"]:
+def garbage(context: AdviceContext) -> Iterator[Advice]:
+    if idle := context.budget["gc"]:
         evidence = (
-            f"The GPU idles for {case.time(idle)} while Python's garbage collector runs, "
+            f"The GPU idles for {context.time(idle)} while Python's garbage collector runs, "
             "mostly set off by this line."
         )
         change = "Call gc.freeze() after set-up; if the loop itself keeps many objects, also gc.set_threshold(100_000)."
-        yield case.advice(
+        yield context.advice(
             "gc",
-            case.users_place(case.top(case.findings.idle_at["gc"])),
+            context.users_place(context.top(context.observed.idle_at["gc"])),
             evidence,
             change,
             (0.5 * idle, idle),
         )
 
 
-def checkpoint(case: Case) -> Iterator[Advice]:
-    if idle := case.budget["checkpoint"]:
+def checkpoint(context: AdviceContext) -> Iterator[Advice]:
+    if idle := context.budget["checkpoint"]:
         cost = idle + min(
-            case.findings.touched["checkpoint"].total(), case.budget["transfer"]
+            context.observed.touched["checkpoint"].total(), context.budget["transfer"]
         )
-        change = case.for_trainer(
+        change = context.for_trainer(
             "Save checkpoints half as often or less, "
             "or in the background with torch.distributed.checkpoint.async_save.",
             "Save checkpoints less often: at least double TrainingArguments(save_steps=...).",
             "Save checkpoints less often, or in the background with Trainer(plugins=[AsyncCheckpointIO()]).",
         )
-        evidence = f"The GPU idles for {case.share(idle)} of the loop while a checkpoint is saved or loaded."
-        place = case.top(case.findings.idle_at["checkpoint"])
-        saving = 0.4 * cost, cost - idle + case.at_best(idle, [place])
-        yield case.advice(
-            "checkpoint", case.users_place(place), evidence, change, saving
+        evidence = f"The GPU idles for {context.share(idle)} of the loop while a checkpoint is saved or loaded."
+        place = context.top(context.observed.idle_at["checkpoint"])
+        saving = 0.4 * cost, cost - idle + context.at_best(idle, [place])
+        yield context.advice(
+            "checkpoint", context.users_place(place), evidence, change, saving
         )
 
 
-def compiling(case: Case) -> Iterator[Advice]:
-    idle = case.budget["compile"]
+def compiling(context: AdviceContext) -> Iterator[Advice]:
+    idle = context.budget["compile"]
     again = max(
-        (item for item in case.profile.compiles if item.count > 1),
+        (item for item in context.profile.compiles if item.count > 1),
         key=lambda item: item.seconds,
         default=None,
     )
@@ -162,9 +166,9 @@ def compiling(case: Case) -> Iterator[Advice]:
         )
         saving = (
             0.4 * idle,
-            case.at_best(idle, [case.top(case.findings.idle_at["compile"])]),
+            context.at_best(idle, [context.top(context.observed.idle_at["compile"])]),
         )
-        yield case.advice(
+        yield context.advice(
             "recompile", (again.file, again.line), evidence, change, saving
         )
     elif idle:
@@ -172,50 +176,48 @@ def compiling(case: Case) -> Iterator[Advice]:
         change = (
             "Warm up before recording: a long run pays this once."
             + " --skip leaves the first steps out."
-            * (case.profile.gpu_mode != "imported")
+            * (context.profile.gpu_mode != "imported")
         )
-        yield case.advice(
+        yield context.advice(
             "warm-up",
-            case.users_place(case.top(case.findings.idle_at["compile"])),
+            context.users_place(context.top(context.observed.idle_at["compile"])),
             evidence,
             change,
             (0.8 * idle, idle),
         )
 
 
-def launch_overhead(case: Case) -> Iterator[Advice]:
-    idle, loop = case.budget["launch"], case.profile.loop
+def launch_overhead(context: AdviceContext) -> Iterator[Advice]:
+    idle, loop = context.budget["launch"], context.profile.loop
     # Once the host launches quickly, the GPU's own work is the limit, so less than this is not worth a change.
-    if idle < 0.1 * case.span_s or not loop or not loop.launches:
+    if idle < 0.1 * context.span_s or not loop or not loop.launches:
         return
-    each = duration(case.budget["compute"] / loop.launches)
-    count = (
-        f"{loop.launches // (case.steps or 1):,} kernels{' a step' * bool(case.steps)}"
-    )
+    each = duration(context.budget["compute"] / loop.launches)
+    count = f"{loop.launches // (context.steps or 1):,} kernels{' a step' * bool(context.steps)}"
     evidence = f"The GPU finishes {count}, of {each} each, faster than the host can launch them."
     is_compiled = any(
-        function.kind == "compiled" for function in case.profile.functions
+        function.kind == "compiled" for function in context.profile.functions
     )
-    if case.findings.uses_graphs:
+    if context.observed.uses_graphs:
         change = "Use a larger batch, or bring the launches that are still outside the CUDA graph into it."
     elif is_compiled:
         change = 'Pass mode="reduce-overhead" to torch.compile, which replays CUDA graphs, or use a larger batch.'
     else:
-        change = case.for_trainer(
+        change = context.for_trainer(
             "Replay them as a CUDA graph, "
             'with torch.compile(mode="reduce-overhead") or torch.cuda.graph, or use a larger batch.',
             'Pass TrainingArguments(torch_compile=True, torch_compile_mode="reduce-overhead"), or use a larger batch.',
         )
-    launching = case.findings.idle_at["launch"]
+    launching = context.observed.idle_at["launch"]
     most = idle + sum(
         seconds
-        for place, seconds in case.findings.idle_at["host"].items()
+        for place, seconds in context.observed.idle_at["host"].items()
         if place in launching
     )
-    most = min(most, idle + case.budget["host"]) + case.budget["sync"]
-    yield case.advice(
+    most = min(most, idle + context.budget["host"]) + context.budget["sync"]
+    yield context.advice(
         "launch-overhead",
-        case.users_place(case.top(launching)),
+        context.users_place(context.top(launching)),
         evidence,
         change,
         (0.5 * idle, most),
@@ -223,12 +225,14 @@ def launch_overhead(case: Case) -> Iterator[Advice]:
     )
 
 
-def graph_break(case: Case) -> Iterator[Advice]:
-    idle = case.budget["launch"] + case.budget["host"]
-    for found in case.profile.graph_breaks[:1] if idle >= 0.1 * case.span_s else ():
+def graph_break(context: AdviceContext) -> Iterator[Advice]:
+    idle = context.budget["launch"] + context.budget["host"]
+    for found in (
+        context.profile.graph_breaks[:1] if idle >= 0.1 * context.span_s else ()
+    ):
         evidence = f"torch.compile splits its graph here ({found.reason}), and the GPU waits for the host."
         change = "Move this statement out of the compiled function; fullgraph=True then keeps breaks out."
-        yield case.advice(
+        yield context.advice(
             "graph-break",
             (found.file, found.line),
             evidence,
@@ -238,39 +242,39 @@ def graph_break(case: Case) -> Iterator[Advice]:
         )
 
 
-def host_line(case: Case) -> Iterator[Advice]:
+def host_line(context: AdviceContext) -> Iterator[Advice]:
     # Idle time that removing the syncs would fill is offered with the syncs.
-    left = case.budget["host"] / (case.findings.idle_at["host"].total() or 1)
-    for place, idle in case.findings.idle_at["host"].most_common(HOST_LINES):
-        function = case.function_at(place)
+    left = context.budget["host"] / (context.observed.idle_at["host"].total() or 1)
+    for place, idle in context.observed.idle_at["host"].most_common(HOST_LINES):
+        function = context.function_at(place)
         launches = (
             sum(line.launches or 0 for line in function.lines if line.line == place[1])
             if function
             else 0
         )
         is_launching = (
-            case.findings.idle_at["launch"][place] > 0.5 * idle
+            context.observed.idle_at["launch"][place] > 0.5 * idle
             or launches * LAUNCH_GAP_NS > idle * 1e9
         )
         if (
             place[0]
             and not is_launching
-            and (saving := idle * min(left, 1)) >= 0.05 * case.span_s
+            and (saving := idle * min(left, 1)) >= 0.05 * context.span_s
         ):
-            evidence = f"The GPU idles for {case.time(idle)} during this line's work on the host."
+            evidence = f"The GPU idles for {context.time(idle)} during this line's work on the host."
             change = (
                 "Do half as much here or less, or move it to a thread "
                 "or a loader's workers, where it runs beside the GPU."
             )
-            if place[1] and not case.is_editable(place):
+            if place[1] and not context.is_editable(place):
                 evidence, change = (
-                    evidence.replace("this line's", f"{case.short(place)}'s"),
+                    evidence.replace("this line's", f"{context.short(place)}'s"),
                     "Make the call that leads there less often, or give each step more GPU work.",
                 )
-            most = case.at_best(idle, [place])
-            yield case.advice(
+            most = context.at_best(idle, [place])
+            yield context.advice(
                 "host-line",
-                case.users_place(place),
+                context.users_place(place),
                 evidence,
                 change,
                 (0.4 * saving, most),

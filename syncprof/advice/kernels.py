@@ -4,33 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from syncprof.advice.case import Case
+from syncprof.advice.context import AdviceContext
 from syncprof.profile import Advice
 
 
 def _offer(
-    case: Case, code: str, what: str, change: str, **more: object
+    context: AdviceContext, code: str, what: str, change: str, **more: object
 ) -> Iterator[Advice]:
-    if code in case.findings.savings:
-        touched = case.findings.touched[code]
-        evidence = f"The GPU spends {case.time(touched.total())} on {what}."
-        yield case.advice(
+    if code in context.observed.savings:
+        touched = context.observed.touched[code]
+        evidence = f"The GPU spends {context.time(touched.total())} on {what}."
+        yield context.advice(
             code,
-            case.users_place(case.top(touched)),
+            context.users_place(context.top(touched)),
             evidence,
             change,
-            case.findings.savings[code],
+            context.observed.savings[code],
             **more,
         )
 
 
-def tf32(case: Case) -> Iterator[Advice]:
-    change = case.for_trainer(
+def tf32(context: AdviceContext) -> Iterator[Advice]:
+    change = context.for_trainer(
         'Add torch.set_float32_matmul_precision("high") before the loop.',
         "Pass TrainingArguments(tf32=True).",
     )
     yield from _offer(
-        case,
+        context,
         "tf32",
         "float32 products that use no tensor cores",
         change,
@@ -39,8 +39,8 @@ def tf32(case: Case) -> Iterator[Advice]:
     )
 
 
-def autocast(case: Case) -> Iterator[Advice]:
-    if case.findings.capability >= (8, 0):
+def autocast(context: AdviceContext) -> Iterator[Advice]:
+    if context.observed.capability >= (8, 0):
         changes = (
             'Run the forward pass under torch.autocast("cuda", torch.bfloat16).',
             "Pass TrainingArguments(bf16=True).",
@@ -53,19 +53,19 @@ def autocast(case: Case) -> Iterator[Advice]:
             'Pass Trainer(precision="16-mixed").',
         )
     yield from _offer(
-        case,
+        context,
         "autocast",
         "products of float32 tensors",
-        case.for_trainer(*changes),
+        context.for_trainer(*changes),
         alters_results=True,
         group="precision",
     )
 
 
-def attention(case: Case) -> Iterator[Advice]:
-    place = case.top(case.findings.touched["attention"])
+def attention(context: AdviceContext) -> Iterator[Advice]:
+    place = context.top(context.observed.touched["attention"])
     change = "Replace the product, softmax and product with torch.nn.functional.scaled_dot_product_attention."
-    if not case.is_editable(place):
+    if not context.is_editable(place):
         change = (
             'Load the model with attn_implementation="sdpa".'
             if "transformers" in place[0]
@@ -75,7 +75,7 @@ def attention(case: Case) -> Iterator[Advice]:
             )
         )
     yield from _offer(
-        case,
+        context,
         "attention",
         "the scores between attention's two products",
         change,
@@ -83,36 +83,36 @@ def attention(case: Case) -> Iterator[Advice]:
     )
 
 
-def channels_last(case: Case) -> Iterator[Advice]:
+def channels_last(context: AdviceContext) -> Iterator[Advice]:
     change = "Convert the model and its inputs once, with .to(memory_format=torch.channels_last)."
     yield from _offer(
-        case,
+        context,
         "channels-last",
         "converting between memory layouts for convolutions",
         change,
     )
 
 
-def fuse(case: Case) -> Iterator[Advice]:
-    place = case.top(case.findings.touched["fuse"])
-    function = case.function_at(place)
+def fuse(context: AdviceContext) -> Iterator[Advice]:
+    place = context.top(context.observed.touched["fuse"])
+    function = context.function_at(place)
     if function and function.kind == "compiled":
         return
-    is_named = function and case.is_editable(place) and function.name != "<module>"
+    is_named = function and context.is_editable(place) and function.name != "<module>"
     change = (
-        f"Put @torch.compile on {function.name} at {case.short((function.file, function.first_line))}."
+        f"Put @torch.compile on {function.name} at {context.short((function.file, function.first_line))}."
         if function and is_named
         else "Run this under torch.compile."
     )
-    if case.profile.modules and function and not function.name.endswith("forward"):
+    if context.profile.modules and function and not function.name.endswith("forward"):
         change, is_named = "Compile the model: model = torch.compile(model).", False
     change = (
         change
         if is_named
-        else case.for_trainer(change, "Pass TrainingArguments(torch_compile=True).")
+        else context.for_trainer(change, "Pass TrainingArguments(torch_compile=True).")
     )
     yield from _offer(
-        case,
+        context,
         "fuse",
         "chains of elementwise kernels, each of which passes over memory again",
         change,
@@ -121,27 +121,27 @@ def fuse(case: Case) -> Iterator[Advice]:
     )
 
 
-def fused_optimizer(case: Case) -> Iterator[Advice]:
+def fused_optimizer(context: AdviceContext) -> Iterator[Advice]:
     for name, _, *place in [
-        optimizer for optimizer in case.findings.optimizers if optimizer[1] is False
+        optimizer for optimizer in context.observed.optimizers if optimizer[1] is False
     ][:1]:
-        step = case.top(case.findings.touched["fused-optimizer"])
+        step = context.top(context.observed.touched["fused-optimizer"])
         step = step if step[0] else (str(place[0]), int(str(place[1])))
         # Fewer launches are less host time too, which the replay keeps as it was.
-        idle = min(case.findings.idle_at["launch"][step], case.budget["launch"])
-        usual, best = case.findings.savings.get("fused-optimizer", (0, 0))
-        gpu = case.findings.touched["fused-optimizer"].total()
+        idle = min(context.observed.idle_at["launch"][step], context.budget["launch"])
+        usual, best = context.observed.savings.get("fused-optimizer", (0, 0))
+        gpu = context.observed.touched["fused-optimizer"].total()
         evidence = (
-            f"{name} takes {case.time(gpu)} on the GPU, in many kernels"
-            + f", and keeps it waiting for {case.time(idle)}" * (idle > gpu / 5)
+            f"{name} takes {context.time(gpu)} on the GPU, in many kernels"
+            + f", and keeps it waiting for {context.time(idle)}" * (idle > gpu / 5)
         )
-        change = case.for_trainer(
+        change = context.for_trainer(
             f"Pass fused=True to {name}.",
             'Pass TrainingArguments(optim="adamw_torch_fused").',
         )
-        yield case.advice(
+        yield context.advice(
             "fused-optimizer",
-            case.users_place(step),
+            context.users_place(step),
             f"{evidence}.",
             change,
             (usual + 0.3 * idle, best + idle),

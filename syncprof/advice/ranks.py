@@ -4,32 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from syncprof.advice.case import Case
+from syncprof.advice.context import AdviceContext
 from syncprof.profile import Advice
 
 
-def overlap(case: Case) -> Iterator[Advice]:
-    if exposed := case.budget["communication"]:
-        evidence = f"The GPU only communicates for {case.time(exposed)}, which includes any wait for a late rank."
+def overlap(context: AdviceContext) -> Iterator[Advice]:
+    if exposed := context.budget["communication"]:
+        evidence = f"The GPU only communicates for {context.time(exposed)}, which includes any wait for a late rank."
         change = (
             "Overlap it with compute (async_op=True, or DDP's no_sync() while accumulating), "
             "and merge the ranks' profiles to see if one is late."
         )
-        hidden = min(exposed, case.budget["compute"])
-        yield case.advice(
+        hidden = min(exposed, context.budget["compute"])
+        yield context.advice(
             "overlap",
-            case.top(case.findings.touched["communication"]),
+            context.top(context.observed.touched["communication"]),
             evidence,
             change,
             (0.3 * hidden, exposed),
         )
 
 
-def straggler(case: Case) -> Iterator[Advice]:
-    for late in case.profile.stragglers[:1]:
+def straggler(context: AdviceContext) -> Iterator[Advice]:
+    for late in context.profile.stragglers[:1]:
         lines = (
             line
-            for function, line in case.profile.all_lines()
+            for function, line in context.profile.all_lines()
             if (function.file, line.line) == (late.file, late.line)
         )
         in_loop = next(
@@ -41,11 +41,11 @@ def straggler(case: Case) -> Iterator[Advice]:
             1,
         )
         excess = late.seconds * min(in_loop, 1)
-        evidence = f"Rank {late.rank} takes {case.time(excess)} longer here than the others, which wait for it."
+        evidence = f"Rank {late.rank} takes {context.time(excess)} longer here than the others, which wait for it."
         change = (
             "Give every rank the same amount of this work, or take it out of the step."
         )
-        yield case.advice(
+        yield context.advice(
             "straggler",
             (late.file, late.line),
             evidence,

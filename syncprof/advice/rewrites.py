@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from syncprof.model.ownership import USER, owner_of
+from syncprof.model.source import unversioned_name
 from syncprof.model.timeline import Site
 
 _PIN_FOR_TRAINER = 'Pass TrainingArguments(accelerator_config={"non_blocking": True}), with dataloader_pin_memory=True.'
@@ -126,8 +127,9 @@ _NUMBER = r"-?\d[\d._e-]*|True|False"
 
 
 def _library_fix(kind: str, site: Site, under_trainer: bool) -> str | None:
-    callers = site.callers or f"{site.file}:{site.hints.partition(';')[0]}".replace(
-        "\\", "/"
+    callers = "\n".join(
+        f"{a}:{b}"
+        for a, b in site.callers or [(site.file, "".join(site.functions[:1]))]
     )
     for kinds, function, expression, fix in LIBRARY_RULES:
         if (
@@ -186,7 +188,7 @@ def fix_of(
     """`statement` is the user's own, and `usual` the fix for any sync of that kind."""
     if usual is None or not site.file:
         return usual
-    if owner_of(site.file.partition(" (version ")[0]) == USER:
+    if owner_of(unversioned_name(site.file)) == USER:
         return _own_fix(kind, site.expression, statement) or usual
     if fix := _library_fix(kind, site, under_trainer):
         return fix

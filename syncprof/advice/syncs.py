@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from syncprof.advice.case import Case
+from syncprof.advice.context import AdviceContext
 from syncprof.advice.rewrites import fix_of
 from syncprof.model.text import counted
 from syncprof.profile import Advice, Sync
@@ -15,18 +15,18 @@ MARGIN = (
 )  # around the replay, which keeps every line's host work as long as it was
 
 
-def refine_fixes(case: Case) -> None:
+def refine_fixes(context: AdviceContext) -> None:
     has_unpinned_loader = any(
-        loader.pin_memory is False for loader in case.profile.loaders
+        loader.pin_memory is False for loader in context.profile.loaders
     )
-    for sync in (*case.profile.syncs, *case.profile.outside_syncs):
-        if site := case.findings.sites.get(id(sync)):
+    for sync in (*context.profile.syncs, *context.profile.outside_syncs):
+        if site := context.observed.sites.get(id(sync)):
             sync.fix = fix_of(
                 sync.kind,
                 site,
-                case.text_at((site.file, site.line)),
+                context.text_at((site.file, site.line)),
                 sync.fix,
-                case.under_transformers,
+                context.under_transformers,
             )
         if (
             sync.fix
@@ -36,18 +36,18 @@ def refine_fixes(case: Case) -> None:
             sync.fix += " For a batch, pass pin_memory=True to the DataLoader."
 
 
-def _removable(case: Case) -> list[Sync]:
+def _removable(context: AdviceContext) -> list[Sync]:
     """A checkpoint's syncs belong to the checkpoint."""
     syncs = (
         sync
-        for sync in (*case.profile.syncs, *case.profile.outside_syncs)
+        for sync in (*context.profile.syncs, *context.profile.outside_syncs)
         if sync.loop_count and sync.fix and not sync.allowed
     )
     return [
         sync
         for sync in syncs
         if "torch/serialization.py"
-        not in getattr(case.findings.sites.get(id(sync)), "callers", "")
+        not in str(getattr(context.observed.sites.get(id(sync)), "callers", ""))
     ]
 
 
@@ -60,15 +60,15 @@ def _site(sync: Sync) -> tuple[str, int]:
 
 
 def _advice(
-    case: Case, sync: Sync, evidence: str, change: str, saving: float
+    context: AdviceContext, sync: Sync, evidence: str, change: str, saving: float
 ) -> Advice:
     place = (
         _site(sync)
-        if case.is_editable(_site(sync))
-        else case.users_place((sync.file, sync.line))
+        if context.is_editable(_site(sync))
+        else context.users_place((sync.file, sync.line))
     )
-    most = min(MARGIN[1] * saving, case.span_s - case.budget["compute"])
-    advice = case.advice(
+    most = min(MARGIN[1] * saving, context.span_s - context.budget["compute"])
+    advice = context.advice(
         "sync",
         place,
         evidence,
@@ -82,34 +82,37 @@ def _advice(
     return advice
 
 
-def sync(case: Case) -> Iterator[Advice]:
+def sync(context: AdviceContext) -> Iterator[Advice]:
     found = sorted(
-        _removable(case),
+        _removable(context),
         key=lambda sync: (-(sync.loop_saving_s or 0), -(sync.loop_blocked_s or 0)),
     )
     best = found[0].loop_saving_s or 0 if found else 0
     hide_one_another = (
-        len(found) > 1 and case.findings.all_syncs_s > 1.8 * best + 0.02 * case.span_s
+        len(found) > 1
+        and context.observed.all_syncs_s > 1.8 * best + 0.02 * context.span_s
     )
     for one in found:
         count = counted(
-            float(f"{(one.loop_count or 0) / (case.steps or 1):.3g}"), "time"
+            float(f"{(one.loop_count or 0) / (context.steps or 1):.3g}"), "time"
         )
-        count = ("once" if count == "1 time" else count) + " a step" * bool(case.steps)
+        count = ("once" if count == "1 time" else count) + " a step" * bool(
+            context.steps
+        )
         inside = (
             ""
-            if case.is_editable(_site(one)) or not _site(one)[1]
-            else f" in {case.short(_site(one))}"
+            if context.is_editable(_site(one)) or not _site(one)[1]
+            else f" in {context.short(_site(one))}"
         )
         evidence = f"This {one.kind} sync{inside} empties the GPU's queue {count}, so the GPU then idles."
-        advice = _advice(case, one, evidence, one.fix or "", one.loop_saving_s or 0)
+        advice = _advice(context, one, evidence, one.fix or "", one.loop_saving_s or 0)
         advice.group = advice.group if hide_one_another else None
         yield advice
     if hide_one_another:
         longest = sorted(found, key=lambda sync: -(sync.loop_blocked_s or 0))
         places = list(
             dict.fromkeys(
-                case.short(_site(one)) if _site(one)[1] else one.file.strip("<>")
+                context.short(_site(one)) if _site(one)[1] else one.file.strip("<>")
                 for one in longest
             )
         )
@@ -118,24 +121,24 @@ def sync(case: Case) -> Iterator[Advice]:
         )
         evidence = f"The syncs at {listed} hide one another: without one, the next takes its wait."
         yield _advice(
-            case,
+            context,
             longest[0],
             evidence,
             f"Remove them together. For the first: {longest[0].fix}",
-            case.findings.all_syncs_s,
+            context.observed.all_syncs_s,
         )
 
 
-def mark_alternatives(case: Case, advice: list[Advice]) -> None:
-    """A sync that saves more than the budget's part for syncs does so by hiding the host's chores behind the GPU."""
+def mark_alternatives(context: AdviceContext, advice: list[Advice]) -> None:
+    """A sync that saves more than the budget's part for syncs does so by hiding the host's overheads behind the GPU."""
     hiding = [
         item
         for item in advice
-        if item.code == "sync" and item.least_s > case.budget["sync"]
+        if item.code == "sync" and item.least_s > context.budget["sync"]
     ]
-    chores = [item for item in advice if item.code in ("loader", "gc", "checkpoint")]
-    if hiding and chores:
-        for item in (*hiding, max(chores, key=lambda item: item.least_s)):
+    overheads = [item for item in advice if item.code in ("loader", "gc", "checkpoint")]
+    if hiding and overheads:
+        for item in (*hiding, max(overheads, key=lambda item: item.least_s)):
             item.group = "syncs"
 
 

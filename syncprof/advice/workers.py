@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from syncprof.advice.case import Case
-from syncprof.analysis.findings import Findings
+from syncprof.advice.context import AdviceContext
+from syncprof.analysis.observations import Observations
 from syncprof.model.text import duration, percent
 from syncprof.profile import LOADER_WORKER, Advice, Child, Profile
 
@@ -22,7 +22,7 @@ def _with_idle_workers(advice: Advice, workers: Child, profile: Profile) -> Advi
         return replace(
             advice, evidence=f"{evidence}.", change=change, least_s=advice.least_s / 2
         )
-    change = Case(profile, Findings()).for_trainer(
+    change = AdviceContext(profile, Observations()).for_trainer(
         "Pass persistent_workers=True to the DataLoader, or num_workers=0.",
         "Pass TrainingArguments(dataloader_num_workers=0), or dataloader_persistent_workers=True.",
     )
@@ -45,10 +45,12 @@ def with_sample(advice: Advice, profile: Profile) -> Advice:
     if workers.keeps_up:
         return _with_idle_workers(advice, workers, profile)
     evidence = f"{advice.evidence.removesuffix(UNSEEN)}; a sample takes {duration(workers.loading_s / workers.samples)}"
-    case = Case(replace(profile, functions=workers.functions), Findings())
+    context = AdviceContext(
+        replace(profile, functions=workers.functions), Observations()
+    )
     rows = [
         (function, line)
-        for function, line in case.profile.all_lines()
+        for function, line in context.profile.all_lines()
         if function.name != "<module>"
     ]
     function, line = max(rows, key=lambda row: row[1].own_s, default=(None, None))
@@ -58,16 +60,16 @@ def with_sample(advice: Advice, profile: Profile) -> Advice:
         (function.file, line.line),
         percent(min(line.own_s / workers.loading_s, 1)),
     )
-    if not case.is_editable(place):
+    if not context.is_editable(place):
         return replace(
             advice,
-            evidence=f"{evidence}, {share} of it in {function.name}: {case.text_at(place)[:60]}",
+            evidence=f"{evidence}, {share} of it in {function.name}: {context.text_at(place)[:60]}",
         )
     return replace(
         advice,
         file=function.file,
         line=line.line,
-        source=case.text_at(place),
+        source=context.text_at(place),
         evidence=f"{evidence}, and this line is {share} of it.",
         change=f"{advice.change} Or make this line cheaper.",
     )

@@ -33,10 +33,10 @@ class Device:
     capability: tuple[int, int] = 0, 0
     processors: int = 0
     clock_hz: float = 0
-    bytes_a_second: float = 0
+    bytes_per_s: float = 0
 
     @property
-    def operations_a_clock(self) -> dict[str, int]:
+    def flops_per_clock(self) -> dict[str, int]:
         if re.search(
             r"AMD|Radeon|Instinct|MI\d{3}|GTX", self.name
         ):  # their capabilities mean other things
@@ -55,12 +55,10 @@ class Device:
         )
         peaks = {
             key: rate * self.processors * (self.clock_hz or clock)
-            for key, rate in self.operations_a_clock.items()
+            for key, rate in self.flops_per_clock.items()
         }
         return {
             key: rate
-            for key, rate in (
-                peaks | {"bytes": self.bytes_a_second or bandwidth}
-            ).items()
+            for key, rate in (peaks | {"bytes": self.bytes_per_s or bandwidth}).items()
             if rate
         }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from syncprof.analysis.gated import blind_spot, gated_rate, gated_syncs, rate
+from syncprof.analysis.gates import blind_spot, gated_rate, gated_syncs, rate
 from syncprof.cli.arguments import Parser, Start
 from syncprof.cli.report import load_all
 from syncprof.errors import SyncprofError

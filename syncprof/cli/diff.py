@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from syncprof.analysis.gated import loss_in
+from syncprof.analysis.gates import loss_in
 from syncprof.analysis.runs import failure_of
 from syncprof.cli.arguments import Parser, Start
 from syncprof.cli.report import load_all
@@ -18,9 +18,9 @@ from syncprof.errors import SyncprofError
 from syncprof.model.text import DASH, clean, duration, percent
 from syncprof.options import DEFAULT_ENDING
 from syncprof.profile import Profile
-from syncprof.reports.answer import saving_text
 from syncprof.reports.diff import Comparison, Pair, compare, resolved_advice
 from syncprof.reports.earlier_runs import earlier_runs
+from syncprof.reports.sentences import saving_text
 from syncprof.reports.tables import Table
 from syncprof.reports.terminal import console_for, draw_table, wrapped, write
 from syncprof.reports.view import View
@@ -62,11 +62,15 @@ def _lines(result: Comparison, before: View, after: View, width: int) -> Iterato
     )
     notes = []
     if result.moved_wait and result.moved_wait[0].before and result.moved_wait[1].after:
-        source, heir = result.moved_wait
-        assert source.before and heir.after
+        source, next_waiter = result.moved_wait
+        assert source.before and next_waiter.after
         how = "only moved" if result.slowdown > -0.05 else "partly moved"
-        route = f"from {before.where(source.before)} to {after.where(heir.after)}"
-        notes.append(f"The wait {how}: {route} ({duration(heir.wait_change_s)}).")
+        route = (
+            f"from {before.where(source.before)} to {after.where(next_waiter.after)}"
+        )
+        notes.append(
+            f"The wait {how}: {route} ({duration(next_waiter.wait_change_s)})."
+        )
     if resolved := resolved_advice(before, after)[:5]:
         for item in resolved:
             where = f" at {before.place(item.file, item.line)}" if item.file else ""

@@ -7,8 +7,8 @@ import os
 from syncprof.cli.arguments import Parser, Start, expand_folders, protect_inputs
 from syncprof.cli.report import deliver
 from syncprof.errors import SyncprofError
+from syncprof.importers import import_traces, looks_like_trace
 from syncprof.options import TRACE_ENDING, check_outputs, ending_of
-from syncprof.traces import import_traces, looks_like_trace
 
 
 def prepare(arguments: list[str]) -> Start:

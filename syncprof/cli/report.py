@@ -15,7 +15,13 @@ from syncprof.analysis.runs import is_same_run
 from syncprof.cli.arguments import Parser, Start, expand_folders, protect_inputs
 from syncprof.errors import SyncprofError
 from syncprof.model.text import clean, counted
-from syncprof.options import TRACE_ENDING, Files, check_outputs, with_profile
+from syncprof.options import (
+    RECORDING_ENDING,
+    TRACE_ENDING,
+    Files,
+    check_outputs,
+    with_profile,
+)
 from syncprof.profile import Profile, load, run_in
 from syncprof.reports import saving
 from syncprof.reports.earlier_runs import is_earlier_run
@@ -96,10 +102,14 @@ def load_all(paths: list[str]) -> Profile:
     files = expand_folders(paths, is_rank_profile, "syncprof profiles")
     if len(files) > 1:
         files = _of_one_run(files, named)
+    if len(files) == 1 and files[0].endswith(RECORDING_ENDING):
+        from syncprof.collector.tape import read_entries, replay
+
+        return replay(read_entries(files[0])).profile
     if len(files) == 1:
         return load(files[0])
     from syncprof.advice import advise_merged
-    from syncprof.analysis.merge import Merger
+    from syncprof.merge.ranks import Merger
 
     merger = Merger()
     has_ranks = any(re.search(r"\.rank\d+\.json$", file) for file in files)

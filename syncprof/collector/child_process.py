@@ -10,9 +10,8 @@ import warnings
 from functools import cached_property
 from multiprocessing.connection import Connection, Pipe
 
-from syncprof.analysis.children import as_child
+from syncprof.collector.ingest.result import Result
 from syncprof.collector.job_results import JobResults
-from syncprof.collector.result import Result
 from syncprof.collector.serve_loop import (
     Heartbeat,
     Liveness,
@@ -23,6 +22,7 @@ from syncprof.collector.serve_loop import (
 from syncprof.collector.server import CollectorServer
 from syncprof.ipc import layout
 from syncprof.ipc.memory import SharedMemory
+from syncprof.merge.children import as_child
 from syncprof.model.ownership import COMMAND_FILE
 from syncprof.profile import LOADER_WORKER, Child
 from syncprof.reports import saving

@@ -15,8 +15,8 @@ import signal
 import time
 
 from syncprof.collector.child_process import FINISHING_S, ChildProcess
+from syncprof.collector.ingest.result import Result
 from syncprof.collector.job_results import JobResults
-from syncprof.collector.result import Result
 from syncprof.collector.serve_loop import NAP_S
 from syncprof.ipc import handoff, layout, processes
 from syncprof.ipc.memory import SharedMemory

@@ -5,11 +5,11 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from syncprof.advice import advise_merged, advise_with_workers
-from syncprof.analysis.children import added_up, as_child, claim_to_lead
-from syncprof.analysis.merge import merge
 from syncprof.analysis.runs import worst_ending
-from syncprof.collector.result import Result
+from syncprof.collector.ingest.result import Result
 from syncprof.ipc.settings import JobReport
+from syncprof.merge.children import added_up, as_child, claim_to_lead
+from syncprof.merge.ranks import merge
 from syncprof.model.text import counted
 from syncprof.profile import PARENT, SNAPSHOT, Child, Notice, Profile, Run, parse
 

@@ -10,11 +10,11 @@ from collections.abc import Collection
 import msgspec
 
 from syncprof.advice import advise_merged
-from syncprof.analysis.merge import combine
-from syncprof.collector.result import Result
-from syncprof.collector.session_state import SessionState
+from syncprof.collector.ingest.result import Result
+from syncprof.collector.ingest.session_state import SessionState
 from syncprof.errors import describe_error
 from syncprof.ipc.settings import Kernprof, Reply, Role, SessionSettings, Terminal
+from syncprof.merge.ranks import combine
 from syncprof.model.text import clean
 from syncprof.options import Files, is_profile_path, split_ending
 from syncprof.profile import Notice, Profile, parse
@@ -150,7 +150,7 @@ def _report(
 def _kernprof_text(
     profile: Profile, flags: Kernprof, times: str, saved: Collection[str]
 ) -> Reply:
-    from syncprof.reports import answer, lprof
+    from syncprof.reports import lprof, sentences
     from syncprof.reports.view import View
 
     paths = [path for path in saved if path == flags.path] or list(saved)[-1:]
@@ -177,8 +177,8 @@ def _kernprof_text(
     view = View(profile)
     if not view.has_gpu:
         return Reply(stdout.getvalue())
-    sentences = " ".join(answer.sentences(view))
-    return Reply(stdout.getvalue(), f"syncprof: times are {times}. {sentences}\n")
+    headline = " ".join(sentences.sentences(view))
+    return Reply(stdout.getvalue(), f"syncprof: times are {times}. {headline}\n")
 
 
 def _warning_lines(notices: list[Notice]) -> str:

@@ -102,9 +102,9 @@ def report_for_program(
         time.sleep(NAP_S)
     until = header[layout.SIGNALLED_AT] or liveness.seen_at
     report = server.conclude(until, fatal_signal, reason)
-    words = report.encode(errors="replace")[: len(shared.last_words)]
-    shared.last_words[: len(words)] = words
-    header[layout.LAST_WORDS_LENGTH] = len(words) + 1
+    words = report.encode(errors="replace")[: len(shared.final_report)]
+    shared.final_report[: len(words)] = words
+    header[layout.FINAL_REPORT_LENGTH] = len(words) + 1
     time.sleep(
         5 * NAP_S
     )  # or the program could take us for dead before it has seen that

@@ -5,17 +5,20 @@ from __future__ import annotations
 import signal
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-import numpy as np
-
-from syncprof.collector.collector import Chunk, Collector
+from syncprof.collector.decoding import CodeMatcher, decode
+from syncprof.collector.ingest.chunk import RINGS, Chunk, as_table
+from syncprof.collector.ingest.collector import Collector, ResultRequest
+from syncprof.collector.ingest.result import Result
+from syncprof.collector.ingest.session_state import SessionState
 from syncprof.collector.job_results import JobResults
+from syncprof.collector.origin import origin_of
 from syncprof.collector.outputs import files_of, publish, save_snapshot
-from syncprof.collector.result import Result
-from syncprof.collector.session_state import SessionState
+from syncprof.collector.tape import TapeWriter
 from syncprof.errors import describe_error
-from syncprof.ipc import layout
+from syncprof.ipc import layout, messages
+from syncprof.ipc.backends import Records
 from syncprof.ipc.ring import Inbox, Outbox
 from syncprof.ipc.settings import JobReport, Reply, Role
 from syncprof.options import TRACE_ENDING
@@ -25,7 +28,6 @@ FIRST_SNAPSHOT_S = 3.0
 MIN_SNAPSHOT_INTERVAL_S = 5.0
 MAX_SNAPSHOT_INTERVAL_S = 10.0
 SNAPSHOT_SHARE = 0.05  # of a core, where snapshots are slow to make
-_RINGS = ("lines", "marks", "steps", "device", "names")
 
 
 class OtherProcesses(Protocol):
@@ -39,12 +41,6 @@ class OtherProcesses(Protocol):
         is_last: bool,
         wants_leader: bool,
     ) -> Result | None: ...
-
-
-class _Question(NamedTuple):
-    number: int
-    what: str  # "peek", "save" or "finish"
-    session: int
 
 
 class CollectorServer:
@@ -63,8 +59,10 @@ class CollectorServer:
         self._collector = Collector()
         self._inbox = Inbox(shared.messages)
         self._outbox = Outbox(shared.replies)
-        self._questions: list[_Question] = []
-        self._dropped = dict.fromkeys(_RINGS, 0)
+        self._questions: list[messages.Question] = []
+        self._matcher = CodeMatcher()
+        self._tape: TapeWriter | None = None
+        self._dropped = dict.fromkeys(RINGS, 0)
         self._next_snapshots: dict[int, float] = {}
         self._failure = ""
         self._ended_at: int | None = None  # when exec replaced the program
@@ -83,8 +81,8 @@ class CollectorServer:
 
     @property
     def reads_cupti(self) -> bool:
-        stretch = self._collector.stretches.open
-        return stretch is not None and stretch.source == "cupti"
+        segment = self._collector.segments.open
+        return segment is not None and segment.backend.records is Records.RING
 
     # Reading
 
@@ -97,34 +95,82 @@ class CollectorServer:
         shared = self._shared
         chunk = Chunk(self._clock())
         used = shared.header[layout.THREAD_COUNT] * layout.THREAD_WORDS
-        chunk.positions = np.array(shared.threads[:used]).reshape(
-            -1, layout.THREAD_WORDS
+        chunk.positions = as_table(shared.threads[:used], layout.THREAD_WORDS).copy()
+        if with_timeline:
+            for ring in RINGS:
+                setattr(chunk, ring, getattr(shared, ring).take())
+        dropped = {ring: getattr(shared, ring).dropped for ring in RINGS}
+        chunk.overflowed = frozenset(
+            ring for ring in RINGS if dropped[ring] > self._dropped[ring]
         )
-        for name in _RINGS if with_timeline else ():
-            setattr(chunk, name, getattr(shared, name).take())
-        dropped = {name: getattr(shared, name).dropped for name in _RINGS}
-        chunk.overflowed = frozenset(n for n in _RINGS if dropped[n] > self._dropped[n])
         self._dropped = dropped
         used = shared.header[layout.NODE_COUNT] * layout.NODE_WORDS
-        nodes = np.frombuffer(shared.nodes, np.int64, used)
-        chunk.nodes = nodes.reshape(-1, layout.NODE_WORDS)
-        for message in self._inbox.receive():
-            if message[0] == "goodbye":
-                self.is_dismissed = True
-            elif message[0] == "ask":
-                self._questions.append(_Question(*message[1:]))
-            else:
-                chunk.messages.append(message)
+        chunk.nodes = as_table(shared.nodes[:used], layout.NODE_WORDS)
+        chunk.messages = self._receive()
+        if self._tape:
+            chunk.nodes = (
+                chunk.nodes.copy()
+            )  # the program goes on counting in the table
+            self._tape.add_chunk(chunk)
         self._attempt(self._collector.take, chunk)
 
-    def _attempt(self, job: Callable[..., Any], *arguments: Any) -> Any:
-        """After a failure the rings are still emptied, and the program is told when it asks."""
-        try:
-            return None if self._failure else job(*arguments)
-        except Exception as error:
-            message = f"the analysis failed: {describe_error(error)}"
-            self._failure = f"syncprof: warning [internal-error]: {message}\n"
+    def _receive(self) -> list[messages.Message]:
+        """Handle the server's own messages, and return the collector's."""
+        others: list[messages.Message] = []
+        for packet in self._inbox.receive():
+            try:
+                message = self._matcher.resolve(decode(packet))
+            except Exception as error:
+                self._fail(error)
+                continue
+            if isinstance(message, messages.Goodbye):
+                self.is_dismissed = True
+            elif isinstance(message, messages.Question):
+                self._questions.append(message)
+            elif isinstance(message, messages.SaveRecording):
+                self._tape = TapeWriter(message.path)
+            else:
+                others.append(message)
+        return others
+
+    def _fail(self, error: Exception) -> None:
+        message = f"the analysis failed: {describe_error(error)}"
+        self._failure = (
+            self._failure or f"syncprof: warning [internal-error]: {message}\n"
+        )
+
+    def _attempt(
+        self, job: Callable[..., Any], *arguments: Any, **keywords: Any
+    ) -> Any:
+        """Run a part of the analysis, unless one has failed.
+
+        After a failure the rings are still emptied, and the program is told when it asks.
+        """
+        if self._failure:
             return None
+        try:
+            return job(*arguments, **keywords)
+        except Exception as error:
+            self._fail(error)
+            return None
+
+    def _result(
+        self,
+        session: int,
+        until: int | None = None,
+        *,
+        cut_short: str = "",
+        ending: str | None = None,
+        is_final: bool = False,
+    ) -> Result:
+        origin = origin_of(self._sessions[session].settings)
+        request = ResultRequest(session, until, cut_short, ending, origin)
+        if self._tape and is_final:
+            self._tape.add_request(request)
+        result = self._collector.result(request)
+        if self._tape and self._tape.problem:
+            result.profile.warnings.append(Notice("not-saved", self._tape.problem))
+        return result
 
     # Answering
 
@@ -133,36 +179,38 @@ class CollectorServer:
         while self._questions:
             question = self._questions.pop(0)
             self.read()  # what was written just before the question
-            reply = self._attempt(self._answer, question.what, question.session)
+            reply = self._attempt(self._answer, question.request, question.session)
             if reply is None:
-                reply = Reply(stderr=self._failure if question.what == "finish" else "")
+                reply = Reply(
+                    stderr=self._failure if question.request == "finish" else ""
+                )
             if question.number:
-                self._outbox.send(question.number, tuple(reply))
+                self._outbox.send((question.number, tuple(reply)))
         self._outbox.flush()
         self._attempt(self._save_snapshots)
 
-    def _answer(self, what: str, session: int) -> Reply:
+    def _answer(self, request: messages.Request, session: int) -> Reply:
         if session not in self._sessions:
             return Reply()
-        ending = "running" if what == "peek" else None
-        result = self._collector.result(session, ending=ending)
-        if what == "finish":
-            return self._publish(session, result)
-        if what == "save":
+        if request == "finish":
+            return self._publish(session, self._result(session, is_final=True))
+        result = self._result(session, ending="running" if request == "peek" else None)
+        if request == "save":
             self._save_snapshot(result, self._sessions[session])
         return Reply(profile=result.profile.to_json())
 
     def _publish(self, number: int, result: Result) -> Reply:
         state = self._sessions.pop(number)
         self._next_snapshots.pop(number, None)
-        if not state.settings.role.is_child:
-            return publish(
-                self._with_others(result, state, is_final=True), state, result
-            )
-        # A rank's files must be there when the first process has its result.
-        reply = publish(result, state)
-        self._with_others(result, state, is_final=True)
-        return reply
+        if state.settings.role.is_child:
+            # A rank's files must be there when the first process has its result.
+            reply = publish(result, state)
+            self._with_others(result, state, is_final=True)
+            return reply
+        job = self._with_others(result, state, is_final=True)
+        if self._tape and not job.profile.is_of_child and not job.profile.ranks:
+            self._tape.add_children(job.profile.children)
+        return publish(job, state, result)
 
     def _with_others(
         self, result: Result, state: SessionState, *, is_final: bool
@@ -188,12 +236,15 @@ class CollectorServer:
 
     # Snapshots
 
+    def _snapshot(self, session: int, until: int | None) -> Result:
+        return self._result(session, until, cut_short=SNAPSHOT, ending="running")
+
     def _save_snapshot(self, result: Result, state: SessionState) -> None:
         save_snapshot(self._with_others(result, state, is_final=False), state, result)
 
     def _save_snapshots(self) -> None:
         facts = self._collector.facts
-        rank = facts.rank if facts.world_size > 1 else None
+        rank = facts.rank.rank if facts.rank.world_size > 1 else None
         has_others = self._others and self._others.job.has_results
         for number, state in self._sessions.items():
             settings = state.settings
@@ -204,7 +255,7 @@ class CollectorServer:
             has_news = state.is_open or settings.has_schedule or has_others
             if not (is_due and has_news and files_of(settings, rank).paths):
                 continue
-            result = self._collector.result(number, self._ended_at, SNAPSHOT, "running")
+            result = self._snapshot(number, self._ended_at)
             self._save_snapshot(result, state)
             cost = self._clock() / 1e9 - start
             if not interval:
@@ -224,7 +275,7 @@ class CollectorServer:
         self.read(with_timeline=False)
         until = max(until, self._collector.last_sign_of_life)
         for number in self._child_sessions():
-            return self._attempt(self._collector.result, number, until)
+            return self._attempt(self._result, number, until)
         return None
 
     def pass_on_what_there_is(self) -> bool:
@@ -255,12 +306,14 @@ class CollectorServer:
         self, number: int, until: int, fatal_signal: int, reason: str
     ) -> str:
         was_asked = any(
-            q.what == "finish" and q.session == number for q in self._questions
+            q.request == "finish" and q.session == number for q in self._questions
         )
         ending = None
         if not was_asked:
             ending = "signal" if fatal_signal else "killed"
-        result = self._attempt(self._collector.result, number, until, "", ending)
+        result = self._attempt(
+            self._result, number, until, ending=ending, is_final=True
+        )
         if not result:
             return self._failure
         is_whole = fatal_signal == signal.SIGTERM and self._has_all_work(
@@ -279,8 +332,8 @@ class CollectorServer:
 
     def _has_all_work(self, profile: Profile, until: int) -> bool:
         """Whether no GPU work, and none of its records, were still outstanding."""
-        stretch = self._collector.stretches.open
-        if stretch is not None and stretch.log.complete_until < until:
+        segment = self._collector.segments.open
+        if segment is not None and segment.log.complete_until < until:
             return False
         return all(notice.code != "kernels-lost" for notice in profile.warnings)
 
@@ -294,24 +347,23 @@ class CollectorServer:
         for number, state in list(self._sessions.items()):
             role = state.settings.role
             if role.is_for_process:
-                before = self._attempt(self._collector.result, number, self._ended_at)
+                before = self._attempt(self._result, number, self._ended_at)
             if role is not Role.RUN:
                 self._cut_short(number, self._ended_at, 0, "the program called exec")
         return before
 
     def save_job(self, *, is_complete: bool) -> None:
         """Save what the command's subprocesses have recorded so far."""
-        cut_short, ending = ("", None) if is_complete else (SNAPSHOT, "running")
         for number, state in self._sessions.items():
-            arguments = number, self._ended_at, cut_short, ending
-            result = self._attempt(self._collector.result, *arguments)
+            make_result = self._result if is_complete else self._snapshot
+            result = self._attempt(make_result, number, self._ended_at)
             if result:
                 self._attempt(self._save_snapshot, result, state)
 
     def finish_job(self) -> Reply:
         """The command has ended. Save its profile, and return the report."""
         for number in list(self._sessions):
-            result = self._attempt(self._collector.result, number, self._ended_at)
+            result = self._attempt(self._result, number, self._ended_at)
             reply = result and self._attempt(self._publish, number, result)
             return reply or Reply(stderr=self._failure)
         return Reply()

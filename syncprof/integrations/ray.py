@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+from syncprof.ipc.messages import WorkerProfile
 from syncprof.ipc.settings import Reply, Role
 from syncprof.options import Options, is_enabled
-from syncprof.runtime import plugins, probes
+from syncprof.runtime import plugins, probe_table
 from syncprof.runtime.controller import controller
 from syncprof.runtime.process_session import process_session
 from syncprof.runtime.session import Session
@@ -160,12 +161,14 @@ def _take_sent(warn: Callable[[str, str], None]) -> Iterator[bytes]:
 
 def _pass_on_sent(session: Session) -> None:
     for profile in _take_sent(session.warn):
-        controller.send("remote", session.number, profile)
+        controller.send(WorkerProfile(session.number, profile))
 
 
 class PlugIn(plugins.PlugIn):
     def __init__(self) -> None:
-        probes.watch("ray_shutdown", "ray._private.worker:shutdown")
+        probe_table.watch(
+            probe_table.Probe.RAY_SHUTDOWN, "ray._private.worker:shutdown"
+        )
 
     def on_decorated(self, function: FunctionType, options: Options) -> None:
         tag(function, options)

@@ -12,6 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from syncprof.errors import SyncprofError, describe_error
+from syncprof.importers import read
+from syncprof.importers.pipeline import Analysis
+from syncprof.importers.sources import SourceFinder
 from syncprof.model.clock import utc_now
 from syncprof.options import Files, check_outputs
 from syncprof.profile import Profile, Run
@@ -20,9 +23,6 @@ from syncprof.reports.terminal import text_for
 from syncprof.runtime import console, run_identity
 from syncprof.runtime.environment import describe
 from syncprof.runtime.output_names import output_names
-from syncprof.traces import read
-from syncprof.traces.analyse import Analysis
-from syncprof.traces.sources import SourceFinder
 
 
 class _ImportPath(SourceFinder):

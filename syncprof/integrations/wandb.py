@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 from typing import Any
 
-from syncprof.analysis.gated import gated_rate
+from syncprof.analysis.gates import gated_rate
 from syncprof.errors import SyncprofError
 from syncprof.profile import Profile
 from syncprof.reports.chrome import export
@@ -13,7 +13,7 @@ from syncprof.reports.html import page
 from syncprof.reports.view import View
 
 _FIGURES = ("wall_s", "blocked_s", "gpu_s", "adjusted_s", "self_adjusted_s", "idle_s")
-MOST_ROWS = 1000
+MAX_ROWS = 1000
 
 
 def log(result: Any, run: Any = None) -> None:
@@ -58,7 +58,7 @@ def log(result: Any, run: Any = None) -> None:
             s.hits,
             *(s.total(figure) for figure in _FIGURES),
         ]
-        for s in view.ranked[:MOST_ROWS]
+        for s in view.ranked[:MAX_ROWS]
     ]
     headline["lines"] = wandb.Table(
         columns=["line", "function", "source", "hits", *_FIGURES], data=rows

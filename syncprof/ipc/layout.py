@@ -19,7 +19,7 @@ HEARTBEAT = 1  # the collector's clock, when it last showed that it is alive
 FATAL_SIGNAL = 2  # the program is in our handler, and about to die of it
 SIGNALLED_AT = 3
 DEVICE_FLUSHED = 4  # the GPU reader has answered that signal
-LAST_WORDS_LENGTH = (
+FINAL_REPORT_LENGTH = (
     5  # one more than the length of the report that answers it; 0 until there is one
 )
 NODE_COUNT = 6
@@ -79,7 +79,7 @@ CLONE_ROW = 9  # a graph node, the one that it is a copy of
 
 _TABLES = {
     "header": CONTROL_BYTES,
-    "last_words": MIB,
+    "final_report": MIB,
     "threads": MAX_THREADS * THREAD_WORDS * 8,
     "nodes": MAX_NODES * NODE_WORDS * 8,
 }
@@ -115,7 +115,7 @@ class Shared:
         self.header, self.threads, self.nodes = (
             views[name].cast("q") for name in ("header", "threads", "nodes")
         )
-        self.last_words = views["last_words"]
+        self.final_report = views["final_report"]
         self.lines, self.marks, self.steps = (
             rings["lines"],
             rings["marks"],

@@ -15,7 +15,8 @@ CONTROL_BYTES = (
 HEAD, DROPPED, TAIL = 0, 1, 16
 PIECE_BYTES = 1 << 16
 
-Message = tuple[Any, ...]  # its name, then its fields
+Packet = tuple[Any, ...]  # a message or a reply, as plain data
+DAMAGED: Packet = ()
 
 
 def _memory_barrier() -> None:
@@ -110,8 +111,8 @@ class Outbox:
     def is_backed_up(self) -> bool:
         return bool(self._pieces)
 
-    def send(self, *message: Any) -> None:
-        content = marshal.dumps(message)
+    def send(self, packet: Packet) -> None:
+        content = marshal.dumps(packet)
         content = len(content).to_bytes(8, "little") + content
         self._pieces.extend(
             [
@@ -147,20 +148,20 @@ class Inbox:
         self._ring = ring
         self._unread = bytearray()
 
-    def receive(self) -> list[Message]:
-        """The messages that have arrived whole. One that cannot be read is ("damaged",)."""
+    def receive(self) -> list[Packet]:
+        """Return the packets that have arrived whole. One that cannot be read is DAMAGED."""
         unread = self._unread
         unread += self._ring.take()
-        messages = []
+        packets = []
         start = 0
         while start + 8 <= len(unread):
             end = start + 8 + int.from_bytes(unread[start : start + 8], "little")
             if end > len(unread):
                 break
             try:
-                messages.append(marshal.loads(unread[start + 8 : end]))
+                packets.append(marshal.loads(unread[start + 8 : end]))
             except (EOFError, ValueError, TypeError):
-                messages.append(("damaged",))
+                packets.append(DAMAGED)
             start = end
         del unread[:start]
-        return messages
+        return packets

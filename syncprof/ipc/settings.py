@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from syncprof.options import Files
 
@@ -102,12 +102,3 @@ class Reply(NamedTuple):
     profile: bytes = b""  # as JSON
     timelines: bytes = b""  # pickled, for a trace to be exported later
     gate_failure: str | None = None  # empty if a gate has passed
-
-
-def as_plain_data(value: Any) -> Any:
-    """Turn records into what `marshal` takes."""
-    if isinstance(value, Enum):
-        return value.value
-    if isinstance(value, tuple):
-        return tuple(as_plain_data(item) for item in value)
-    return value

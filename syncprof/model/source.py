@@ -24,6 +24,15 @@ _SKIPPED = {
 }
 
 
+def versioned_name(file: str, version: int) -> str:
+    """Name a file's text after an edit during the run."""
+    return f"{file} (version {version})"
+
+
+def unversioned_name(name: str) -> str:
+    return name.partition(" (version ")[0]
+
+
 def decode_source(content: bytes) -> str:
     """Decode a Python file as Python does, with odd bytes replaced."""
     # Only the declaration is needed, and an odd byte beside it would be an error.
@@ -117,6 +126,10 @@ class Definition(NamedTuple):
     last_line: int
     name: str  # qualified
     is_class: bool
+
+    @property
+    def own_name(self) -> str:
+        return self.name.rpartition(".")[2]
 
 
 @functools.lru_cache(16)

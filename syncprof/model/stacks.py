@@ -26,6 +26,9 @@ class Location(NamedTuple):
     line: int
 
 
+Level = Location | int  # a line, or the number of an nn.Module
+
+
 class Stacks:
     def __init__(self) -> None:
         self.parents = [0]
@@ -33,11 +36,11 @@ class Stacks:
         self.modules = [
             0
         ]  # where a stack is the call of an nn.Module, its number; its leaf is then its parent's
-        self._children: dict[tuple[int, Location | int], int] = {}
+        self._children: dict[tuple[int, Level], int] = {}
         # A grafted stack has no host time of its own: it runs as often as the caller that it was put under.
         self.origins: dict[int, int] = {}
         # A fused kernel's stack is a level of its own, with a number below zero, for the lines that share its time.
-        self.fused: dict[int, list[list[Location | int]]] = {}
+        self.fused: dict[int, list[list[Level]]] = {}
         # So is a compiled backward kernel's, for the forward lines that it belongs to, in each layer that runs them.
         self.backward_of: dict[int, list[list[int]]] = {}
         self.own_stacks: dict[int, int] = {}  # the stack that it was copied from
@@ -45,8 +48,7 @@ class Stacks:
     def __len__(self) -> int:
         return len(self.parents)
 
-    def child(self, parent: int, level: Location | int) -> int:
-        """`level` is a line, or a module's number."""
+    def child(self, parent: int, level: Level) -> int:
         stack = self._children.get((parent, level))
         if stack is None:
             stack = self._children[parent, level] = len(self.parents)
@@ -55,7 +57,7 @@ class Stacks:
             self.modules.append(level if isinstance(level, int) else 0)
         return stack
 
-    def levels(self, stack: int) -> list[Location | int]:
+    def levels(self, stack: int) -> list[Level]:
         """Outermost first."""
         levels = []
         while stack:
@@ -67,7 +69,7 @@ class Stacks:
         """The lines, outermost first."""
         return [level for level in self.levels(stack) if not isinstance(level, int)]
 
-    def under(self, stack: int, levels: Iterable[Location | int]) -> int:
+    def under(self, stack: int, levels: Iterable[Level]) -> int:
         for level in levels:
             stack = self.child(stack, level)
         return stack

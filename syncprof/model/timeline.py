@@ -5,6 +5,7 @@ Live runs and imported traces meet here, so there is one attribution algorithm.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, TypeVar
@@ -31,6 +32,7 @@ UNUSED, UNRECORDED = "unused", "unrecorded"
     EVENT_RECORD,
     STREAM_WAIT,
 ) = range(9)
+SYNC_CALLS = STREAM_SYNC, DEVICE_SYNC, EVENT_SYNC
 # Kinds of work. UNSEEN is work that was pending when recording began, or that is another block's.
 KERNEL, COLLECTIVE, UPLOAD, DOWNLOAD, DEVICE_COPY, MEMSET, UNSEEN = range(7)
 # Kinds of wait, as far as the records tell. analysis/sync_kinds.py names them for people.
@@ -56,6 +58,10 @@ class Table:
 
     def __len__(self) -> int:
         return len(self.start)
+
+    @property
+    def length(self) -> Ints:
+        return self.end - self.start
 
     def take(self: T, rows: Ints | Mask) -> T:
         return type(self)(
@@ -120,6 +126,11 @@ class Work(Table):
     after: Ints  # the row whose end let this one start
     node: Ints  # in a CUDA graph
 
+    @property
+    def stream_keys(self) -> Ints:
+        """One number for each pair of a device and a stream."""
+        return self.device << 32 | self.stream & 0xFFFFFFFF
+
 
 @dataclass
 class Waits(Table):
@@ -172,19 +183,27 @@ class Spans(NamedTuple):
     values: Ints
 
     def at(self, times: Ints) -> Ints:
-        return np.concatenate([[0], self.values])[
-            np.searchsorted(self.times, times, side="right")
-        ]
+        values = np.concatenate([[0], self.values])
+        return values[np.searchsorted(self.times, times, side="right")]
+
+    def between(self, start: int, end: int) -> Spans:
+        """Return those that hold at some time from `start` to `end`. The first may begin earlier."""
+        first = max(int(np.searchsorted(self.times, start, side="right")) - 1, 0)
+        last = np.searchsorted(self.times, end)
+        return Spans(self.times[first:last], self.values[first:last])
 
 
 class Site(NamedTuple):
-    """Where a sync really happened."""
+    """Where a sync really happened, and what tells its kind."""
 
     file: str
     line: int
     expression: str = ""
-    hints: str = ""  # the functions or operators around it, which tell its kind
-    callers: str = ""  # "file:function" of it and of those that called it, innermost first, a line each
+    instruction: str = ""  # of the bytecode
+    functions: tuple[str, ...] = ()  # torch's, around it
+    operator: str = ""  # in a trace
+    follows_count: bool = False  # a kernel counted a mask's elements just before
+    callers: tuple[tuple[str, str], ...] = ()  # files and functions, innermost first
     is_allowed: bool = False  # by a comment
 
 
@@ -201,6 +220,11 @@ class Names:
             number = self.ids[text] = len(self.texts)
             self.texts.append(text)
         return number
+
+    def matching(self, pattern: str) -> Mask:
+        """Return whether each name matches, to be indexed by a column of names. NONE does not."""
+        search = re.compile(pattern).search
+        return np.array([*(bool(search(text)) for text in self.texts), False])
 
     def __getitem__(self, number: int) -> str:
         return self.texts[number] if number != NONE else ""
@@ -219,7 +243,7 @@ class Timeline:
     nodes: dict[int, Spans] = field(default_factory=dict)
     ranges: Ranges = field(default_factory=Ranges.of)  # record_function and NVTX
     phases: Phases = field(default_factory=Phases.of)
-    chores: Ranges = field(
+    overheads: Ranges = field(
         default_factory=Ranges.of
     )  # gc, import, checkpoint, compile, loading, capture, peer wait
     pauses: Pauses = field(
@@ -261,53 +285,41 @@ class Timeline:
             & (self.work.kind != UNSEEN)
         )
 
+    def _work_and_waits_between(self, start: int, end: int) -> tuple[Work, Waits]:
+        """Return them with the rows that they name renumbered."""
+        waits = self.waits.take(
+            (self.waits.called >= start) & (self.waits.called < end)
+        )
+        is_pending = (self.work.launched >= start) | (self.work.end > start)
+        is_kept = is_pending & (self.work.launched < end)
+        is_kept[waits.target[waits.target != NONE]] = True
+        work = self.work.take(is_kept)
+        new_rows = np.where(is_kept, np.cumsum(is_kept) - 1, NONE)
+        work.after = pick(new_rows, work.after)
+        waits.target = pick(new_rows, waits.target)
+        return work, waits
+
     def between(self, start: int, end: int) -> Timeline:
         def begun(table: T) -> T:
             return table.take((table.start >= start) & (table.start < end))
 
+        def overlapping(table: T) -> T:
+            return table.take((table.end > start) & (table.start < end))
+
         def clipped(table: T) -> T:
-            table = table.take((table.end > start) & (table.start < end))
+            table = overlapping(table)
             if isinstance(table, Phases):
                 table.goes_on[table.end > end] = 1
-            table.start, table.end = (
-                np.maximum(table.start, start),
-                np.minimum(table.end, end),
-            )
+            table.start = np.maximum(table.start, start)
+            table.end = np.minimum(table.end, end)
             return table
 
         lines = {}
-        for thread, (times, values) in self.lines.items():
-            first, last = (
-                max(int(np.searchsorted(times, start, side="right")) - 1, 0),
-                np.searchsorted(times, end),
-            )
-            if values[first:last].any():
-                lines[thread] = Spans(
-                    np.maximum(times[first:last], start), values[first:last].copy()
-                )
-        waits = self.waits.take(
-            (self.waits.called >= start) & (self.waits.called < end)
-        )
-        is_kept = (self.work.launched < end) & (
-            (self.work.launched >= start) | (self.work.end > start)
-        )
-        is_kept[waits.target[waits.target != NONE]] = True
-        work, new_row = (
-            self.work.take(is_kept),
-            np.append(np.where(is_kept, np.cumsum(is_kept) - 1, NONE), NONE),
-        )
-        work.after, waits.target = new_row[work.after], new_row[waits.target]
-        parts: dict[str, Any] = {
-            name: clipped(getattr(self, name))
-            for name in ("phases", "chores", "pauses", "callbacks", "sampled")
-        }
-        parts |= {
-            name: begun(getattr(self, name))
-            for name in ("operators", "calls", "lost", "bounds", "held_up")
-        }
-        parts["ranges"] = self.ranges.take(
-            (self.ranges.end > start) & (self.ranges.start < end)
-        )
+        for thread, spans in self.lines.items():
+            times, values = spans.between(start, end)
+            if values.any():
+                lines[thread] = Spans(np.maximum(times, start), values.copy())
+        work, waits = self._work_and_waits_between(start, end)
         return replace(
             self,
             start=start,
@@ -316,8 +328,23 @@ class Timeline:
             work=work,
             waits=waits,
             stalls=None,
-            **parts,
+            ranges=overlapping(self.ranges),
+            phases=clipped(self.phases),
+            overheads=clipped(self.overheads),
+            pauses=clipped(self.pauses),
+            callbacks=clipped(self.callbacks),
+            sampled=clipped(self.sampled),
+            operators=begun(self.operators),
+            calls=begun(self.calls),
+            lost=begun(self.lost),
+            bounds=begun(self.bounds),
+            held_up=begun(self.held_up),
         )
+
+
+def pick(column: Ints, rows: Ints, default: int = NONE) -> Ints:
+    """Return `column[rows]`, with `default` where a row is NONE."""
+    return np.append(column, default)[rows]
 
 
 def groups(keys: Ints) -> dict[int, Ints]:
@@ -327,6 +354,12 @@ def groups(keys: Ints) -> dict[int, Ints]:
     order = np.argsort(keys, kind="stable")
     values, starts = np.unique(keys[order], return_index=True)
     return dict(zip(values.tolist(), np.split(order, starts[1:])))
+
+
+def pair_groups(first: Ints, second: Ints) -> Iterator[tuple[tuple[int, int], Ints]]:
+    """Yield each pair of values and the rows that hold it. The values must fit in 32 bits."""
+    for packed, rows in groups(first << 32 | second).items():
+        yield (packed >> 32, packed & 0xFFFFFFFF), rows
 
 
 def look_up(spans: dict[int, Spans], threads: Ints, times: Ints) -> Ints:
@@ -393,6 +426,9 @@ class Coverage:
 
     def within(self, starts: Any, ends: Any) -> Any:
         return self.until(ends) - self.until(starts)
+
+    def holds(self, times: Ints) -> Mask:
+        return self.within(times, times + 1) > 0
 
 
 def sums(values: Any, *keys: Ints) -> Iterator[tuple[Any, ...]]:

@@ -26,11 +26,11 @@ def render(
 
         text = summary(profile)
     elif ending == ".csv":
-        from syncprof.reports.rows import csv_text
+        from syncprof.reports.csv import csv_text
 
         text = csv_text(profile)
     elif ending == ".speedscope.json":
-        from syncprof.reports.flames import speedscope
+        from syncprof.reports.speedscope import speedscope
 
         text = speedscope(profile)
     elif ending == ".txt":

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from syncprof.analysis.slices import line_slices
+from syncprof.analysis.build.excerpt import line_slices
 from syncprof.model import timeline as tl
 from syncprof.model.stacks import CONTINUED, Location, Stacks, line_label
 from syncprof.model.timeline import NONE, Calls, Timeline
@@ -71,7 +71,7 @@ def _calls_for_brackets(timeline: Timeline, first_id: int) -> tuple[Calls, tl.In
         name=names[1],
     )
     syncs.device, syncs.stream = (
-        np.append(column, NONE)[waits.target] for column in (work.device, work.stream)
+        tl.pick(column, waits.target) for column in (work.device, work.stream)
     )
     calls = Calls.concatenate([launches, syncs])
     calls.correlation = ids

@@ -11,7 +11,7 @@ from syncprof.reports.view import Statement, View
 
 SIMILAR = 0.6
 NOTABLE = 0.02  # of a step
-MOST_COMPARED = 300  # leftover statements, which are compared each with each
+MAX_COMPARED = 300  # leftover statements, which are compared each with each
 
 
 @dataclass
@@ -80,8 +80,8 @@ def _match(
             i,
             j,
         )
-        for i, old in enumerate(before[:MOST_COMPARED])
-        for j, new in enumerate(after[:MOST_COMPARED])
+        for i, old in enumerate(before[:MAX_COMPARED])
+        for j, new in enumerate(after[:MAX_COMPARED])
         if old.function.name == new.function.name or _home(old)[0] == _home(new)[0]
     ]
     left, right = dict(enumerate(before)), dict(enumerate(after))
@@ -145,15 +145,15 @@ def compare(before: View, after: View) -> Comparison:
         )
     moved = None
     if pairs:
-        source, heir = (
+        source, next_waiter = (
             min(pairs, key=lambda pair: pair.wait_change_s),
             max(pairs, key=lambda pair: pair.wait_change_s),
         )
         if (
             -source.wait_change_s >= 2.5 * NOTABLE * old
-            and heir.wait_change_s >= -source.wait_change_s / 2
+            and next_waiter.wait_change_s >= -source.wait_change_s / 2
         ):
-            moved = source, heir
+            moved = source, next_waiter
     pairs = [
         pair
         for pair in pairs

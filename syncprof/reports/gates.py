@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from syncprof.analysis.gated import blind_spot, gated_syncs
+from syncprof.analysis.gates import blind_spot, gated_syncs
 from syncprof.model.text import clean
 from syncprof.profile import Profile, Sync
 from syncprof.reports.view import View

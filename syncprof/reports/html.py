@@ -14,7 +14,7 @@ from pygments.token import Comment, Keyword, Name, Number, String
 
 from syncprof.model.text import clean, counted, duration, percent, size
 from syncprof.profile import Function, Profile
-from syncprof.reports import answer, children, flames, tables
+from syncprof.reports import children, sentences, speedscope, tables
 from syncprof.reports.listing import gpu_text, notes_for
 from syncprof.reports.view import Statement, View
 
@@ -156,7 +156,7 @@ class _Page:
         notes += [
             note
             for sync in statement.syncs
-            for note in (answer.sync_outlook(view, sync), sync.fix)
+            for note in (sentences.sync_outlook(view, sync), sync.fix)
             if note
         ]
         return {
@@ -207,8 +207,8 @@ class _Page:
                     for f in frames
                 ]
                 for name, frames in (
-                    ("stack", flames.by_stack(view.profile)),
-                    ("module", flames.by_module(view.profile)),
+                    ("stack", speedscope.by_stack(view.profile)),
+                    ("module", speedscope.by_module(view.profile)),
                 )
             },
             "roofline": {
@@ -266,7 +266,7 @@ def page(profile: Profile) -> str:
         view=view,
         top_lines=tables.top_lines(view, 6),
         site_of=tables.site_of,
-        answer=answer,
+        answer=sentences,
         anchor=built.anchor,
         sync_notes=tables.sync_notes,
         functions=[built.function(*pair) for pair in listings if pair[0].lines],

@@ -13,7 +13,7 @@ from syncprof.profile import Function
 from syncprof.reports import tables
 from syncprof.reports.view import Statement, View
 
-MOST_FUNCTIONS = 10
+MAX_FUNCTIONS = 10
 HOT_LINES = 3  # where nothing was chosen, those in the hottest function are shown with their neighbours
 _KINDS = {"compiled": "compiled region, timed as a whole", "function": "whole function"}
 
@@ -268,10 +268,10 @@ def listings(view: View, width: int, details: bool, colour: bool) -> Iterator[Te
     ]
     every.sort(key=lambda pair: -weight(pair[1]))
     chosen = [pair for pair in every if pair[0].is_chosen or details]
-    if not details and len(chosen) > MOST_FUNCTIONS:
+    if not details and len(chosen) > MAX_FUNCTIONS:
         chosen = [
             pair
-            for pair in chosen[:MOST_FUNCTIONS]
+            for pair in chosen[:MAX_FUNCTIONS]
             if weight(pair[1]) >= 0.01 * view.total_s
         ]
     hot = [

@@ -6,7 +6,7 @@ import re
 
 from syncprof.model.text import clean, percent
 from syncprof.profile import Profile
-from syncprof.reports import answer, children, tables
+from syncprof.reports import children, sentences, tables
 from syncprof.reports.view import View
 
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
@@ -44,25 +44,27 @@ def _table(table: tables.Table) -> list[str]:
 
 def summary(profile: Profile) -> str:
     view = View(profile)
-    first, *rest = map(escape, answer.sentences(view))
+    first, *rest = map(escape, sentences.sentences(view))
     lines = ["### syncprof", "", " ".join([f"**{first}**", *rest])]
     if view.budget:
         lines += [
             "",
             " · ".join(
                 f"{escape(key)} {percent(share)}"
-                for key, share in answer.budget_parts(view)
+                for key, share in sentences.budget_parts(view)
             ),
         ]
-    items = answer.advice(view)[:3]
+    items = sentences.advice(view)[:3]
     lines += (
-        ["", escape(note)] if (note := answer.no_advice(view)) else [""] * bool(items)
+        ["", escape(note)]
+        if (note := sentences.no_advice(view))
+        else [""] * bool(items)
     )
     for position, item in enumerate(items):
         where = f" at {view.place(item.file, item.line)}" if item.file else ""
         text = (
-            f"Save {answer.saving_text(view, item)}{where}: "
-            f"{item.evidence} {item.change}{answer.caveats(items, position)}"
+            f"Save {sentences.saving_text(view, item)}{where}: "
+            f"{item.evidence} {item.change}{sentences.caveats(items, position)}"
         )
         lines.append(f"{position + 1}. {escape(text)}")
     for table in (
@@ -74,4 +76,4 @@ def summary(profile: Profile) -> str:
         lines += _table(table)
     for notice in profile.warnings:
         lines += ["", f"> Warning ({escape(notice.code)}): {escape(notice.message)}"]
-    return "\n".join([*lines, "", escape(" ".join(answer.notes(view))), ""])
+    return "\n".join([*lines, "", escape(" ".join(sentences.notes(view))), ""])

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from syncprof.model.text import DASH, clean, duration, percent, shortened, size
 from syncprof.profile import Range, Rate, Step, Sync
-from syncprof.reports.answer import sync_outlook
 from syncprof.reports.modules import folded
+from syncprof.reports.sentences import sync_outlook
 from syncprof.reports.view import View
 
 

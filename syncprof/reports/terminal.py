@@ -12,7 +12,7 @@ from rich.text import Text
 
 from syncprof.model.text import clean, counted, percent
 from syncprof.profile import Profile, Sync
-from syncprof.reports import answer, children, tables
+from syncprof.reports import children, sentences, tables
 from syncprof.reports.listing import listings
 from syncprof.reports.view import View
 
@@ -147,7 +147,7 @@ def _tables(view: View, details: bool) -> Iterator[tables.Table]:
 
 def _budget(view: View, width: int) -> Iterator[Text]:
     line = Text("  ")
-    for key, share in answer.budget_parts(view):
+    for key, share in sentences.budget_parts(view):
         part = Text.assemble(
             f"{key} ",
             (
@@ -165,13 +165,13 @@ def _budget(view: View, width: int) -> Iterator[Text]:
 
 
 def _advice(view: View, width: int, details: bool) -> Iterator[Text]:
-    items = answer.advice(view)[: None if details else SHOWN_ADVICE]
-    if items or answer.no_advice(view):
+    items = sentences.advice(view)[: None if details else SHOWN_ADVICE]
+    if items or sentences.no_advice(view):
         yield Text()
-    yield from wrapped(answer.no_advice(view) or "", width)
+    yield from wrapped(sentences.no_advice(view) or "", width)
     for position, item in enumerate(items):
         head = (
-            f"{position + 1}. Save {answer.saving_text(view, item)}  "
+            f"{position + 1}. Save {sentences.saving_text(view, item)}  "
             f" {view.place(item.file, item.line) if item.file else ''}"
         ).rstrip()
         source = clean(item.source) * all(
@@ -188,16 +188,16 @@ def _advice(view: View, width: int, details: bool) -> Iterator[Text]:
             )
         yield from wrapped(clean(item.evidence), width, "   ", "dim")
         yield from wrapped(
-            clean(item.change) + answer.caveats(items, position), width, "   "
+            clean(item.change) + sentences.caveats(items, position), width, "   "
         )
 
 
 def _lines(profile: Profile, width: int, details: bool, colour: bool) -> Iterator[Text]:
     view = View(profile)
     yield Text()
-    for number, sentence in enumerate(answer.sentences(view)):
+    for number, sentence in enumerate(sentences.sentences(view)):
         yield from wrapped(sentence, width, style="" if number else "bold")
-        if view.budget and sentence == answer.verdict_sentence(view):
+        if view.budget and sentence == sentences.verdict_sentence(view):
             yield from _budget(view, width)
     for notice in profile.warnings:
         yield from wrapped(
@@ -209,7 +209,7 @@ def _lines(profile: Profile, width: int, details: bool, colour: bool) -> Iterato
     for table in _tables(view, details):
         yield from draw_table(table, width)
     yield Text()
-    for note in answer.notes(view):
+    for note in sentences.notes(view):
         yield from wrapped(note, width, style="dim")
     yield from listings(view, width, details, colour)
     for child in profile.children if details else ():
@@ -218,7 +218,7 @@ def _lines(profile: Profile, width: int, details: bool, colour: bool) -> Iterato
         yield from listings(children.view_of(child, view), width, details, colour)
     if not details and profile.functions:
         counts = (
-            len(answer.advice(view)) - SHOWN_ADVICE,
+            len(sentences.advice(view)) - SHOWN_ADVICE,
             len(profile.syncs) - len(_worth_showing(view)),
         )
         more = [

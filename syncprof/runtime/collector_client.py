@@ -11,8 +11,17 @@ from typing import Any
 from syncprof.importing import AsideFromProgram, import_ours
 from syncprof.ipc import handoff, layout, processes
 from syncprof.ipc.memory import SharedMemory, nameless_file
+from syncprof.ipc.messages import (
+    Goodbye,
+    Message,
+    Question,
+    Request,
+    SaveRecording,
+    encode,
+)
 from syncprof.ipc.ring import Inbox, Outbox
 from syncprof.ipc.settings import Reply
+from syncprof.options import RECORDING_ENDING
 from syncprof.runtime import collector_launch
 from syncprof.runtime.held_signals import held_signals
 from syncprof.unpatched import RLock, monotonic_ns, sleep, system
@@ -46,11 +55,16 @@ class CollectorClient:
             self._server = server.CollectorServer(self.shared)
         self._outbox = Outbox(self.shared.messages)
         self._inbox = Inbox(self.shared.replies)
-        self.send = self._outbox.send
         self._numbers = itertools.count(1)
         self._replies: dict[int, Reply] = {}
         self._reading = RLock()
         self._is_closed = False
+        path = _recording_path()
+        if path:
+            self.send(SaveRecording(path))
+
+    def send(self, message: Message) -> None:
+        self._outbox.send(encode(message))
 
     def _connect(self, may_lead: bool) -> None:
         try:
@@ -106,12 +120,15 @@ class CollectorClient:
         elif not self._reading._is_owned():
             self._read_replies()
 
-    def post(self, what: str, session: int) -> None:
+    def post(self, request: Request, session: int) -> None:
         """Ask for something that needs no reply."""
-        self.send("ask", 0, what, session)
+        self.send(Question(0, request, session))
 
     def ask(
-        self, what: str, session: int, on_interruption: Callable[[BaseException], None]
+        self,
+        request: Request,
+        session: int,
+        on_interruption: Callable[[BaseException], None],
     ) -> Reply:
         """Wait for a reply, also through a Ctrl-C. Raises CollectorLost.
 
@@ -119,7 +136,7 @@ class CollectorClient:
         first, or if a signal handler asks while its thread is reading replies.
         """
         number = next(self._numbers)
-        self.send("ask", number, what, session)
+        self.send(Question(number, request, session))
         asked_at = monotonic_ns()
         header = self.shared.header
         while not self._is_closed and not self._reading._is_owned():
@@ -157,7 +174,7 @@ class CollectorClient:
         self._is_closed = True
         try:
             if not is_forked:
-                self.send("goodbye")
+                self.send(Goodbye())
                 self.shared.header[layout.HAS_LEFT] = 1
                 if not self._is_child:
                     collector_launch.note_idle(self.address)
@@ -171,3 +188,12 @@ class CollectorClient:
 def _private_memory() -> memoryview:
     flags = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
     return memoryview(mmap.mmap(-1, layout.SIZE, **flags))
+
+
+def _recording_path() -> str:
+    """Where the raw records are saved for a bug report, if the user asked for that."""
+    directory = os.environ.get("SYNCPROF_RECORDING", "").strip()
+    if not directory:
+        return ""
+    name = f"{system.getpid()}-{system.urandom(4).hex()}{RECORDING_ENDING}"
+    return os.path.join(os.path.abspath(os.path.expanduser(directory)), name)

@@ -7,6 +7,7 @@ import signal
 import sys
 from typing import Any
 
+from syncprof.errors import is_debugging
 from syncprof.model.text import clean_lines
 from syncprof.unpatched import system
 
@@ -68,3 +69,9 @@ def write(stream: Any, text: str) -> None:
 
 def say(message: str) -> None:
     write(sys.stderr, f"syncprof: {clean_lines(message)}\n")
+
+
+def debug(message: str) -> None:
+    """Say what syncprof has decided, under SYNCPROF_DEBUG=1."""
+    if is_debugging():
+        say(f"debug: {message}")

@@ -19,9 +19,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
-from typing import Any
 
 from syncprof.errors import describe_error
+from syncprof.ipc.messages import Message, SessionNarrowed
 from syncprof.ipc.settings import Reply, Role
 from syncprof.runtime import console, run_identity, session_messages
 from syncprof.runtime.collector_client import CollectorLost
@@ -55,10 +55,10 @@ class Controller:
     def open_sessions(self) -> list[Session]:
         return [session for session in self.sessions if session.is_open]
 
-    def send(self, *message: Any) -> None:
+    def send(self, message: Message) -> None:
         instruments = self.instruments
         if instruments:
-            instruments.send(*message)
+            instruments.send(message)
 
     def warn(self, code: str, message: str) -> None:
         """Put a warning into every session's profile, and print it once."""
@@ -156,7 +156,7 @@ class Controller:
             with self.lock, held_signals():
                 instruments = self.start()
                 if instruments:
-                    instruments.recorder.aside(
+                    instruments.recorder.call_untimed(
                         self._register, instruments, session, is_owned
                     )
                     instruments.call_untimed(self._begin, instruments, session)
@@ -215,7 +215,7 @@ class Controller:
             wanted = session.wanted
             if wanted.everything:
                 wanted = wanted._replace(everything=False, libraries=False)
-                instruments.send("narrowed", session.number)
+                instruments.send(SessionNarrowed(session.number))
             if session.role.is_for_process:
                 known = {id(code) for code, _ in wanted.functions}
                 new = tuple(pair for pair in functions if id(pair[0]) not in known)
@@ -316,7 +316,7 @@ class Controller:
         instruments = self.instruments
         if instruments and session.is_open:
             guarded = session_messages.guard_for_profile(session)(self._peek)
-            reply = instruments.recorder.aside(guarded, instruments, session)
+            reply = instruments.recorder.call_untimed(guarded, instruments, session)
             if reply and reply.profile:
                 return reply
         if self._take_turn_to_finish(session):
@@ -344,7 +344,7 @@ class Controller:
         try:
             instruments = self.instruments
             if instruments and session.is_open:
-                instruments.recorder.aside(self._finish, instruments, session)
+                instruments.recorder.call_untimed(self._finish, instruments, session)
         finally:
             session.finishing.release()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from syncprof.ipc.messages import DeviceProperties
 from syncprof.runtime import native, torch_internals
 
 # torchrun, srun, Open MPI, MPICH and Intel MPI, MVAPICH. A batch script has SLURM_NTASKS too, but is no rank.
@@ -95,19 +96,17 @@ def describe(is_final: bool = True) -> dict[str, str]:
     return facts | {name: os.environ[name] for name in _SETTINGS if name in os.environ}
 
 
-def device_properties() -> tuple[str, tuple[int, int], int, float, float]:
-    """Its name, capability, multiprocessors, clock and memory bandwidth. An older torch gives no rates."""
-    device = torch_internals.torch().cuda.get_device_properties(
-        next(iter(torch_internals.devices_with_context()), 0)
-    )
-    clock_khz, memory_khz, bus_bits = (
-        getattr(device, name, 0)
-        for name in ("clock_rate", "memory_clock_rate", "memory_bus_width")
-    )
-    return (
-        device.name,
-        (device.major, device.minor),
-        device.multi_processor_count,
-        clock_khz * 1e3,
-        2e3 * memory_khz * bus_bits / 8,
+def device_properties() -> DeviceProperties:
+    """Describe the first GPU in use. An older torch gives no clock rates."""
+    index = next(iter(torch_internals.devices_with_context()), 0)
+    device = torch_internals.torch().cuda.get_device_properties(index)
+    clock_khz = getattr(device, "clock_rate", 0)
+    memory_khz = getattr(device, "memory_clock_rate", 0)
+    bus_bits = getattr(device, "memory_bus_width", 0)
+    return DeviceProperties(
+        name=device.name,
+        capability=(device.major, device.minor),
+        processors=device.multi_processor_count,
+        clock_hz=clock_khz * 1e3,
+        bytes_per_s=2e3 * memory_khz * bus_bits / 8,  # two transfers a clock
     )

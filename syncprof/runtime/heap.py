@@ -11,7 +11,7 @@ from typing import Any
 from syncprof.model.ownership import USER, owner_of
 
 FROZEN_BY_PYTHON = 1000  # 3.12 starts with a few hundred
-MOST_VISITED, MOST_MEMBERS = 100_000, 2000
+MAX_VISITED, MAX_MEMBERS = 100_000, 2000
 
 
 def _held_by_the_stack() -> Iterator[Any]:
@@ -28,13 +28,13 @@ def _held_by_the_stack() -> Iterator[Any]:
     seen = set(map(id, found))
     for holder in found:
         yield holder
-        if len(found) < MOST_VISITED and not issubclass(
+        if len(found) < MAX_VISITED and not issubclass(
             type(holder), ModuleType | type | FunctionType | CodeType
         ):
             members = {
                 id(member): member
                 for member in filter(
-                    gc.is_tracked, gc.get_referents(holder)[:MOST_MEMBERS]
+                    gc.is_tracked, gc.get_referents(holder)[:MAX_MEMBERS]
                 )
             }
             found += [

@@ -11,32 +11,32 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-Around = Callable[
+Context = Callable[
     [], AbstractContextManager[Any]
 ]  # entered for as long as the import runs
-Wish = tuple[Callable[[], None] | None, Around | None]
+_Hooks = tuple[Callable[[], None] | None, Context | None]
 
 
 class _Watcher:
     """There is one, and it is on sys.meta_path only while something is awaited."""
 
     def __init__(self) -> None:
-        self.wishes: dict[str, list[Wish]] = {}
+        self.requests: dict[str, list[_Hooks]] = {}
         self._searching: set[str] = set()
 
     def update(self) -> None:
-        self.wishes = {
-            name: wishes for name, wishes in list(self.wishes.items()) if wishes
+        self.requests = {
+            name: requests for name, requests in list(self.requests.items()) if requests
         }
         others = [finder for finder in sys.meta_path if finder is not self]
-        if (self in sys.meta_path) != bool(self.wishes):
+        if (self in sys.meta_path) != bool(self.requests):
             # A new list, since an import in another thread may be going through the old one.
-            sys.meta_path = [self, *others] if self.wishes else others
+            sys.meta_path = [self, *others] if self.requests else others
 
     def find_spec(
         self, name: str, path: object = None, target: object = None
     ) -> ModuleSpec | None:
-        if name not in self.wishes or name in self._searching:
+        if name not in self.requests or name in self._searching:
             return None
         self._searching.add(name)
         try:
@@ -57,11 +57,11 @@ class _Watcher:
                 return execute(module)
             vars(loader).pop("exec_module", None)
             with ExitStack() as stack:
-                for _, around in self.wishes.get(name, ()):
-                    if around:
-                        stack.enter_context(around())
+                for _, context in self.requests.get(name, ()):
+                    if context:
+                        stack.enter_context(context())
                 execute(module)
-            for callback, _ in self.wishes.pop(name, ()):
+            for callback, _ in self.requests.pop(name, ()):
                 if callback:
                     callback()
             self.update()
@@ -74,21 +74,21 @@ _watcher = _Watcher()
 
 
 def after_import(
-    name: str, callback: Callable[[], None] | None, around: Around | None = None
+    name: str, callback: Callable[[], None] | None, context: Context | None = None
 ) -> Callable[[], None]:
     """Returns what cancels it."""
-    wish = callback, around
+    request = callback, context
     if sys.modules.get(name) is None:
-        _watcher.wishes.setdefault(name, []).append(wish)
+        _watcher.requests.setdefault(name, []).append(request)
         _watcher.update()
     elif callback:
         callback()
 
     def cancel() -> None:
-        wishes = _watcher.wishes.get(name, [])
+        requests = _watcher.requests.get(name, [])
         with contextlib.suppress(ValueError):
-            wishes.remove(wish)
-        if not wishes:
+            requests.remove(request)
+        if not requests:
             _watcher.update()
 
     return cancel

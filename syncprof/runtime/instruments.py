@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from syncprof.ipc import layout
+from syncprof.ipc.messages import Environment, ProfilerPause, RankKnown
 from syncprof.model import steps
 from syncprof.model.ownership import KNOWN_LIBRARIES
 from syncprof.runtime import (
@@ -136,7 +137,7 @@ class Instruments:
         needs_saving = not self.child or self.child.is_analysed
         is_immune = system.getpid() == 1
         if _signals and self.client.is_remote and needs_saving and not is_immune:
-            _signals.arm(self.client.shared.header, self.client.shared.last_words)
+            _signals.arm(self.client.shared.header, self.client.shared.final_report)
 
     @contextlib.contextmanager
     def _untraced(self) -> Iterator[None]:
@@ -182,13 +183,13 @@ class Instruments:
         if has_cuda or self.rank.world_size > 1:
             self.ask_for_analysis()
         if has_cuda:
-            self.send("device", *environment.device_properties())
-        self.send("facts", environment.describe(is_final))
+            self.send(environment.device_properties())
+        self.send(Environment(environment.describe(is_final)))
         if self.rank.world_size > 1:
             run_id = run_identity.id_of_ranks(self.rank.world_size)
-            self.send("rank", self.rank.number, self.rank.world_size, run_id)
+            self.send(RankKnown(self.rank.number, self.rank.world_size, run_id))
         else:
-            self.send("rank", 0, 1, "")
+            self.send(RankKnown(rank=0, world_size=1, run_id=""))
 
     # Our own time
 
@@ -202,11 +203,11 @@ class Instruments:
             yield
         finally:
             others_go_on |= self.owners.are_others_open()
-            self.send("pause", start, monotonic_ns(), owner, others_go_on)
+            self.send(ProfilerPause(start, monotonic_ns(), owner, others_go_on))
 
     def call_untimed(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run what the program calls on purpose: guarded, and on no line's time."""
-        return self.recorder.aside(self.guard(function), *arguments)
+        return self.recorder.call_untimed(self.guard(function), *arguments)
 
     # What the tracer and the probes report
 
@@ -266,17 +267,17 @@ class Instruments:
             self._tick_if_due()
 
     def on_mark(self, tag: str) -> None:
-        source = self.gpu.source
-        if source:
-            source.mark(tag)
+        backend = self.gpu.backend
+        if backend:
+            backend.mark(tag)
 
     def on_pass(self, is_backward: bool) -> None:
         self.gpu.on_pass(is_backward)
 
     def on_empty_cache(self, entering: bool) -> None:
-        source = self.gpu.source
-        if source and torch_internals.cuda_is_started():
-            source.on_empty_cache(entering)
+        backend = self.gpu.backend
+        if backend and torch_internals.cuda_is_started():
+            backend.on_empty_cache(entering)
 
     def on_collective(self) -> bool:
         """Returns whether there are other ranks."""

@@ -9,7 +9,8 @@ import zlib
 from os.path import realpath
 from typing import Any, NamedTuple
 
-from syncprof.ipc.settings import Kernprof, as_plain_data
+from syncprof.ipc.messages import as_plain_data
+from syncprof.ipc.settings import Kernprof
 from syncprof.model.ownership import PACKAGE
 from syncprof.options import Files
 from syncprof.unpatched import system

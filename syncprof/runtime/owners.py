@@ -12,9 +12,10 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextvars import ContextVar
 
+from syncprof.ipc.messages import BlockOwner, Send
 from syncprof.runtime.tracing.weak import ByIdentity
 
 
@@ -37,7 +38,7 @@ VARIABLE: ContextVar[Owner] = ContextVar("syncprof.owner")
 class Owners:
     """Only the controller opens and closes them, under its lock."""
 
-    def __init__(self, send: Callable[..., None]) -> None:
+    def __init__(self, send: Send) -> None:
         self._send = send
         self._open: list[Owner] = []
         self._numbers: dict[tuple[int, int, bool], int] = {}  # by place
@@ -80,7 +81,7 @@ class Owners:
             place = outer.number, slot, is_gate
             if place not in self._numbers:
                 number = len(self._numbers) + 1
-                self._send("owner", number, outer.number, is_gate)
+                self._send(BlockOwner(number, outer.number, is_gate))
                 self._numbers[place] = number
             if self._numbers[place] not in taken:
                 break

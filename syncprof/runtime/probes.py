@@ -1,4 +1,4 @@
-"""Watches a few functions of torch and its neighbours, for phases, ranges, steps, captures and collectives.
+"""Turns the calls of watched functions into phases, ranges, steps and facts.
 
 The recorder reports their outermost calls as it does any other, so nothing is patched.
 """
@@ -6,138 +6,41 @@ The recorder reports their outermost calls as it does any other, so nothing is p
 from __future__ import annotations
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
 from syncprof.ipc import layout
+from syncprof.ipc.messages import (
+    ChildStarted,
+    LoaderUsed,
+    Message,
+    OptimizerUsed,
+    PythonThreads,
+    RangeName,
+    Send,
+    StepName,
+    SubgroupsUsed,
+    UnmeasuredDevice,
+)
 from syncprof.model import steps
 from syncprof.runtime import children, torch_internals
 from syncprof.runtime.activities import Activities, python_threads
 from syncprof.runtime.child_client import ChildClient
 from syncprof.runtime.owners import Owners
+from syncprof.runtime.probe_table import Probe, code_of, probe_for
 from syncprof.runtime.tracing.compiled import Compiles
-from syncprof.runtime.tracing.kinds import LIBRARY_IMPORT, USER_IMPORT
 from syncprof.runtime.tracing.libraries import users_line
-from syncprof.runtime.tracing.targets import is_users_file
 from syncprof.runtime.tracing.tracer import Tracer, modules_being_called
 from syncprof.runtime.tracing.weak import ByIdentity
 from syncprof.unpatched import get_ident, monotonic_ns, thread_time_ns
 
 MAX_RANGE_NAMES = 500
-PATIENCE = (
-    16  # steps of other optimizers before the one being counted is taken to be retired
-)
-_COLLECTIVES = """all_reduce all_reduce_coalesced all_gather all_gather_into_tensor all_gather_single all_gather_object
-    broadcast broadcast_object_list reduce reduce_scatter reduce_scatter_tensor reduce_scatter_single gather
-    gather_object scatter scatter_object_list all_to_all all_to_all_single barrier monitored_barrier send recv
-    send_object_list recv_object_list init_process_group new_group destroy_process_group""".split()
-_DDP, _LOADER = (
-    "torch.nn.parallel.distributed:DistributedDataParallel",
-    "torch.utils.data.dataloader",
-)
-_AUTOTUNER = "torch._inductor.runtime.triton_heuristics:CachingAutotuner"
-# Each name has a method below. The first two are numbered in kinds.py.
-_WATCHED: dict[str, list[str]] = {
-    "user_import": [],
-    "library_import": [],
-    "optimizer": [],
-    "closure": [],
-    "range_opens": ["torch.autograd.profiler:record_function.__enter__"],
-    "range_closes": ["torch.autograd.profiler:record_function.__exit__"],
-    "forward": ["torch.nn.modules.module:Module._call_impl"],
-    "backward": ["torch.autograd:backward", "torch.autograd:grad"],
-    "data": [
-        f"{_LOADER}:_BaseDataLoaderIter.__next__",
-        f"{_LOADER}:DataLoader.__iter__",
-    ],
-    "new_loader": [f"{_LOADER}:DataLoader.__init__"],
-    "stream": ["torch.cuda:set_stream"],
-    "capture_begins": ["torch.cuda.graphs:CUDAGraph.capture_begin"],
-    "capture_ends": ["torch.cuda.graphs:CUDAGraph.capture_end"],
-    "empty_cache": [
-        "torch.cuda.memory:empty_cache",
-        "torch.accelerator.memory:empty_cache",
-    ],
-    "collective": [
-        *(f"torch.distributed.distributed_c10d:{name}" for name in _COLLECTIVES),
-        *(f"{_DDP}.__init__", f"{_DDP}._pre_forward"),
-    ],
-    "checkpoint": [
-        *(
-            "torch.serialization:save",
-            "torch.serialization:load",
-            "safetensors.torch:save_file",
-        ),
-        *(
-            "safetensors.torch:load_file",
-            "torch.distributed.checkpoint.state_dict_saver:save",
-        ),
-        *(
-            "transformers.trainer:Trainer._save_checkpoint",
-            "transformers.modeling_utils:PreTrainedModel.save_pretrained",
-        ),
-        *(
-            f"{name}.trainer.trainer:Trainer.save_checkpoint"
-            for name in ("lightning.pytorch", "pytorch_lightning")
-        ),
-    ],
-    "compile": [
-        *(
-            "torch._dynamo.convert_frame:_compile",
-            "torch._inductor.compile_fx:compile_fx_inner",
-        ),
-        *(
-            f"{_AUTOTUNER}.autotune_to_one_config",
-            f"{_AUTOTUNER}.precompile",
-            "triton.compiler.compiler:compile",
-        ),
-    ],
-    "graph": ["torch._inductor.compile_fx:compile_fx"],
-    "wrapper": ["torch._inductor.output_code:CompiledFxGraph.post_compile"],
-    "signal": ["signal:signal"],
-    "ray_shutdown": [],
-    "early_launch": ["torch.cuda:_sleep"],
-    "fetch": [
-        f"torch.utils.data._utils.fetch:_{kind}DatasetFetcher.fetch"
-        for kind in ("Map", "Iterable")
-    ],
-    "child": [
-        "subprocess:Popen._execute_child",
-        "multiprocessing.process:BaseProcess.start",
-    ],
-    "child_exit": ["multiprocessing.process:BaseProcess._bootstrap"],
-    "hand_over": [
-        "threading:Thread.start",
-        "concurrent.futures.thread:_WorkItem.__init__",
-    ],
-    "pool_job": ["concurrent.futures.thread:_WorkItem.run"],
-}
-_NUMBERS = {name: number for number, name in enumerate(_WATCHED, 1)}
-_BY_NAME: dict[str, list[tuple[int, str, list[str]]]] = defaultdict(list)
-
-
-def watch(probe: str, path: str) -> None:
-    module, _, name = path.partition(":")
-    _BY_NAME[name.rpartition(".")[2]].append((_NUMBERS[probe], module, name.split(".")))
-
-
-for _probe, _paths in _WATCHED.items():
-    for _path in _paths:
-        watch(_probe, _path)
-
-
-def _code_of(function: Any) -> CodeType | None:
-    for _ in range(8):
-        function = getattr(function, "__wrapped__", None) or getattr(
-            function, "func", function
-        )
-    code = getattr(function, "__code__", None)
-    if code is None and callable(function):
-        code = getattr(type(function).__call__, "__code__", None)
-    return code if isinstance(code, CodeType) else None
+MAX_RANGE_NAME_LENGTH = 200
+MAX_FACTS = 1000
+# After this many steps of other optimizers, the one that was counted is taken to be retired.
+MAX_OTHER_STEPS = 16
 
 
 class ProbeListener(Protocol):
@@ -159,14 +62,42 @@ class Probes:
         self,
         activities: Activities,
         owners: Owners,
-        send: Callable[..., None],
+        send: Send,
         listener: ProbeListener,
     ) -> None:
         self._activities = activities
         self._owners = owners
         self._send = send
         self._listener = listener
-        self._handlers = [None, *(getattr(self, f"_on_{name}") for name in _WATCHED)]
+        self._handlers: dict[int, Callable[[bool, FrameType], None]] = {
+            Probe.USER_IMPORT: self._on_user_import,
+            Probe.LIBRARY_IMPORT: self._on_library_import,
+            Probe.OPTIMIZER: self._on_optimizer,
+            Probe.CLOSURE: self._on_closure,
+            Probe.RANGE_OPENS: self._on_range_opens,
+            Probe.RANGE_CLOSES: self._on_range_closes,
+            Probe.FORWARD: self._on_forward,
+            Probe.BACKWARD: self._on_backward,
+            Probe.DATA: self._on_data,
+            Probe.NEW_LOADER: self._on_new_loader,
+            Probe.STREAM: self._on_stream,
+            Probe.CAPTURE_BEGINS: self._on_capture_begins,
+            Probe.CAPTURE_ENDS: self._on_capture_ends,
+            Probe.EMPTY_CACHE: self._on_empty_cache,
+            Probe.COLLECTIVE: self._on_collective,
+            Probe.CHECKPOINT: self._on_checkpoint,
+            Probe.COMPILE: self._on_compile,
+            Probe.GRAPH: self._on_graph,
+            Probe.WRAPPER: self._on_wrapper,
+            Probe.SIGNAL: self._on_signal,
+            Probe.RAY_SHUTDOWN: self._on_ray_shutdown,
+            Probe.EARLY_LAUNCH: self._on_early_launch,
+            Probe.FETCH: self._on_fetch,
+            Probe.CHILD: self._on_child,
+            Probe.CHILD_EXIT: self._on_child_exit,
+            Probe.HAND_OVER: self._on_hand_over,
+            Probe.POOL_JOB: self._on_pool_job,
+        }
         self._closures: ByIdentity[bool] = ByIdentity()
         self._range_numbers: dict[str, int] = {}
         self._module_keys: dict[str, int] = {}
@@ -181,37 +112,20 @@ class Probes:
         self._known_breaks = len(torch_internals.graph_breaks())
 
     def number_of(self, code: CodeType, frame: FrameType) -> int:
-        name = code.co_name
-        if name == "<module>":
-            module = frame.f_globals
-            if module.get("__name__") != "__main__" and getattr(
-                module.get("__spec__"), "_initializing", False
-            ):
-                return (
-                    USER_IMPORT if is_users_file(code.co_filename) else LIBRARY_IMPORT
-                )
-        elif name == "wrapper" and code.co_filename == torch_internals.find(
-            "torch.optim.optimizer", "__file__"
-        ):
-            return _NUMBERS["optimizer"] if "profile_name" in code.co_varnames else 0
-        for number, module_name, path in _BY_NAME.get(name, ()):
-            is_moot = (
-                number == _NUMBERS["early_launch"] and torch_internals.cuda_is_started()
-            )
-            if (
-                not is_moot
-                and _code_of(torch_internals.find(module_name, *path)) is code
-            ):
-                return number
-        return _NUMBERS["closure"] if self._closures.get(code) else 0
+        """Return the probe that reports this code's calls, or 0."""
+        probe = probe_for(code, frame)
+        if probe is None and self._closures.get(code):
+            probe = Probe.CLOSURE
+        return int(probe or 0)
 
     def on_probe(self, number: int, entering: bool, frame: FrameType) -> None:
-        self._handlers[number](entering, frame)  # type: ignore[misc]
+        self._handlers[number](entering, frame)
 
-    def _tell_once(self, *message: Any) -> None:
-        if message not in self._told and len(self._told) < 1000:
-            self._told.add(message)
-            self._send(*message)
+    def _tell_once(self, message: Message) -> None:
+        key = type(message), message
+        if key not in self._told and len(self._told) < MAX_FACTS:
+            self._told.add(key)
+            self._send(message)
 
     def note(self, activity: int, entering: bool) -> None:
         self._activities.note(activity, entering)
@@ -233,63 +147,64 @@ class Probes:
     def _on_library_import(self, entering: bool, frame: FrameType) -> None:
         self.note(layout.IMPORT, entering)
 
+    def _watch_closure(self, frame: FrameType) -> None:
+        """The closure that is given to step() is no part of the optimizer's time."""
+        arguments = frame.f_locals.get("args") or []
+        keywords = frame.f_locals.get("kwargs") or {}
+        positional = arguments[1] if len(arguments) > 1 else None
+        closure = code_of(keywords.get("closure", positional))
+        if closure and not self._closures.get(closure):
+            self._closures.set(closure, True)
+            self.tracer.reselect([closure])
+
     def _on_optimizer(self, entering: bool, frame: FrameType) -> None:
-        arguments, keywords = (
-            frame.f_locals.get("args") or (None,),
-            frame.f_locals.get("kwargs") or {},
-        )
-        if entering and (
-            closure := _code_of(keywords.get("closure", [*arguments, None][1]))
-        ):
-            if not self._closures.get(closure):
-                self._closures.set(closure, True)
-                self.tracer.reselect([closure])
+        if entering:
+            self._watch_closure(frame)
         if not self._phase(layout.OPTIMIZER, entering, frame):
             return
-        if entering:
-            if id(arguments[0]) != self._optimizer:
-                self._tell_once(
-                    "optimizer",
-                    *torch_internals.describe_optimizer(arguments[0]),
-                    *users_line(frame),
-                )
-            return
+        optimizer = (frame.f_locals.get("args") or [None])[0]
+        if not entering:
+            self._count_optimizer_step(optimizer)
+        elif id(optimizer) != self._optimizer:
+            name, is_fused = torch_internals.describe_optimizer(optimizer)
+            self._tell_once(OptimizerUsed(name, is_fused, *users_line(frame)))
+
+    def _count_optimizer_step(self, optimizer: object) -> None:
+        """With several optimizers, only one of them ends a step."""
         self._other_optimizer_steps += 1
-        if (
-            self._optimizer in (0, id(arguments[0]))
-            or self._other_optimizer_steps > PATIENCE
-        ):
-            self._optimizer, self._other_optimizer_steps = id(arguments[0]), 0
+        is_counted = self._optimizer in (0, id(optimizer))
+        if is_counted or self._other_optimizer_steps > MAX_OTHER_STEPS:
+            self._optimizer = id(optimizer)
+            self._other_optimizer_steps = 0
             self._listener.on_step(steps.OPTIMIZER)
 
     def _on_closure(self, entering: bool, frame: FrameType) -> None:
         if self._activities.is_in(layout.OPTIMIZER):
             self._phase(layout.CLOSURE, entering, frame)
 
-    def _range(self, entering: bool, frame: FrameType) -> None:
+    def _range(self, frame: FrameType, *, opens: bool) -> None:
         name = frame.f_locals["self"].name
         if name.startswith(("Optimizer.", "enumerate(DataLoader)")):
             return
-        name = (name.rstrip("0123456789").removesuffix("#") if "#" in name else name)[
-            :200
-        ]
-        if (
-            name not in self._range_numbers
-            and len(self._range_numbers) < MAX_RANGE_NAMES
-        ):
-            self._range_numbers[name] = len(self._range_numbers) + 1
-            self._send("range", self._range_numbers[name], str(name))
-        if number := self._range_numbers.get(name):
+        if "#" in name:  # a running number
+            name = name.rstrip("0123456789").removesuffix("#")
+        name = name[:MAX_RANGE_NAME_LENGTH]
+        numbers = self._range_numbers
+        if name not in numbers and len(numbers) < MAX_RANGE_NAMES:
+            numbers[name] = len(numbers) + 1
+            self._send(RangeName(numbers[name], str(name)))
+        number = numbers.get(name)
+        if number:
             self._listener.on_mark("range")
-            self.tracer.recorder.mark(layout.RANGE, number if entering else -number)
+            self.tracer.recorder.mark(layout.RANGE, number if opens else -number)
 
     def _on_range_opens(self, entering: bool, frame: FrameType) -> None:
         if entering:
-            self._range(True, frame)
+            self._range(frame, opens=True)
 
     def _on_range_closes(self, entering: bool, frame: FrameType) -> None:
         if entering:
-            self._range(False, frame)
+            self._range(frame, opens=False)
 
     def _pass(self, activity: int, key: int, entering: bool) -> None:
         if entering:
@@ -310,10 +225,10 @@ class Probes:
                 steps.FIRST_MODULE_KEY + len(self._module_keys),
                 steps.FIRST_CALL_KEY - 1,
             )
-            self._send("step_name", self._module_keys[name], name)
+            self._send(StepName(self._module_keys[name], name))
             device = torch_internals.unmeasured_device(frame.f_locals["self"])
             if device:
-                self._tell_once("unmeasured_device", device)
+                self._tell_once(UnmeasuredDevice(device))
         self._pass(layout.FORWARD, self._module_keys[name], entering)
 
     def _on_backward(self, entering: bool, frame: FrameType) -> None:
@@ -324,9 +239,8 @@ class Probes:
             self.tracer.recorder.forget_owners()
         if entering:
             self._meet_autograd_threads()
-            self._activities.backward_callers[ident] = self.tracer.recorder.position()[
-                0
-            ]
+            node, _ = self.tracer.recorder.position()
+            self._activities.backward_callers[ident] = node
         else:
             self._activities.backward_callers.pop(ident, None)
         # On the CPU, DDP waits for its peers inside backward(), which shows as time without CPU use.
@@ -340,7 +254,7 @@ class Probes:
     def _meet_autograd_threads(self) -> None:
         if (threads := python_threads()) != self._threads:
             self._threads = threads
-            self._send("python_threads", threads)
+            self._send(PythonThreads(threads))
         # Before Python 3.12 a thread needs its own trace function, and autograd starts its threads lazily.
         if (
             not (self._has_met_autograd or self.tracer.hook.covers_all_threads)
@@ -352,31 +266,27 @@ class Probes:
 
     def _on_data(self, entering: bool, frame: FrameType) -> None:
         self._phase(layout.DATA, entering, frame)
-        if entering and frame.f_code.co_name == "__iter__":
-            loader = frame.f_locals["self"]
-            pins = (
-                bool(loader.pin_memory)
-                and torch_internals.torch().backends.cuda.is_built()
-            )
-            self._tell_once(
-                "loader",
-                int(loader.num_workers),
-                pins,
-                *(self._loader_places.get(loader) or ("", 0)),
-            )
-        elif entering and not self._loader_places.get(
-            iterator := frame.f_locals["self"]
-        ):
-            self._loader_places.set(
-                iterator, ("", 0)
-            )  # it may have been made before recording began
-            self._tell_once(
-                "loader",
-                int(getattr(iterator, "_num_workers", 0)),
-                bool(getattr(iterator, "_pin_memory", 0)),
-                "",
-                0,
-            )
+        if not entering:
+            return
+        if frame.f_code.co_name == "__iter__":
+            self._describe_loader(frame.f_locals["self"])
+        else:
+            self._describe_iterator(frame.f_locals["self"])
+
+    def _describe_loader(self, loader: Any) -> None:
+        has_cuda = torch_internals.torch().backends.cuda.is_built()
+        pin_memory = bool(loader.pin_memory) and has_cuda
+        file, line = self._loader_places.get(loader) or ("", 0)
+        self._tell_once(LoaderUsed(int(loader.num_workers), pin_memory, file, line))
+
+    def _describe_iterator(self, iterator: Any) -> None:
+        """It may have been made before recording began."""
+        if self._loader_places.get(iterator):
+            return
+        self._loader_places.set(iterator, ("", 0))
+        num_workers = int(getattr(iterator, "_num_workers", 0))
+        pin_memory = bool(getattr(iterator, "_pin_memory", False))
+        self._tell_once(LoaderUsed(num_workers, pin_memory, file="", line=0))
 
     def _on_new_loader(self, entering: bool, frame: FrameType) -> None:
         if entering:
@@ -385,7 +295,7 @@ class Probes:
     def _on_collective(self, entering: bool, frame: FrameType) -> None:
         self._listener.on_collective()
         if not entering and torch_internals.has_subgroups():
-            self._tell_once("subgroups")
+            self._tell_once(SubgroupsUsed())
         self._note_peer_wait(layout.COLLECTIVE, entering, monotonic_ns())
 
     def _note_peer_wait(self, activity: int, entering: bool, clock: int) -> None:
@@ -480,7 +390,7 @@ class Probes:
 
     def _on_child(self, entering: bool, frame: FrameType) -> None:
         if not entering and (started := children.users_python(frame)):
-            self._send("started", *started)
+            self._send(ChildStarted(*started))
 
     def _on_child_exit(self, entering: bool, frame: FrameType) -> None:
         """multiprocessing ends a forked child without running its exit handlers."""

@@ -29,7 +29,7 @@ def reconcile(
     session_messages.pause(instruments, paused)
 
     has_gate = any(session.role is Role.GATE for session in recorded)
-    instruments.gpu.provide([session.options for session in recorded], has_gate)
+    instruments.gpu.provide([session.options for session in recorded], is_gate=has_gate)
 
     counts_only = not recorded
     if instruments.recorder.counting_only != counts_only:

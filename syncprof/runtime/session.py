@@ -8,6 +8,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Protocol
 
 from syncprof.importing import import_ours
+from syncprof.ipc.messages import Message, SessionWarning
 from syncprof.ipc.settings import (
     JobReport,
     Kernprof,
@@ -38,7 +39,7 @@ class State(Enum):
 
 
 class SessionController(Protocol):
-    def send(self, *message: Any) -> None: ...
+    def send(self, message: Message) -> None: ...
     def finish(self, session: Session) -> None: ...
     def snapshot(self, session: Session) -> Reply: ...
 
@@ -137,7 +138,7 @@ class Session:
             return
         self._warned.add(code)
         if self.controller and self.state in (State.OPEN, State.FINISHING):
-            self.controller.send("warning", self.number, code, message)
+            self.controller.send(SessionWarning(self.number, code, message))
         if is_printed and not self.role.is_child:
             console.say(f"warning [{code}]: {message}")
 

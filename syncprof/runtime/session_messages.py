@@ -5,7 +5,15 @@ from __future__ import annotations
 import sys
 
 from syncprof.errors import describe_error
-from syncprof.ipc.settings import Reply, as_plain_data
+from syncprof.ipc.messages import (
+    Request,
+    SessionDiscarded,
+    SessionOpened,
+    SessionPaused,
+    SessionResumed,
+    SettingsChanged,
+)
+from syncprof.ipc.settings import Reply
 from syncprof.runtime import console
 from syncprof.runtime.collector_client import CollectorLost
 from syncprof.runtime.error_guard import ErrorGuard, hide_our_frames, is_programs
@@ -16,11 +24,11 @@ MAX_INTERRUPTIONS = 3  # of a wait for the collector, which saves all the same
 
 
 def announce(instruments: Instruments, session: Session) -> None:
-    instruments.send("session", session.number, as_plain_data(session.settings()))
+    instruments.send(SessionOpened(session.number, session.settings()))
 
 
 def send_settings(instruments: Instruments, session: Session) -> None:
-    instruments.send("settings", session.number, as_plain_data(session.settings()))
+    instruments.send(SettingsChanged(session.number, session.settings()))
 
 
 def resume(instruments: Instruments, sessions: list[Session]) -> None:
@@ -32,7 +40,7 @@ def resume(instruments: Instruments, sessions: list[Session]) -> None:
     for session in sessions:
         session.is_recording = True
         first_step = session.window.first_step
-        instruments.send("record", session.number, now, counters, first_step)
+        instruments.send(SessionResumed(session.number, now, counters, first_step))
 
 
 def pause(instruments: Instruments, sessions: list[Session]) -> None:
@@ -43,15 +51,15 @@ def pause(instruments: Instruments, sessions: list[Session]) -> None:
     counters = instruments.client.shared.counters()
     for session in sessions:
         session.is_recording = False
-        instruments.send("rest", session.number, now, counters)
+        instruments.send(SessionPaused(session.number, now, counters))
 
 
 def discard(instruments: Instruments, session: Session) -> None:
     session.is_recording = False
-    instruments.send("discard", session.number)
+    instruments.send(SessionDiscarded(session.number))
 
 
-def ask(instruments: Instruments, what: str, session: Session) -> Reply:
+def ask(instruments: Instruments, request: Request, session: Session) -> Reply:
     """Have the collector "peek" at a session, "save" it or "finish" it.
 
     An exception that the program gets meanwhile is raised once the reply is there.
@@ -66,13 +74,13 @@ def ask(instruments: Instruments, what: str, session: Session) -> Reply:
         if len(interruptions) >= MAX_INTERRUPTIONS:
             raise interruption
 
-    instruments.tell_facts(is_final=what == "finish")
+    instruments.tell_facts(is_final=request == "finish")
     send_settings(instruments, session)
-    if session.role.is_child and what != "peek" and not session.after_finish:
-        instruments.client.post(what, session.number)  # the first process waits
+    if session.role.is_child and request != "peek" and not session.after_finish:
+        instruments.client.post(request, session.number)  # the first process waits
         return Reply()
-    reply = instruments.client.ask(what, session.number, postpone)
-    if what == "finish":
+    reply = instruments.client.ask(request, session.number, postpone)
+    if request == "finish":
         session.reply = reply
     console.write(session.stdout, reply.stdout)
     console.write(sys.stderr, reply.stderr)

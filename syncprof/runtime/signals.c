@@ -14,7 +14,7 @@
 #include "../ipc/ring.h"
 #include "system_clock.h"
 
-enum { COLLECTOR_PID = 0, HEARTBEAT = 1, FATAL_SIGNAL = 2, SIGNALLED_AT = 3, LAST_WORDS_LENGTH = 5 };
+enum { COLLECTOR_PID = 0, HEARTBEAT = 1, FATAL_SIGNAL = 2, SIGNALLED_AT = 3, FINAL_REPORT_LENGTH = 5 };
 #define PATIENCE_NS 20000000000LL /* Slurm and Kubernetes allow 30 s */
 #define SILENCE_NS 3000000000LL   /* of a collector that is dead or stopped */
 #define WRITE_MS 500
@@ -39,7 +39,7 @@ static void wait_for_collector(int64_t *words, int number) {
     if (__atomic_compare_exchange_n(&words[SIGNALLED_AT], &unset, start, 0, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST))
         STORE(words[FATAL_SIGNAL], number);
     for (int64_t now = start; now - start < PATIENCE_NS; now = monotonic_ns()) {
-        int64_t length = LOAD(words[LAST_WORDS_LENGTH]), collector = LOAD(words[COLLECTOR_PID]);
+        int64_t length = LOAD(words[FINAL_REPORT_LENGTH]), collector = LOAD(words[COLLECTOR_PID]);
         if (length && !unset) print(words_view.buf, length - 1);
         if (length && unset) poll(NULL, 0, WRITE_MS); /* another thread got a signal first, and prints */
         if (length || collector <= 0 || kill((pid_t)collector, 0) || now - LOAD(words[HEARTBEAT]) > SILENCE_NS) return;
@@ -96,7 +96,7 @@ static PyObject *arm(PyObject *module, PyObject *arguments) {
 }
 
 static PyMethodDef methods[] = {
-    {"arm", arm, METH_VARARGS, "arm(header, last_words): take those of the signals that have their default action"},
+    {"arm", arm, METH_VARARGS, "arm(header, final_report): take those of the signals that have their default action"},
     {"disarm", disarm, METH_NOARGS, "Give them back."},
     {NULL},
 };

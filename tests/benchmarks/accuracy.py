@@ -6,7 +6,7 @@ from pathlib import Path
 import common  # noqa: F401  (puts the tests' helpers on the path)
 
 import savings
-from support import CASES, LONG_RUN, PROGRAMS, run_with_truth
+from support import CASES, LONG_RUN, PROGRAMS, run_on_gpu, run_with_truth
 
 print(
     "| Program | kernprof | `kernels` | GPU time | `events` | GPU time | `sync`: GPU time |\n|---|--:|--:|--:|--:|--:|--:|"
@@ -34,10 +34,13 @@ for program in [*sorted(CASES.glob("*.py")), *sorted(PROGRAMS.glob("*.py")), LON
     )
 
 print("\n| Program | Predicted saving | Measured saving |\n|---|--:|--:|")
-for name in savings.NAMES:
+for name, program in savings.PROGRAMS.items():
     with tempfile.TemporaryDirectory() as folder:
-        sync, before, after = savings.remove_the_sync(Path(folder), name)
+        run = run_on_gpu(Path(folder), program)
+        sync = run.sync("# the sync")
+        before = float(run.done.stdout)
+        after = float(run_on_gpu(Path(folder), program, WITHOUT_SYNC="1").done.stdout)
     print(
-        f"| `{name.lower()}` | {sync['saving_s'] / before:.1%} | {1 - after / before:.1%} |",
+        f"| `{name}` | {sync['saving_s'] / before:.1%} | {1 - after / before:.1%} |",
         flush=True,
     )

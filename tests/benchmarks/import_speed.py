@@ -116,8 +116,8 @@ def one(tool, path):
             trace_files={0: Path(path).name}, trace_dir=str(Path(path).parent)
         )
     else:
+        from syncprof.importers import import_traces
         from syncprof.reports.terminal import plain
-        from syncprof.traces import import_traces
 
         start = time.perf_counter()
         plain(import_traces([path])[0])

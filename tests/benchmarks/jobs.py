@@ -82,7 +82,7 @@ def epochs():
 
 
 def standby():
-    """The two jobs take turns, in stretches that are short against the machine's changes of speed."""
+    """The two jobs take turns, in segments that are short against the machine's changes of speed."""
 
     def stretch(job, steps):
         print(steps, file=job.stdin, flush=True)

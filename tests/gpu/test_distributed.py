@@ -139,12 +139,12 @@ def test_ddp_over_nccl_is_as_accurate(tmp_path):
         "-o",
         "p.json",
         program,
-        prefix=launcher(True),
+        prefix=launcher(needs_simulator=True),
         **settings,
     )
     for rank, pid in map(str.split, run.done.stdout.splitlines()[-2:]):
         profile = json.loads((tmp_path / f"p.rank{rank}.json").read_text())
-        score = truth.score(tmp_path / f"truth.{pid}", profile)
+        score = truth.score(truth.read_records(tmp_path / f"truth.{pid}"), profile)
         assert score["adjusted"] <= 0.02 and score["gpu"] <= 0.01, score
         backward = profile["functions"][0]["lines"][1]
         assert 0 < backward["exposed_s"] < backward["communication_s"]

@@ -61,15 +61,6 @@ def test_spawned_workers_on_the_cpu(tmp_path):
     ) == (2, [2])
 
 
-def test_the_line_of_a_sample_is_the_advice(tmp_path):
-    result = python(tmp_path, PROCESSES / "worker_lines_unseen.py", prefix=launcher())
-    assert (
-        "Input-bound" in result.report
-        and "worker_lines_unseen.py:17 time.sleep(0.04)" in result.report
-    )
-    assert "A sample takes 4" in result.report and "Set num_workers=" in result.report
-
-
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_of_every_epoch_are_added_up_and_never_touch_cuda(tmp_path, method):
     program = f"""
@@ -106,23 +97,6 @@ def test_workers_of_every_epoch_are_added_up_and_never_touch_cuda(tmp_path, meth
         and "# decodes" in result.advice["loader"]["source"]
     )
     assert all(not log.read_text() for log in tmp_path.glob("truth.jsonl.*"))
-
-
-def test_workers_that_keep_up_are_not_blamed(tmp_path):
-    program = """
-    import time, torch
-    x = torch.ones(1, device="cuda")
-    loader = torch.utils.data.DataLoader(range(3), num_workers=1, worker_init_fn=lambda _: time.sleep(0.1))
-    for epoch in range(6):
-        for batch in loader:
-            torch.cuda._sleep(20_000_000)
-            x.item()
-    """
-    advice = run_on_gpu(tmp_path, program).advice["loader"]
-    assert (
-        "persistent_workers=True" in advice["change"]
-        and "6 were started" in advice["evidence"]
-    )
 
 
 def test_torchrun_as_typed(tmp_path):

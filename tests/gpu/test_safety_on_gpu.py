@@ -214,3 +214,22 @@ def test_each_cycle_of_a_torch_profiler_gets_its_own_files(tmp_path):
     paths = sorted(tmp_path.glob("p.*"))
     assert [path.name for path in paths] == ["p.2.json", "p.json"]
     assert [syncprof.load(path).step_count for path in paths] == [2, 2]
+
+
+def test_no_syncs(tmp_path):
+    program = gpu_program("""
+    import syncprof
+
+    with syncprof.no_syncs():
+        y = x * 2
+        y.sum().item()  # syncprof: allow
+    try:
+        with syncprof.no_syncs():
+            if (x > 0).any():
+                pass
+    except AssertionError as error:
+        print(error)
+    """)
+    output = python(tmp_path, write(tmp_path, program), prefix=launcher()).done
+    assert "1 branch" in output.stdout and "(x > 0).any()" in output.stdout
+    assert output.stderr == ""

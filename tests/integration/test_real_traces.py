@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from made_up import check_account
+from syncprof.importers import import_traces
 from syncprof.reports.terminal import plain
-from syncprof.traces import import_traces
 
 FOLDER = Path(os.environ.get("SYNCPROF_TRACES") or "unset")
 pytestmark = pytest.mark.skipif(

@@ -190,7 +190,6 @@ def test_its_own_failure_is_one_warning(tmp_path):
     print(later(), later())
     """,
         EXPECTS_FAILURE="1",
-        SYNCPROF_DEBUG="",
     )
     assert result.done.stdout == "went on went on\n"
     assert (

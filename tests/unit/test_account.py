@@ -7,10 +7,10 @@ import pytest
 
 from made_up import check_account, hotspot, steps_of
 from support import FAULTS, cli, python
-from syncprof.analysis.merge import merge
+from syncprof.importers import import_traces
+from syncprof.merge.ranks import merge
 from syncprof.profile import Loop, Period, Rate, Share, SlowStep
 from syncprof.reports.terminal import plain
-from syncprof.traces import import_traces
 
 
 @pytest.mark.parametrize("seed", range(60))

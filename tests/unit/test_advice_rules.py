@@ -4,7 +4,7 @@ import pytest
 
 from made_up import Trace, steps_of
 from syncprof.advice import advise_merged
-from syncprof.analysis.merge import merge
+from syncprof.merge.ranks import merge
 
 CONVOLUTION, ALL_REDUCE = (
     (3, "sm80_xmma_fprop_implicit_gemm_f16f16", 6000),

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from made_up import Trace, by_line, hotspot
-from syncprof.analysis.assumptions import WAKE_NS
-from syncprof.analysis.attribution import share_waits
+from syncprof.analysis.constants import WAKE_NS
 from syncprof.analysis.kernel_names import readable
-from syncprof.analysis.statements import ends_in_upload
+from syncprof.analysis.waits.attribution import share_waits
+from syncprof.analysis.waits.statements import ends_in_upload
 from syncprof.model.timeline import Coverage, Waits, Work
 
 

@@ -5,11 +5,12 @@ import random
 import numpy as np
 import pytest
 
-from syncprof.collector import collector as collector_module
-from syncprof.collector.collector import Chunk, Collector
-from syncprof.ipc import layout
-from syncprof.ipc.settings import as_plain_data
+from syncprof.collector.ingest import collector as collector_module
+from syncprof.collector.ingest.chunk import Chunk
+from syncprof.collector.ingest.collector import Collector, ResultRequest
+from syncprof.ipc import layout, messages
 from syncprof.model import steps
+from syncprof.model.stacks import Scope
 from syncprof.options import Options
 from syncprof.runtime.session import Session
 from syncprof.runtime.tracing.selection import Wanted
@@ -38,13 +39,15 @@ class Program:
         self.names = "".join(f"{name}\0" for name in NAMES[1:]).encode()
         session = Session(Options.checked(**options), wanted=Wanted(everything=True))
         self.messages = [
-            ("session", 1, as_plain_data(session.settings())),
-            ("source", "/job/train.py", SOURCE),
-            ("code", 1, ("/job/train.py", "step", 1), None, None),
-            ("python_threads", [THREAD]),
-            ("record", 1, self.now, self.nodes.tobytes(), 0),
-            ("cuda", self.now),
-            ("stretch", self.now, "cupti", {}),
+            messages.SessionOpened(1, session.settings()),
+            messages.SourceText("/job/train.py", SOURCE),
+            messages.CodeSeen(1, Scope("/job/train.py", "step", 1), None, None),
+            messages.PythonThreads([THREAD]),
+            messages.SessionResumed(1, self.now, self.nodes.tobytes(), first_step=0),
+            messages.CudaStarted(self.now),
+            messages.SegmentBegan(
+                self.now, "cupti", was_busy=False, reports_stalls=False
+            ),
         ]
 
     def _line(self, node, length):
@@ -116,7 +119,7 @@ class Program:
 
     def profile(self, cut_short="", **how):
         self.send(**how)
-        return self.collector.result(1, cut_short=cut_short).profile
+        return self.collector.result(ResultRequest(1, cut_short=cut_short)).profile
 
 
 def lines(profile, figure):
@@ -151,7 +154,7 @@ def test_chunks_and_snapshots_change_nothing_and_records_are_let_go(seed, monkey
             program.step(lengths.randrange(MS, 9 * MS), lengths.randrange(MS, 9 * MS))
             if cuts.random() < share_sent:
                 program.profile() if cuts.random() < 0.1 else program.send()
-        return program.profile(), len(program.collector.stretches)
+        return program.profile(), len(program.collector.segments)
 
     whole, rows = run(0)
     monkeypatch.setattr(collector_module, "SETTLED_ROWS", 600)
@@ -204,5 +207,5 @@ def test_paths_past_the_limit_are_reported():
 def test_threads_that_race_on_a_stream_are_reported():
     program = Program()
     program.step()
-    program.collector.stretches.was_raced = True
+    program.collector.segments.was_raced = True
     assert codes(program.profile()) == {"stream-shared"}

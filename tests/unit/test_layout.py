@@ -65,7 +65,7 @@ def test_messages_wait_for_room_and_may_be_larger_than_the_ring():
     outbox, inbox = ring.Outbox(queue), ring.Inbox(queue)
     messages = [("source", number, "x" * number * 50_000) for number in range(8)]
     for message in messages:
-        outbox.send(*message)
+        outbox.send(message)
     received = inbox.receive()
     while outbox.is_backed_up:
         outbox.flush()
@@ -80,18 +80,18 @@ def test_a_message_from_a_signal_handler_goes_out_at_once_and_in_order(monkeypat
 
     def handler():
         monkeypatch.undo()
-        outbox.send("inner")
+        outbox.send(("inner",))
         received.extend(inbox.receive())
 
     monkeypatch.setattr(ring, "_memory_barrier", handler)
-    outbox.send("outer")
+    outbox.send(("outer",))
     assert received == [("outer",), ("inner",)]
-    outbox.send("later")
+    outbox.send(("later",))
     assert inbox.receive() == [("later",)]
 
 
 def test_a_damaged_message_costs_only_itself():
     queue = small_ring(1000)
     queue.put((3).to_bytes(8, "little") + b"\xff\xff\xff")
-    ring.Outbox(queue).send("next")
-    assert ring.Inbox(queue).receive() == [("damaged",), ("next",)]
+    ring.Outbox(queue).send(("next",))
+    assert ring.Inbox(queue).receive() == [ring.DAMAGED, ("next",)]

@@ -11,8 +11,8 @@ import pytest
 
 import syncprof
 from made_up import profile_of
-from syncprof.analysis.merge import merge
 from syncprof.cli import main
+from syncprof.merge.ranks import merge
 from syncprof.profile import Kernel, Step, parse
 from syncprof.reports import render
 from syncprof.runtime.environment import Rank

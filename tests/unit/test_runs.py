@@ -7,16 +7,16 @@ from msgspec.structs import replace
 
 from made_up import profile_of
 from syncprof import advice
-from syncprof.analysis.findings import Findings
-from syncprof.analysis.merge import merge
+from syncprof.analysis.observations import Observations
 from syncprof.analysis.runs import is_same_run
 from syncprof.cli import main
 from syncprof.files import write_atomically
+from syncprof.importers.sources import SourceFinder
+from syncprof.merge.ranks import merge
 from syncprof.model.source import allows_sync, decode_source
 from syncprof.model.stacks import Location, Scope
 from syncprof.profile import Advice, Kernel, Loader, Notice, Run, Sync
-from syncprof.reports import rows
-from syncprof.traces.sources import SourceFinder
+from syncprof.reports import csv as rows
 
 STEP = [("y = model(x)", 0.8), ("loss.item()", 0.2)]
 RUN = Run("2x01", "2026-01-31T09:00:00.000Z", "ok", "2026-01-31T09:10:00.000Z")
@@ -118,7 +118,7 @@ def test_a_rule_that_fails_costs_only_its_own_advice(monkeypatch):
     item = Advice("sync", "a.py", 2, "", "", "", 0.5, 0.5)
     monkeypatch.setattr(advice, "RULES", [lambda case: 1 / 0, lambda case: [item]])
     profile = rank(None, budget={"compute": 1.0})
-    advice.advise(profile, Findings())
+    advice.advise(profile, Observations())
     assert profile.advice == [item]
     assert [notice.code for notice in profile.warnings] == ["advice-failed"]
 

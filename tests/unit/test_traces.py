@@ -10,8 +10,8 @@ import pytest
 from made_up import Trace, by_line, hotspot, nsight
 from syncprof import SyncprofError
 from syncprof.cli import main
+from syncprof.importers import import_traces, input_file
 from syncprof.reports.terminal import plain
-from syncprof.traces import import_traces, stream
 
 
 def load(folder, content, name="t.json", **options):
@@ -159,7 +159,7 @@ def long_trace():
 
 def test_blocks_may_end_anywhere(tmp_path, monkeypatch):
     for size in (401, 1024, 5003):
-        monkeypatch.setattr(stream, "BLOCK", size)
+        monkeypatch.setattr(input_file, "BLOCK", size)
         profile = load(tmp_path, long_trace())
         assert (profile.gpu_busy_s, profile.warnings) == (pytest.approx(0.015), [])
 

@@ -1,1 +1,1 @@
-"""What the GPU did: one file a mode, behind the protocol in base.py."""
+"""Records what the GPU does. There is one file for each backend, and manager.py chooses one."""

@@ -1,18 +1,38 @@
-"""What every source of GPU records does, and what it may use."""
+"""What every GPU backend does, and what it may use."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from syncprof.errors import Warn
+from syncprof.ipc.backends import Backend
+from syncprof.ipc.messages import SegmentBegan, SegmentEnded
 from syncprof.runtime import torch_internals
 from syncprof.runtime.activities import Activities
 from syncprof.runtime.collector_client import CollectorClient
 from syncprof.runtime.error_guard import ErrorGuard
+from syncprof.runtime.torch_internals import Unavailable
 from syncprof.runtime.tracing.tracer import Tracer
 from syncprof.unpatched import monotonic_ns, sleep
+
+NO_BOUNDARIES = -1
+
+
+class CuptiHeld(Unavailable):
+    """Another tool has CUPTI, so no backend that uses it can work."""
+
+
+class ProgramProfiles(CuptiHeld):
+    """That tool is the program's own torch.profiler."""
+
+
+class Needs(NamedTuple):
+    """What the sessions ask of a backend."""
+
+    may_skip_time: bool  # to keep its own cost down
+    is_gate: bool  # no sync may be missed
 
 
 class GpuContext(NamedTuple):
@@ -26,16 +46,23 @@ class GpuContext(NamedTuple):
 
 
 class GpuBackend:
-    """It tells the collector when each stretch of its recording begins and ends. Any method may raise Unavailable."""
+    """Records the GPU in segments, and tells the collector where each begins and ends.
 
-    name = ""
-    holds_cupti = False
-    boundary_ns = (
-        -1
-    )  # on_boundary is called after lines that took this long; -1 for never
+    Any method may raise Unavailable.
+    """
 
-    def __init__(self, context: GpuContext) -> None:
-        self._context, self._send = context, context.client.send
+    spec: ClassVar[Backend]
+    # on_boundary() is called after each line that took this long, or never.
+    boundary_ns = NO_BOUNDARIES
+
+    @classmethod
+    def why_unusable(cls) -> str:
+        """Return what rules it out in this process before it is tried, if anything."""
+        return ""
+
+    def __init__(self, context: GpuContext, needs: Needs) -> None:
+        self._context = context
+        self._send = context.client.send
 
     def start(self) -> None:
         raise NotImplementedError
@@ -63,17 +90,13 @@ class GpuBackend:
     def on_empty_cache(self, entering: bool) -> None:
         """It may wait for the GPU unannounced."""
 
-    def _begin_stretch(self, **details: object) -> None:
-        """Work that is pending now will have no record."""
-        self._send(
-            "stretch",
-            monotonic_ns(),
-            self.name,
-            {"was_busy": not torch_internals.has_drained(), **details},
-        )
+    def _begin_segment(self, *, reports_stalls: bool = False) -> None:
+        now = monotonic_ns()
+        was_busy = not torch_internals.has_drained()
+        self._send(SegmentBegan(now, self.spec.name, was_busy, reports_stalls))
 
-    def _end_stretch(self, time_ns: int = 0) -> None:
-        self._send("stretch", time_ns or monotonic_ns(), "", {})
+    def _end_segment(self, time_ns: int = 0) -> None:
+        self._send(SegmentEnded(time_ns or monotonic_ns()))
 
 
 def wait_until(is_done: Callable[[], bool], timeout_s: float) -> bool:
@@ -86,3 +109,8 @@ def wait_until(is_done: Callable[[], bool], timeout_s: float) -> bool:
         sleep(nap)
         nap = min(2 * nap, 0.01)
     return True
+
+
+def check_no_profiler_is_prepared() -> None:
+    if torch_internals.program_has_prepared_a_profiler():
+        raise ProgramProfiles("the program runs its own torch.profiler")

@@ -160,10 +160,11 @@ static void disable(void) {
     for (int at = 0; at < KIND_COUNT; at++) cupti.ActivityDisable(kinds[at]);
 }
 
-static PyObject *start(PyObject *module, PyObject *arguments) {
+static PyObject *start(PyObject *module, PyObject *arguments, PyObject *keywords) {
+    static char *names[] = {"", "", "", "needs_subscription", NULL};
     int needs_subscription, thread_ids = 0;
     if (!version || is_running) return PyErr_Format(PyExc_RuntimeError, "the reader cannot start twice, or unchecked");
-    if (!PyArg_ParseTuple(arguments, "w*w*w*p", views, views + 1, views + 2, &needs_subscription)) return NULL;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "w*w*w*p", names, views, views + 1, views + 2, &needs_subscription)) return NULL;
     Table known = out.name_numbers;
     memset(&out, 0, sizeof out);
     out.rows = ring_at(views[1].buf, views[1].len), out.names = ring_at(views[2].buf, views[2].len);
@@ -238,7 +239,7 @@ static PyObject *stop(PyObject *module, PyObject *unused) {
 
 static PyMethodDef methods[] = {
     {"version", get_version, METH_NOARGS, "Of the CUPTI that is loaded. Raises LookupError."},
-    {"start", start, METH_VARARGS, "start(header, rows, names, needs_subscription): whether graph nodes are seen"},
+    {"start", (PyCFunction)(void (*)(void))start, METH_VARARGS | METH_KEYWORDS, "start(header, rows, names, needs_subscription): whether graph nodes are seen"},
     {"flush", flush_finished, METH_NOARGS, "Send finished buffers. Returns the time before which nothing is outstanding."},
     {"status", status, METH_NOARGS, "The number of buffers asked for, and what made no sense, if anything."},
     {"stop", stop, METH_NOARGS, "Send all there is, finished or not, and let go of CUPTI."},

@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import os
 
+from syncprof.ipc import backends
 from syncprof.runtime import native, torch_internals
-from syncprof.runtime.gpu.backend import GpuBackend, GpuContext, wait_until
-from syncprof.runtime.gpu.sites import Sightings
+from syncprof.runtime.gpu.backend import (
+    CuptiHeld,
+    GpuBackend,
+    GpuContext,
+    Needs,
+    check_no_profiler_is_prepared,
+    wait_until,
+)
+from syncprof.runtime.gpu.sites import SyncSiteMarker
 from syncprof.runtime.torch_internals import Unavailable
 from syncprof.unpatched import monotonic_ns
 
 # The versions whose layouts are known: CUDA 12.1 to 12.9, and 13.0 to 13.5.
 KNOWN_VERSIONS = range(18, 29), range(130000, 130600)
+FIRST_VERSION_WITH_STALLS = 22  # CUDA 12.4
 _OTHER_TOOLS = (
     "CUDA_INJECTION64_PATH",
     "NSYS_PROFILING_SESSION_ID",
@@ -20,57 +29,51 @@ _OTHER_TOOLS = (
 _reader = native.extension("gpu._cupti")
 
 
-class Held(Unavailable):
-    """Another tool has CUPTI, so torch.profiler would fare no better."""
-
-
-class Taken(Unavailable):
-    """The program's own profiler has CUPTI."""
-
-
-def check_no_profiler_is_prepared() -> None:
-    if torch_internals.program_has_prepared_a_profiler():
-        raise Taken("the program runs its own torch.profiler")
-
-
-def is_built() -> bool:
-    return _reader is not None
-
-
 class Cupti(GpuBackend):
-    name, holds_cupti = "cupti", True
+    spec = backends.CUPTI
 
-    def __init__(self, context: GpuContext) -> None:
-        super().__init__(context)
-        self._sightings = Sightings(context)
+    @classmethod
+    def why_unusable(cls) -> str:
+        if _reader is None:
+            return "syncprof's C extension was not built"
+        if torch_internals.torch().version.hip:
+            return "this is a ROCm build of torch"
+        return ""
+
+    def __init__(self, context: GpuContext, needs: Needs) -> None:
+        super().__init__(context, needs)
+        self._site_marker = SyncSiteMarker(context)
         self._is_verified = False
 
     def start(self) -> None:
         if _reader is None:
-            raise Unavailable("syncprof's C extension was not built")
-        shared = self._context.client.shared
+            raise Unavailable(self.why_unusable())
         try:
-            if not any(
-                (version := _reader.version()) in known for known in KNOWN_VERSIONS
-            ):
+            version = _reader.version()
+            if not any(version in known for known in KNOWN_VERSIONS):
                 raise Unavailable(
                     f"the records of CUPTI version {version} are not known to this syncprof"
                 )
-            self._begin_stretch(reports_stalls=version >= 22)
-            views = shared.header, shared.device.view, shared.names.view
-            try:
-                _reader.start(*views, True)
-            except PermissionError:  # torch.profiler keeps CUPTI's one subscription once it has run, used or not
-                if any(map(os.environ.get, _OTHER_TOOLS)):
-                    raise
-                check_no_profiler_is_prepared()
-                _reader.start(*views, False)
+            self._begin_segment(reports_stalls=version >= FIRST_VERSION_WITH_STALLS)
+            self._start_reader()
         except LookupError as error:
             raise Unavailable(str(error)) from None
         except PermissionError as error:
-            raise Held(str(error)) from None
-        self._sightings.start()
+            raise CuptiHeld(str(error)) from None
+        self._site_marker.start()
         self.tick(0)
+
+    def _start_reader(self) -> None:
+        shared = self._context.client.shared
+        views = shared.header, shared.device.view, shared.names.view
+        try:
+            _reader.start(*views, needs_subscription=True)
+        except PermissionError:
+            # torch.profiler keeps CUPTI's one subscription once it has run, used or not.
+            if any(map(os.environ.get, _OTHER_TOOLS)):
+                raise
+            check_no_profiler_is_prepared()
+            _reader.start(*views, needs_subscription=False)
 
     def tick(self, now: int) -> None:
         requests, nonsense = _reader.status()
@@ -82,7 +85,7 @@ class Cupti(GpuBackend):
         ):
             torch_internals.has_drained()
             if not _reader.status()[0]:
-                raise Held("CUPTI gives no records; another tool may hold it")
+                raise CuptiHeld("CUPTI gives no records; another tool may hold it")
             self._is_verified = True
 
     def catch_up(self, timeout_s: float) -> None:
@@ -93,7 +96,7 @@ class Cupti(GpuBackend):
         self.tick(now)
 
     def stop(self) -> None:
-        self._sightings.stop()
-        self._end_stretch()
+        self._site_marker.stop()
+        self._end_segment()
         if _reader:
             _reader.stop()

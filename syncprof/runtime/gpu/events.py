@@ -6,12 +6,20 @@ import itertools
 from collections import defaultdict, deque
 from typing import Any, NamedTuple
 
+from syncprof.ipc import backends
+from syncprof.ipc.messages import (
+    AnnouncedSync,
+    EventMarker,
+    EventMarkers,
+    RecordsDropped,
+)
 from syncprof.runtime import torch_internals
 from syncprof.runtime.gpu import gpu_trace
-from syncprof.runtime.gpu.backend import GpuBackend, GpuContext, wait_until
+from syncprof.runtime.gpu.backend import GpuBackend, GpuContext, Needs, wait_until
 from syncprof.runtime.gpu.gpu_trace import muted
 from syncprof.runtime.gpu.sites import Sites
 from syncprof.runtime.torch_internals import Unavailable
+from syncprof.runtime.tracing.kinds import NEVER
 from syncprof.unpatched import RLock, get_ident, monotonic_ns
 
 COUNTED_NS = (
@@ -20,28 +28,76 @@ COUNTED_NS = (
 ANCHOR_NS = 50_000_000  # the two clocks drift apart by about 1 µs in this time
 HARVEST_NS = 1_000_000  # the longest that one tick reads events for
 MAX_PROGRAM_EVENTS = 10_000
+HARVEST_BATCH = 32  # markers between two readings of the clock
+NO_CALLER = -1
 
-# A marker is a list, since there are many. analysis/brackets.py explains it.
-Marker = list[Any]
-(
-    ELAPSED,
-    NUMBER,
-    DEVICE,
-    LANE,
-    SINCE,
-    BEFORE,
-    AFTER,
-    THREAD,
-    NODE,
-    BLAMED,
-    TAG,
-    CALLER,
-    IS_MAIN,
-    AWAITS,
-    SYNC,
-    ALLOCATIONS,
-) = range(16)
-EVENT = ELAPSED  # until it has been read
+
+class Marker:
+    """An event that has not been read yet. EventMarker explains the fields."""
+
+    __slots__ = (
+        "event",
+        "number",
+        "lane",
+        "since",
+        "before",
+        "after",
+        "thread",
+        "node",
+        "blamed",
+        "tag",
+        "caller",
+        "is_main",
+        "awaits",
+        "sync",
+        "allocations",
+    )
+    number: int
+    before: int
+    after: int
+
+    def __init__(
+        self,
+        event: Any,
+        lane: Lane,
+        since: int,
+        thread: int,
+        node: int,
+        blamed: int,
+        tag: str,
+    ) -> None:
+        self.event = event
+        self.lane = lane
+        self.since = since
+        self.thread = thread
+        self.node = node
+        self.blamed = blamed
+        self.tag = tag
+        self.caller = NO_CALLER
+        self.is_main = True
+        self.awaits: list[int] | None = None
+        self.sync: AnnouncedSync | None = None
+        self.allocations = 0
+
+    def as_message(self, elapsed_ms: float) -> EventMarker:
+        return EventMarker(
+            elapsed_ms,
+            self.number,
+            self.lane.device,
+            self.lane.number,
+            self.since,
+            self.before,
+            self.after,
+            self.thread,
+            self.node,
+            self.blamed,
+            self.tag,
+            self.caller,
+            self.is_main,
+            self.awaits,
+            self.sync,
+            self.allocations,
+        )
 
 
 class Lane(NamedTuple):
@@ -54,11 +110,11 @@ class Lane(NamedTuple):
 
 
 class Events(GpuBackend):
-    name = "events"
+    spec = backends.EVENTS
     boundary_ns = 2500  # a quicker line cannot have launched anything
 
-    def __init__(self, context: GpuContext) -> None:
-        super().__init__(context)
+    def __init__(self, context: GpuContext, needs: Needs) -> None:
+        super().__init__(context, needs)
         self._cuda, self._activities = torch_internals.torch().cuda, context.activities
         self._position = context.tracer.recorder.position
         self._current_device = torch_internals.current_device_reader()
@@ -102,7 +158,7 @@ class Events(GpuBackend):
             self._context.warn(
                 "syncs-unseen", f"{error}, so waits stay on the lines where they happen"
             )
-        self._begin_stretch()
+        self._begin_segment()
         self._started = monotonic_ns()
         for device in torch_internals.devices_with_context():
             if not torch_internals.has_native_allocator() or self._cuda.memory_reserved(
@@ -122,116 +178,87 @@ class Events(GpuBackend):
             self._devices = [*self._devices, device]
 
     def _lane(self, device: int, address: int) -> Lane:
-        lane = self._lanes.get((device, address))
-        if lane is None:
-            lane = next(
-                (
-                    lane
-                    for (_, other), lane in self._lanes.items()
-                    if address and other == address
-                ),
-                None,
-            )
-        if lane is None:
-            is_current = address == self._raw_stream(device)
-            stream = (
-                self._cuda.current_stream(device)
-                if is_current
-                else self._cuda.default_stream(device)
-            )
-            if address and not is_current:
-                stream = self._cuda.ExternalStream(address, device)
-            lane = self._lanes[device, address] = Lane(
-                device, len(self._lanes), stream, []
-            )
-        return lane
+        if (device, address) in self._lanes:
+            return self._lanes[device, address]
+        # Any stream but a default one may have been met under its own device.
+        for (_, known_address), lane in self._lanes.items():
+            if address and known_address == address:
+                return lane
+        if address == self._raw_stream(device):
+            stream = self._cuda.current_stream(device)
+        elif address:
+            stream = self._cuda.ExternalStream(address, device)
+        else:
+            stream = self._cuda.default_stream(device)
+        self._lanes[device, address] = Lane(device, len(self._lanes), stream, [])
+        return self._lanes[device, address]
 
     def _record(
         self, lane: Lane, node: int, blamed: int, tag: str, since: int, thread: int
     ) -> Marker:
-        device, number, stream, awaits = lane
-        pool = self._pools[device]
+        pool = self._pools[lane.device]
         event = pool.pop() if pool else self._event_type(enable_timing=True)
+        marker = Marker(event, lane, since, thread, node, blamed, tag)
         with self._order:
-            before = monotonic_ns()
-            muted(event.record, stream)
-            after = monotonic_ns()
-            marker = [
-                event,
-                next(self._numbers),
-                device,
-                number,
-                since,
-                before,
-                after,
-                thread,
-                node,
-                blamed,
-                tag,
-                -1,
-                True,
-                None,
-                None,
-                0,
-            ]
+            marker.before = monotonic_ns()
+            muted(event.record, lane.stream)
+            marker.after = monotonic_ns()
+            marker.number = next(self._numbers)
             self._pending.append(marker)
-        if awaits:
-            marker[AWAITS] = awaits[:]
-            awaits.clear()
-        if since and before - since > COUNTED_NS:
-            known, self._allocations[device] = (
-                self._allocations[device],
-                torch_internals.allocation_count(device),
-            )
-            marker[ALLOCATIONS] = self._allocations[device] - known
-        self._marked_until[thread] = after
+        if lane.awaits:
+            marker.awaits = lane.awaits.copy()
+            lane.awaits.clear()
+        if since and marker.before - since > COUNTED_NS:
+            count = torch_internals.allocation_count(lane.device)
+            marker.allocations = count - self._allocations[lane.device]
+            self._allocations[lane.device] = count
+        self._marked_until[thread] = marker.after
         return marker
+
+    def _may_record(self) -> bool:
+        if self._activities.is_capturing:
+            return False
+        if not self._devices and not torch_internals.cuda_is_started():
+            return False
+        return not self._stream_is_capturing()
 
     def _mark_current(
         self, node: int, blamed: int, tag: str, since: int, *also: Lane
     ) -> list[Marker]:
-        """Close the brackets of each used device's current stream. A tensor's device need not be the current one."""
-        devices, activities, thread = self._devices, self._activities, get_ident()
-        if (
-            activities.is_capturing
-            or not (devices or torch_internals.cuda_is_started())
-            or self._stream_is_capturing()
-        ):
+        """Put a marker on the current stream of each device in use, and on `also`.
+
+        A tensor's device need not be the current one.
+        """
+        if not self._may_record():
             return []
+        devices = self._devices
         current = self._current_device()
+        caller = self._activities.backward_caller()
+        thread, caller_node = caller or (get_ident(), NO_CALLER)
+        is_usual = devices == [current] and since < self._anchor_at and not caller
+        since = max(since, self._marked_until.get(thread, self._started))
+
         # This runs for every line, so the usual case takes a short cut.
-        if (
-            devices == [current]
-            and since < self._anchor_at
-            and not activities.backward_caller()
-        ):
+        if is_usual:
             lane = self._lanes.get((current, self._raw_stream(current)))
             if lane and (not also or also == (lane,)):
-                return [
-                    self._record(
-                        lane,
-                        node,
-                        blamed,
-                        tag,
-                        max(since, self._marked_until.get(thread, self._started)),
-                        thread,
-                    )
-                ]
+                return [self._record(lane, node, blamed, tag, since, thread)]
+
         if current not in devices and (self._is_guessed or not devices):
             if current in torch_internals.devices_with_context():
-                self._devices, self._is_guessed = [current], True
+                self._devices = [current]
+                self._is_guessed = True
         lanes = [
             self._lane(device, self._raw_stream(device)) for device in self._devices
         ]
         lanes += [lane for lane in also if lane not in lanes]
-        thread, caller = activities.backward_caller() or (thread, -1)
-        since = max(since, self._marked_until.get(thread, self._started))
         markers = [
             self._record(lane, node, blamed, tag, since, thread) for lane in lanes
         ]
         for marker in markers:
-            marker[CALLER], marker[IS_MAIN] = caller, marker is markers[0]
-        if markers and markers[0][AFTER] > self._anchor_at:
+            marker.caller = caller_node
+            marker.is_main = marker is markers[0]
+        if markers and markers[0].after > self._anchor_at:
             self._anchor()
         return markers
 
@@ -256,7 +283,9 @@ class Events(GpuBackend):
         self, kind: str, site: int, markers: list[Marker], awaited: list[Marker]
     ) -> None:
         if markers:
-            markers[-1][SYNC] = kind, site, [marker[NUMBER] for marker in awaited]
+            markers[-1].sync = AnnouncedSync(
+                kind, site, [each.number for each in awaited]
+            )
 
     def _on_stream_sync(self, address: int) -> None:
         lane, site = self._named_lane(address), self._sites.here()
@@ -265,7 +294,7 @@ class Events(GpuBackend):
             "stream",
             site,
             markers,
-            [marker for marker in markers if marker[LANE] == lane.number],
+            [marker for marker in markers if marker.lane.number == lane.number],
         )
 
     def _on_device_sync(self, kind: str = "device") -> list[Marker]:
@@ -278,21 +307,23 @@ class Events(GpuBackend):
             kind,
             site,
             markers,
-            [marker for marker in markers if marker[DEVICE] == device],
+            [marker for marker in markers if marker.lane.device == device],
         )
         return markers
 
     def _on_event_sync(self, event: int) -> None:
         site, awaited = self._sites.here(), self._program_events.get(event)
         if markers := self._mark_here("sync"):
-            markers[-1][SYNC] = "event", site, [] if awaited is None else [awaited]
+            markers[-1].sync = AnnouncedSync(
+                "event", site, [] if awaited is None else [awaited]
+            )
 
     def _on_event_record(self, event: int, address: int) -> None:
         lane = self._named_lane(address)
         for marker in self._mark_here("record", lane):
-            if marker[LANE] == lane.number:
+            if marker.lane.number == lane.number:
                 self._program_events.pop(event, None)
-                self._program_events[event] = marker[NUMBER]
+                self._program_events[event] = marker.number
         if len(self._program_events) > MAX_PROGRAM_EVENTS:
             del self._program_events[next(iter(self._program_events))]
 
@@ -302,20 +333,16 @@ class Events(GpuBackend):
             self._named_lane(address).awaits.append(self._program_events[event])
 
     def on_empty_cache(self, entering: bool) -> None:
-        """It waits for the device only if it has something to free."""
-        reserved = (
-            self._cuda.memory_reserved()
-            if torch_internals.has_native_allocator()
-            else 0
-        )
+        """Announce its wait for the device, and take that back if it freed nothing."""
+        reserved = 0
+        if torch_internals.has_native_allocator():
+            reserved = self._cuda.memory_reserved()
         if entering:
-            self._reserved, self._freeing = (
-                reserved,
-                self._on_device_sync("free") if reserved else [],
-            )
+            self._reserved = reserved
+            self._freeing = self._on_device_sync("free") if reserved else []
         elif reserved >= self._reserved:
             for marker in self._freeing:
-                marker[SYNC] = None
+                marker.sync = None
 
     def _anchor(self) -> None:
         """An event on an idle stream is reached at once, which ties the device's clock to the host's."""
@@ -329,32 +356,31 @@ class Events(GpuBackend):
 
     # Reading
 
+    def _read(self, marker: Marker) -> EventMarker:
+        """Times are milliseconds in float32, so only neighbours are subtracted without loss."""
+        device = marker.lane.device
+        previous = self._last_read.get(device)
+        self._last_read[device] = marker.event
+        if previous is None:
+            return marker.as_message(0.0)
+        elapsed_ms = previous.elapsed_time(marker.event)
+        self._pools[device].append(previous)
+        return marker.as_message(elapsed_ms)
+
     def _harvest(self, deadline: int) -> bool:
-        """Send the markers that have been reached, up to the first that has not. Says whether none is left."""
-        done, pending, last_read, now = (
-            [],
-            self._pending,
-            self._last_read,
-            monotonic_ns(),
-        )
-        while pending and pending[0][EVENT].query():
-            marker = pending.popleft()
-            event, device = marker[EVENT], marker[DEVICE]
-            last, last_read[device] = last_read.get(device), event
-            # Milliseconds in float32: only neighbours can be subtracted without loss.
-            marker[ELAPSED] = 0.0 if last is None else last.elapsed_time(event)
-            if last is not None:
-                self._pools[device].append(last)
-            done.append(marker)
-            if not len(done) % 32 and monotonic_ns() > deadline:
+        """Send the markers up to the first that has not been reached. Returns whether that was all."""
+        now = monotonic_ns()
+        pending = self._pending
+        reached = []
+        while pending and pending[0].event.query():
+            reached.append(self._read(pending.popleft()))
+            if len(reached) % HARVEST_BATCH == 0 and monotonic_ns() > deadline:
                 self._context.tracer.recorder.deadline = monotonic_ns() + HARVEST_NS
                 break
-        if self._context.client.is_backed_up:
-            self._send(
-                "dropped", done[0][SINCE] or done[0][BEFORE], now
-            ) if done else None
-        else:
-            self._send("markers", done, pending[0][BEFORE] if pending else now)
+        if not self._context.client.is_backed_up:
+            self._send(EventMarkers(reached, pending[0].before if pending else now))
+        elif reached:
+            self._send(RecordsDropped(reached[0].since or reached[0].before, now))
         return not pending
 
     def tick(self, now: int) -> None:
@@ -363,21 +389,21 @@ class Events(GpuBackend):
     def catch_up(self, timeout_s: float) -> None:
         self._mark_here("end")
         self._anchor()
-        wait_until(lambda: self._harvest(2**62), timeout_s)
+        wait_until(lambda: self._harvest(NEVER), timeout_s)
 
     def stop(self) -> None:
         if self._callbacks:
             gpu_trace.remove_callbacks(self._callbacks)
-        self._end_stretch()
+        self._end_segment()
 
 
 class Synchronizing(Events):
     """`sync` mode waits for the GPU after every line: the old way, kept as a cross-check."""
 
-    name = "sync"
+    spec = backends.SYNC
 
     def on_boundary(self, previous: int, node: int, is_line: bool, start: int) -> None:
         if markers := self._mark_current(previous, previous, "", start):
             for device in self._devices:
                 muted(self._cuda.synchronize, device)
-            markers[-1][SYNC] = "profiler", 0, [marker[NUMBER] for marker in markers]
+            self._announce("profiler", 0, markers, markers)

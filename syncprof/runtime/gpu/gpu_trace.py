@@ -77,7 +77,7 @@ def _check_version() -> None:
         )
 
 
-class _Switchboard:
+class _TraceTable:
     def __init__(self) -> None:
         try:
             folder = os.path.join(
@@ -236,27 +236,27 @@ class _Switchboard:
             self._wire()
 
 
-_switchboard = functools.cache(_Switchboard)
+_trace_table = functools.cache(_TraceTable)
 
 
 def add_callbacks(callbacks: Callbacks) -> None:
     """By the names of `torch.cuda._gpu_trace`'s registries, such as "StreamSynchronization"."""
     _check_version()
-    switchboard = _switchboard()
-    if not callbacks.keys() <= switchboard.registries.keys():
+    table = _trace_table()
+    if not callbacks.keys() <= table.registries.keys():
         raise Unavailable("this torch has no GPU trace callbacks")
-    if "MemoryDeallocation" in callbacks and not switchboard.keeps_exceptions:
+    if "MemoryDeallocation" in callbacks and not table.keeps_exceptions:
         raise Unavailable(
             "following frees needs syncprof's C extension, which a compiler builds at install"
         )
-    switchboard.listen(callbacks, True)
+    table.listen(callbacks, True)
 
 
 def remove_callbacks(callbacks: Callbacks) -> None:
-    _switchboard().listen(callbacks, False)
+    _trace_table().listen(callbacks, False)
 
 
 def let_go() -> None:
     """In a forked child, or after a failure."""
-    if _switchboard.cache_info().currsize:
-        _switchboard().silence()
+    if _trace_table.cache_info().currsize:
+        _trace_table().silence()

@@ -8,13 +8,20 @@ import threading
 from array import array
 from typing import Any
 
-from syncprof.ipc import layout
+from syncprof.ipc import backends, layout
+from syncprof.ipc.messages import ProfilerWindow, SegmentVoided
 from syncprof.runtime import torch_internals
-from syncprof.runtime.gpu.backend import GpuBackend, GpuContext, wait_until
+from syncprof.runtime.gpu.backend import (
+    CuptiHeld,
+    GpuBackend,
+    GpuContext,
+    Needs,
+    check_no_profiler_is_prepared,
+    wait_until,
+)
 from syncprof.runtime.gpu.background import Background
-from syncprof.runtime.gpu.cupti import Held, check_no_profiler_is_prepared
-from syncprof.runtime.gpu.sites import Sightings
-from syncprof.runtime.gpu.windows import PATIENCE, Windows
+from syncprof.runtime.gpu.sites import SyncSiteMarker
+from syncprof.runtime.gpu.windows import MAX_AGE, Windows
 from syncprof.unpatched import monotonic_ns, time_ns
 
 _ROW_KINDS = (
@@ -44,7 +51,7 @@ def _check_cupti() -> None:
     except (OSError, AttributeError):
         return  # linked some other way: an empty first window will tell
     if status:
-        raise Held(
+        raise CuptiHeld(
             f"CUPTI refused (error {status}); another tool, such as nsys, may hold it"
         )
     cupti.cuptiActivityDisable(runtime_calls)
@@ -57,9 +64,44 @@ def _clock_offset() -> int:
     return (before + after) // 2 - wall
 
 
+def _row_kind(event: Any) -> int:
+    """Return 0 for a record that is of no use."""
+    for pattern, kind in _ROW_KINDS:
+        if re.match(pattern, event.name()):
+            return kind
+    is_annotation = hasattr(event, "is_user_annotation") and event.is_user_annotation()
+    if is_annotation or "CPU" in str(event.device_type()):
+        return 0
+    return layout.WORK_ROW
+
+
+def _sync_rows(event: Any, start: int, end: int, stream: int) -> list[int]:
+    """Return the sync's row, and the awaited event's. Only CUPTI before 12.9 names that."""
+    sync = [layout.SYNC_ROW, start, end, event.correlation_id(), event.device_index()]
+    awaited = None
+    if "Event" in event.name() and hasattr(event, "metadata_json"):
+        awaited = _AWAITED.search(event.metadata_json())
+    if not awaited:
+        return [*sync, stream, -1, 0]
+    event_stream = int(awaited[1])
+    correlation = int(awaited[2])
+    recorded = [
+        layout.EVENT_ROW,
+        start,
+        end,
+        correlation,
+        -1,
+        event_stream,
+        correlation,
+        0,
+    ]
+    return [*sync, stream, correlation, 0, *recorded]
+
+
 def _rows(events: list[Any], offset: int) -> tuple[bytes, list[str]]:
-    """As cupti.c writes them."""
-    rows, known = array("q"), dict[str, tuple[int, int]]()
+    """Turn torch.profiler's events into rows and names, as the C extension writes them."""
+    rows = array("q")
+    known: dict[str, tuple[int, int]] = {}  # each name's kind of row, and its number
     # A record holds a native thread id, or a pthread id cut to 32 bits.
     threads = {
         thread.native_id: (thread.ident or 0) & 0xFFFFFFFF
@@ -68,89 +110,61 @@ def _rows(events: list[Any], offset: int) -> tuple[bytes, list[str]]:
     for event in events:
         name = event.name()
         if name not in known:
-            is_work = (
-                "CPU" not in str(event.device_type())
-                and not getattr(event, "is_user_annotation", bool)()
-            )
-            kinds = (kind for pattern, kind in _ROW_KINDS if re.match(pattern, name))
-            known[name] = next(kinds, layout.WORK_ROW * is_work), len(known) + 1
-        (kind, number), start = known[name], event.start_ns()
+            known[name] = _row_kind(event), len(known) + 1
+        kind, number = known[name]
+        start = event.start_ns()
         if not kind or start <= 0:
             continue
-        head = (
-            kind,
-            start + offset,
-            start + offset + event.duration_ns(),
-            event.correlation_id(),
-        )
+        start += offset
+        end = start + event.duration_ns()
         resource = event.device_resource_id() & 0xFFFFFFFF
+        if kind == layout.SYNC_ROW:
+            rows.extend(_sync_rows(event, start, end, resource))
+            continue
+        rows.extend((kind, start, end, event.correlation_id()))
         if kind == layout.CALL_ROW:
-            rows.extend((*head, threads.get(resource, resource), number, 0, 0))
-        elif kind == layout.SYNC_ROW:
-            awaited = "Event" in name and _AWAITED.search(
-                getattr(event, "metadata_json", str)()
-            )
-            rows.extend(
-                (
-                    *head,
-                    event.device_index(),
-                    resource,
-                    int(awaited[2]) if awaited else -1,
-                    0,
-                )
-            )
-            if awaited:  # only before CUPTI 12.9
-                rows.extend(
-                    (
-                        layout.EVENT_ROW,
-                        *head[1:3],
-                        int(awaited[2]),
-                        -1,
-                        int(awaited[1]),
-                        int(awaited[2]),
-                        0,
-                    )
-                )
+            rows.extend((threads.get(resource, resource), number, 0, 0))
         else:
-            rows.extend((*head, event.device_index(), resource, number, 0))
+            rows.extend((event.device_index(), resource, number, 0))
     return rows.tobytes(), list(known)
 
 
 class Kineto(GpuBackend):
-    name, holds_cupti = "kineto", True
+    spec = backends.KINETO
 
-    def __init__(self, context: GpuContext, may_rest: bool, may_cut: bool) -> None:
-        super().__init__(context)
-        self._windows, self._may_cut = Windows(may_rest), may_cut
-        self._sightings, self._thread = (
-            Sightings(context, self._after_sync),
-            Background(),
-        )
-        self._is_open = self._wants_cut = False
+    def __init__(self, context: GpuContext, needs: Needs) -> None:
+        super().__init__(context, needs)
+        self._windows = Windows(may_rest=needs.may_skip_time)
+        self._may_cut = not needs.is_gate
+        self._site_marker = SyncSiteMarker(context, self._after_sync)
+        self._thread = Background()
+        self._is_open = False
+        self._wants_cut = False
 
     def start(self) -> None:
         check_no_profiler_is_prepared()
         _check_cupti()
         self._open()
-        self._sightings.start()
+        self._site_marker.start()
 
     def _open(self) -> None:
         self._thread.run(torch_internals.start_kineto)
         self._is_open = True
-        self._begin_stretch(is_window=True)
+        self._begin_segment()
         self._windows.open(monotonic_ns())
 
     def _close(self) -> None:
         had_device = bool(torch_internals.devices_with_context())
-        details = {"has_tail": not torch_internals.has_drained()}
+        has_unfinished_work = not torch_internals.has_drained()
         now, self._is_open, self._wants_cut = monotonic_ns(), False, False
         events = self._thread.run(torch_internals.stop_kineto).events()
         if had_device and not events:
-            raise Held(
+            raise CuptiHeld(
                 "torch.profiler gave no records; CUPTI is missing, or another tool holds it"
             )
-        self._send("device_rows", *_rows(events, _clock_offset()), details)
-        self._end_stretch(now)
+        rows, names = _rows(events, _clock_offset())
+        self._send(ProfilerWindow(rows, names, has_unfinished_work))
+        self._end_segment(now)
         self._windows.close(now, len(events), monotonic_ns() - now)
 
     def _after_sync(self) -> None:
@@ -161,9 +175,9 @@ class Kineto(GpuBackend):
     def tick(self, now: int) -> None:
         if self._context.activities.backward_callers:
             return
-        urge = self._windows.urge(now) if self._is_open and self._may_cut else 0
-        self._wants_cut = urge >= 1
-        is_due = urge >= PATIENCE or (urge >= 1 and torch_internals.has_drained())
+        age = self._windows.age(now) if self._is_open and self._may_cut else 0
+        self._wants_cut = age >= 1
+        is_due = age >= MAX_AGE or (age >= 1 and torch_internals.has_drained())
         if is_due or (not self._is_open and now >= self._windows.next_start):
             with self._context.pause():
                 if is_due:
@@ -182,9 +196,9 @@ class Kineto(GpuBackend):
             self._open()
 
     def stop(self) -> None:
-        self._sightings.stop()
+        self._site_marker.stop()
         if self._is_open:
             self._is_open = False
             self._thread.run(torch_internals.stop_kineto)
-            self._send("void")
+            self._send(SegmentVoided())
         self._thread.end()

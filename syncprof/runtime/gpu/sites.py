@@ -7,9 +7,10 @@ import itertools
 import sys
 from collections.abc import Callable
 from opcode import opname
-from types import FrameType
+from types import CodeType, FrameType
 
 from syncprof.ipc import layout
+from syncprof.ipc.messages import SyncSite
 from syncprof.model.ownership import PACKAGE, WRAPPERS
 from syncprof.runtime.gpu import gpu_trace
 from syncprof.runtime.gpu.backend import GpuContext
@@ -18,13 +19,27 @@ from syncprof.runtime.tracing.targets import absolute
 from syncprof.runtime.tracing.weak import ByIdentity
 
 MAX_SITES = 20_000
-CALLERS = 6
-_numbers = itertools.count(1)  # sources of one recording follow one another
+MAX_CALLERS = 6
+_numbers = itertools.count(1)  # backends of one recording follow one another
 
 
 @functools.lru_cache(1024)
 def _passes_on(file: str) -> bool:
     return file.startswith(PACKAGE) or bool(WRAPPERS.search(file))
+
+
+def _position_of(code: CodeType, offset: int) -> tuple[int | None, ...] | None:
+    if not hasattr(code, "co_positions"):  # Python 3.10
+        return None
+    return next(itertools.islice(code.co_positions(), offset // 2, None))
+
+
+def _callers_of(frame: FrameType | None) -> list[tuple[str, str]]:
+    callers: list[tuple[str, str]] = []
+    while frame and len(callers) < MAX_CALLERS:
+        callers.append((absolute(frame.f_code.co_filename), frame.f_code.co_name))
+        frame = frame.f_back
+    return callers
 
 
 class Sites:
@@ -34,58 +49,54 @@ class Sites:
         self._count = 0
 
     def here(self) -> int:
-        """A site's number; 0 in a thread with no Python code, such as autograd's."""
+        """Return the site's number, or 0 in a thread with no Python code, such as autograd's."""
         frame: FrameType | None = sys._getframe(1)
         wrapper = None
         while frame and _passes_on(frame.f_code.co_filename):
-            wrapper, frame = frame.f_code, frame.f_back
+            wrapper = frame.f_code
+            frame = frame.f_back
         if frame is None:
             return 0
-        known, caller = self._known.get(frame.f_code), frame.f_back
-        key = frame.f_lasti, id(wrapper), id(caller and caller.f_code)
+        known = self._known.get(frame.f_code)
         if known is None:
-            self._known.set(frame.f_code, known := {})
+            known = {}
+            self._known.set(frame.f_code, known)
+        caller = frame.f_back
+        key = frame.f_lasti, id(wrapper), id(caller and caller.f_code)
         if key not in known and self._count < MAX_SITES:
-            known[key], self._count = next(_numbers), self._count + 1
-            through = (
-                ""
-                if not wrapper or wrapper.co_filename.startswith(PACKAGE)
-                else wrapper.co_name
-            )
-            self._context.tracer.recorder.aside(
-                self._describe, known[key], frame, through
-            )
+            known[key] = next(_numbers)
+            self._count += 1
+            recorder = self._context.tracer.recorder
+            recorder.call_untimed(self._describe, known[key], frame, wrapper)
         return known.get(key, 0)
 
-    def _describe(self, number: int, frame: FrameType, through: str) -> None:
-        code, offset = frame.f_code, max(frame.f_lasti, 0)
+    def _describe(
+        self, number: int, frame: FrameType, wrapper: CodeType | None
+    ) -> None:
+        code = frame.f_code
         bytecode = code.co_code
+        offset = max(frame.f_lasti, 0)
         while offset > 0 and opname[bytecode[offset]] == "CACHE":
             offset -= 2
-        position = (
-            next(itertools.islice(code.co_positions(), offset // 2, None))
-            if hasattr(code, "co_positions")
-            else None
+        wrapper_name = ""
+        if wrapper and not wrapper.co_filename.startswith(PACKAGE):
+            wrapper_name = wrapper.co_name
+        tracer = self._context.tracer
+        _, check = tracer.selection.sources.read(code, frame.f_globals)
+        site = SyncSite(
+            number=number,
+            callers=_callers_of(frame),
+            line=frame.f_lineno or 0,
+            position=_position_of(code, offset),
+            instruction=opname[bytecode[offset]],
+            wrapper=wrapper_name,
+            check=check,
         )
-        callers, caller = list[tuple[str, str]](), frame
-        while caller and len(callers) < CALLERS:
-            callers.append((absolute(caller.f_code.co_filename), caller.f_code.co_name))
-            caller = caller.f_back  # type: ignore[assignment]
-        _, to_check = self._context.tracer.selection.sources.read(code, frame.f_globals)
-        self._context.client.send(
-            "site",
-            number,
-            callers,
-            frame.f_lineno or 0,
-            position,
-            opname[bytecode[offset]],
-            through,
-            to_check,
-        )
-        self._context.tracer.learn_the_way_to(frame, is_new=True)
+        self._context.client.send(site)
+        tracer.learn_the_way_to(frame, is_new=True)
 
 
-class Sightings:
+class SyncSiteMarker:
     """Marks each sync with its site. Without torch's GPU trace, syncs are still found, but not their sites."""
 
     def __init__(
@@ -93,14 +104,14 @@ class Sightings:
     ) -> None:
         sites, mark = Sites(context), context.tracer.recorder.mark
 
-        def sight(*_: int) -> None:
+        def mark_site(*_: int) -> None:
             mark(layout.SYNC_SITE, sites.here())
             if after_sync:
                 after_sync()
 
         self._callbacks = dict.fromkeys(
             (f"{kind}Synchronization" for kind in ("Stream", "Device", "Event")),
-            context.guard(sight),
+            context.guard(mark_site),
         )
         self._is_on = False
 

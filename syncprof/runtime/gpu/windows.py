@@ -8,14 +8,14 @@ from __future__ import annotations
 
 WINDOW_RECORDS = 20_000
 FIRST_NS, SHORTEST_NS, LONGEST_NS = 300_000_000, 50_000_000, 5_000_000_000
-MOST_GROWTH = 3  # a quiet window may be followed by the training loop
+MAX_GROWTH = 3  # a quiet window may be followed by the training loop
 FREE_NS = 1_000_000_000  # of pauses, before they are rationed
 PAUSE_SHARE = 0.04
-PATIENCE = 2.5  # window lengths that a cut waits for the GPU to drain by itself
+MAX_AGE = 2.5  # window lengths that a cut waits for the GPU to drain by itself
 
 
 class Windows:
-    def __init__(self, may_rest: bool) -> None:
+    def __init__(self, *, may_rest: bool) -> None:
         self._may_rest = may_rest
         self._length = FIRST_NS
         self._opened_at = self._paused = self.next_start = 0
@@ -23,21 +23,14 @@ class Windows:
     def open(self, now: int) -> None:
         self._opened_at = now
 
-    def urge(self, now: int) -> float:
-        """From 1, cut if the GPU has drained. From PATIENCE, cut anyway, and give up what is unfinished."""
+    def age(self, now: int) -> float:
+        """Return how long the window has been open, in planned lengths."""
         return (now - self._opened_at) / self._length
 
     def close(self, now: int, records: int, pause_ns: int) -> None:
         length = now - self._opened_at
-        self._length = int(
-            min(
-                max(
-                    length * min(WINDOW_RECORDS / max(records, 1), MOST_GROWTH),
-                    SHORTEST_NS,
-                ),
-                LONGEST_NS,
-            )
-        )
+        growth = min(WINDOW_RECORDS / max(records, 1), MAX_GROWTH)
+        self._length = int(min(max(length * growth, SHORTEST_NS), LONGEST_NS))
         self._paused += pause_ns
         rests = self._may_rest and self._paused > FREE_NS
         self.next_start = (

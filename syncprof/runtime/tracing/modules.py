@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from syncprof.ipc.messages import ModuleName, Send
 from syncprof.runtime.heap import instances_of
 
 MAX_MODULES = 50_000
@@ -19,7 +19,7 @@ class _Number(int):
 
 
 class Modules:
-    def __init__(self, send: Callable[..., None]) -> None:
+    def __init__(self, send: Send) -> None:
         self._send = send
         self.numbers: dict[int, int] = {}  # by id(); the recorder looks here first
         self._by_name: dict[tuple[str, str, str], int] = {}
@@ -50,7 +50,7 @@ class Modules:
                 int(number),
                 [full_name],
             )
-            self._send("module", int(number), *full_name)
+            self._send(ModuleName(int(number), *full_name))
         entry = self.numbers[id(module)] = _Number(number)
         entry.reference = weakref.ref(module, partial(self.numbers.pop, id(module)))
 

@@ -248,7 +248,7 @@ class Recorder:
         at = self._thread().at
         return at[NODE], at[LINE_START]
 
-    def aside(self, function: Callable[..., Any], *arguments: object) -> Any:
+    def call_untimed(self, function: Callable[..., Any], *arguments: object) -> Any:
         """Call it on no line's time."""
         thread = self._thread()
         start = self._charge(thread)
@@ -320,7 +320,7 @@ class Recorder:
         revision = None
         while revision != self._revision:
             revision = self._revision
-            thread.owner = self.aside(self._on_owner)
+            thread.owner = self.call_untimed(self._on_owner)
             thread.owner_value = self._owner_variable.get(None)
 
     def _put(self, ring: Ring, row: bytes) -> None:
@@ -395,7 +395,7 @@ class Recorder:
         revision = None
         while revision != self._revision:  # another thread may change the selection
             revision = self._revision
-            found = self.aside(self._classify, frame.f_code, frame)
+            found = self.call_untimed(self._classify, frame.f_code, frame)
             self._classes.set(frame.f_code, found)
         return found
 
@@ -420,7 +420,7 @@ class Recorder:
         self._log(thread, now)
         at[LINE_START], at[NODE] = now, node
         if is_reported and 0 <= self.boundary_ns <= now - start:
-            self.aside(self._on_boundary, previous, node, is_line, start)
+            self.call_untimed(self._on_boundary, previous, node, is_line, start)
 
     def _clear_frames(self, thread: Thread) -> None:
         while thread.frames:
@@ -431,7 +431,7 @@ class Recorder:
         self.deadline = (
             monotonic_ns() + 1_000_000_000
         )  # the callback sets the next, unless an exception cuts it short
-        self.aside(self._on_tick)
+        self.call_untimed(self._on_tick)
 
     def _probe(
         self, thread: Thread, number: int, entering: bool, frame: FrameType
@@ -439,7 +439,7 @@ class Recorder:
         before = thread.probe_depth[number]
         thread.probe_depth[number] = max(before + (1 if entering else -1), 0)
         if before == (not entering):
-            self.aside(self._on_probe, number, entering, frame)
+            self.call_untimed(self._on_probe, number, entering, frame)
 
     def _enter(self, frame: FrameType, resumed: bool) -> object:
         if not self._is_on:
@@ -453,7 +453,9 @@ class Recorder:
             called = frame.f_locals.get("self")
             module = self._module_numbers.get(id(called))
             module = (
-                self.aside(self._on_module, called, frame) if module is None else module
+                self.call_untimed(self._on_module, called, frame)
+                if module is None
+                else module
             )
         if probe:
             self._probe(thread, probe, True, frame)
@@ -558,7 +560,9 @@ class Recorder:
         if is_step and not self.counting_only:
             self.step(FIRST_CALL_KEY + top.code_id, top.started)
         if self.reports_calls:
-            self.aside(self._on_call, top.code_id, now - top.started if is_step else -1)
+            self.call_untimed(
+                self._on_call, top.code_id, now - top.started if is_step else -1
+            )
 
     def _leave(self, frame: FrameType) -> None:
         thread = self._thread()

@@ -98,7 +98,7 @@ static PyObject *position(Recorder *self, PyObject *unused) {
     return Py_BuildValue("LL", (long long)(thread ? thread->at->node : 0), (long long)(thread ? thread->at->line_start : 0));
 }
 
-static PyObject *aside(Recorder *self, PyObject *arguments) {
+static PyObject *call_untimed(Recorder *self, PyObject *arguments) {
     Thread *thread = this_thread(self);
     PyObject *function = PyTuple_GetItem(arguments, 0);
     PyObject *rest = function ? PyTuple_GetSlice(arguments, 1, PY_SSIZE_T_MAX) : NULL;
@@ -215,7 +215,7 @@ static void destroy(Recorder *self) {
 #define FAST(function) ALONE(function, (Recorder *self, PyObject *const *values, Py_ssize_t count), (self, values, count))
 FAST(on_start) FAST(on_resume) FAST(on_throw) FAST(on_line) FAST(on_return) FAST(on_unwind) FAST(on_gc) FAST(mark_now)
 PLAIN(forget_codes) PLAIN(forget_owners) PLAIN(reclassify) PLAIN(settle) PLAIN(reset)
-PLAIN(adopt) PLAIN(position) PLAIN(aside) PLAIN(swap_depths) PLAIN(step)
+PLAIN(adopt) PLAIN(position) PLAIN(call_untimed) PLAIN(swap_depths) PLAIN(step)
 #define METHOD(name, function, flags) FUNCTION_ROW(name, function##_alone, flags)
 #else
 #define METHOD FUNCTION_ROW
@@ -242,7 +242,7 @@ static PyMethodDef methods[] = {
     METHOD("reset", reset, METH_NOARGS),
     METHOD("adopt", adopt, METH_O),
     METHOD("position", position, METH_NOARGS),
-    METHOD("aside", aside, METH_VARARGS),
+    METHOD("call_untimed", call_untimed, METH_VARARGS),
     METHOD("swap_depths", swap_depths, METH_VARARGS),
     METHOD("mark", mark_now, METH_FASTCALL),
     METHOD("step", step, METH_VARARGS),

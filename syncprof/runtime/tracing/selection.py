@@ -5,11 +5,18 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-from collections.abc import Callable
 from opcode import opmap
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from syncprof.ipc.messages import (
+    CodeSeen,
+    CodeSelected,
+    GeneratedCode,
+    InlineCode,
+    PatternMatched,
+    Send,
+)
 from syncprof.model.ownership import COMMAND_FILE, PACKAGE, is_generated
 from syncprof.model.stacks import Scope
 from syncprof.runtime import torch_internals
@@ -84,7 +91,7 @@ def _lines_of(code: CodeType) -> frozenset[int]:
 
 
 class Selection:
-    def __init__(self, send: Callable[..., None]) -> None:
+    def __init__(self, send: Send) -> None:
         self._send = send
         self.sources = Sources(send)
         self.scopes = {
@@ -198,7 +205,7 @@ class Selection:
             ):
                 if pattern not in self._matched:
                     self._matched.add(pattern)
-                    self._send("matched", pattern)
+                    self._send(PatternMatched(pattern))
                 return True, pattern + "." in names
         return False, False
 
@@ -281,7 +288,9 @@ class Selection:
             is_for_good,
         ):
             self._send(
-                "wanted", code_id, code_id in self.picked, is_decorated or is_matched
+                CodeSelected(
+                    code_id, code_id in self.picked, is_decorated or is_matched
+                )
             )
             self._wanted[code_id] = is_for_good
         return (
@@ -303,7 +312,7 @@ class Selection:
         scope = Scope(code.co_filename, code.co_name, code.co_firstlineno, "generated")
         if scope not in self._ids:
             code_id = self._new_id(scope)
-            self._send("generated", code_id, scope.file)
+            self._send(GeneratedCode(code_id, scope.file))
             self._ids[scope] = code_id
         return self._ids[scope]
 
@@ -337,10 +346,10 @@ class Selection:
                     n: max((m for m in owner.lines if m <= n), default=scope.first_line)
                     for n in _lines_of(code) - owner.lines
                 }
-                self._send("inline", code_id, owner.code_id, moved)
+                self._send(InlineCode(code_id, owner.code_id, moved))
             else:
                 self._send(
-                    "code", code_id, tuple(scope), to_check, self.followed.get(source)
+                    CodeSeen(code_id, scope, to_check, self.followed.get(source))
                 )
             # Only once the collector knows of it: the program's exception may land here.
             self._ids[key] = code_id

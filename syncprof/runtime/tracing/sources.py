@@ -5,11 +5,11 @@ from __future__ import annotations
 import marshal
 import sys
 import time
-from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 from syncprof.ipc import processes
+from syncprof.ipc.messages import NotebookCell, Send, SourceText
 from syncprof.runtime.torch_internals import find
 from syncprof.runtime.tracing.targets import absolute
 from syncprof.unpatched import read_bytes, system, time_ns
@@ -42,7 +42,7 @@ def cell_number(file: str) -> int | None:
 
 
 class Sources:
-    def __init__(self, send: Callable[..., None]) -> None:
+    def __init__(self, send: Send) -> None:
         self._send = send
         self._sent: dict[str, object] = {}  # file: what tells its versions apart
         self._started = _process_start_ns()
@@ -51,7 +51,7 @@ class Sources:
     def give(self, file: str, text: bytes | str, version: object = "given") -> None:
         content = text.encode(errors="replace") if isinstance(text, str) else text
         self.seems_to_train |= any(call in content for call in _TRAINING)
-        self._send("source", file, text)
+        self._send(SourceText(file, text))
         self._sent[file] = version
 
     def read_file(
@@ -66,7 +66,7 @@ class Sources:
             if self._sent.get(file) != (version := hash(text := "".join(cached[2]))):
                 self.give(file, text, version)
             if (number := cell_number(name)) is not None:
-                self._send("cell", file, f"Cell In[{number}]")
+                self._send(NotebookCell(file, f"Cell In[{number}]"))
             return version, False
         try:
             status = system.stat(file)

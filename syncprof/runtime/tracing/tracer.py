@@ -15,6 +15,7 @@ from syncprof.errors import Warn
 from syncprof.importing import import_ours
 from syncprof.ipc import layout
 from syncprof.ipc.layout import MODULE_CODE, Shared
+from syncprof.ipc.messages import Send
 from syncprof.runtime import native, torch_internals
 from syncprof.runtime.error_guard import ErrorGuard
 from syncprof.runtime.tracing.hook import DISABLE, hook_for
@@ -77,7 +78,7 @@ class Tracer:
     def __init__(
         self,
         shared: Shared,
-        send: Callable[..., None],
+        send: Send,
         guard: ErrorGuard,
         warn: Warn,
         to: Listeners,

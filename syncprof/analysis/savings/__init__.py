@@ -1,0 +1,1 @@
+"""Estimates what a change would save, by replaying the recorded dependencies."""

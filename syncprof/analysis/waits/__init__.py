@@ -1,0 +1,1 @@
+"""Finds each wait for the GPU, and the work that it waited for."""

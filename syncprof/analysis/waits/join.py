@@ -1,0 +1,183 @@
+"""Joins activity records to the line timeline: who launched each piece of work, and what held it up."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from syncprof.analysis.constants import MAX_SKEW_NS
+from syncprof.analysis.waits.blocking_calls import find_waits
+from syncprof.analysis.waits.streams import Streams, rows_by_correlation
+from syncprof.model import timeline as tl
+from syncprof.model.stacks import Stacks
+from syncprof.model.timeline import NONE, Calls, Ints, Timeline, Work
+
+HELD_UP_NS = 10_000  # work that starts this late had something else to wait for
+
+
+def _distinct_calls(calls: Calls) -> Calls:
+    """Sorted by start, without the driver call that some tools record inside each runtime call."""
+    calls = calls.take(np.lexsort((-calls.end, calls.start)))
+    _, first = np.unique(calls.correlation, return_index=True)
+    keep = calls.correlation <= 0
+    keep[first] = True
+    return calls.take(keep)
+
+
+def _skew(work: Work, launches: Calls, syncs: Calls) -> int:
+    """How far one device's times must move so that no effect comes before its cause."""
+    lead = work.start - launches.start
+    early = lead[(lead < 0) & (lead > -MAX_SKEW_NS)]
+    if len(early):
+        return int(
+            np.median(np.sort(launches.length)[: len(work) // 2 + 1]) - early.min()
+        )
+    overrun = 0
+    for stream, rows in tl.groups(work.stream).items():
+        own = syncs.take((syncs.stream == stream) | (syncs.kind == tl.DEVICE_SYNC))
+        order = rows[np.argsort(launches.end[rows])]
+        last = np.searchsorted(launches.end[order], own.start) - 1
+        late = (work.end[order[last]] - own.end)[last >= 0]
+        overrun = max(overrun, int(late[late < MAX_SKEW_NS].max(initial=0)))
+    return -min(overrun, max(int(lead.min()), 0))
+
+
+def _correct_skew(work: Work, calls: Calls, call_rows: Ints) -> None:
+    syncs = calls.take(np.isin(calls.kind, (tl.STREAM_SYNC, tl.DEVICE_SYNC)))
+    devices = tl.groups(work.device)
+    # A record that names no device still tells by its stream, or because there is only one.
+    is_placed = (syncs.device == NONE) & (
+        (syncs.kind == tl.STREAM_SYNC) | (len(devices) == 1)
+    )
+    for device, rows in devices.items():
+        known = rows[call_rows[rows] != NONE]
+        if len(known):
+            shift = _skew(
+                work.take(known),
+                calls.take(call_rows[known]),
+                syncs.take((syncs.device == device) | is_placed),
+            )
+            work.start[rows] += shift
+            work.end[rows] += shift
+
+
+def _launch_times(work: Work, calls: Calls, call_rows: Ints, start: int) -> Ints:
+    """Work whose launch is not on record was launched right after the work before it."""
+    launched = np.where(
+        call_rows != NONE, tl.pick(calls.start, call_rows, default=0), start
+    )
+    for rows in tl.groups(work.stream_keys).values():
+        if (
+            call_rows[rows] == NONE
+        ).all():  # nothing to go by, so it was never seen pending
+            launched[rows] = np.maximum(work.start[rows], start)
+        launched[rows] = np.where(
+            call_rows[rows] != NONE,
+            launched[rows],
+            np.maximum.accumulate(launched[rows]),
+        )
+    return launched
+
+
+def _link(work: Work, streams: Streams, calls: Calls, call_rows: Ints) -> None:
+    """Set `after`: the work before it on its stream, or the one on another stream that it awaited."""
+    rows = np.arange(len(work))
+    work.after[:] = np.where(streams.is_first, NONE, rows - 1)
+    if len(streams.rows) < 2:
+        return
+    issued = np.where(
+        call_rows != NONE, tl.pick(calls.end, call_rows, default=0), work.launched
+    )
+    ready = np.maximum(
+        np.minimum(issued, work.start),
+        np.where(streams.is_first, 0, work.end[rows - 1]),
+    )
+    held = rows[work.start - ready > HELD_UP_NS]
+    cause = streams.releaser(work.start[held], ready[held], work.launched[held])
+    work.after[held[cause != NONE]] = cause[cause != NONE]
+    # Before CUPTI 12.9, the records name the awaited event, which beats any inference.
+    named = calls.take(
+        (calls.kind == tl.STREAM_WAIT)
+        & (calls.awaited != NONE)
+        & (calls.stream != NONE)
+    )
+    awaited = streams.behind_event(rows_by_correlation(calls, named.awaited), calls)
+    waiter = streams.first_launched(named.stream, named.start)
+    for row, cause_row in zip(waiter.tolist(), awaited.tolist()):
+        if (
+            NONE not in (row, cause_row)
+            and ready[row] < work.end[cause_row] <= work.start[row]
+        ):
+            if work.start[row] - work.end[cause_row] < 2 * HELD_UP_NS:
+                work.after[row] = cause_row
+
+
+def callers(
+    timeline: Timeline, stacks: Stacks, threads: Ints, times: Ints
+) -> tuple[Ints, Ints]:
+    """The thread and stack behind each moment. Autograd's threads answer to whoever called backward()."""
+    own = tl.look_up(timeline.lines, threads, times)
+    phases, threads = timeline.phases, threads.copy()
+    backward = timeline.named(phases, "backward")
+    serving = timeline.named(phases, "autograd")
+    rows = np.flatnonzero(tl.enclosing(serving, threads, times) != NONE)
+    if not len(rows) or not len(backward):
+        return threads, own
+    backward = backward.take(np.argsort(backward.start))
+    latest = np.searchsorted(backward.start, times[rows], side="right") - 1
+    for _ in range(
+        len(np.unique(backward.thread)) - 1
+    ):  # an earlier call in another thread may still be on
+        latest -= (latest > 0) & (backward.end[latest] < times[rows])
+    inside = (
+        (latest >= 0)
+        & (times[rows] <= backward.end[latest])
+        & (backward.thread[latest] != threads[rows])
+    )
+    rows, latest = rows[inside], latest[inside]
+    threads[rows] = backward.thread[latest]
+    pairs = tl.look_up(timeline.lines, threads[rows], times[rows]) << 32 | own[rows]
+    for pair, chosen in tl.groups(pairs).items():
+        own[rows[chosen]] = stacks.graft(pair >> 32, pair & 0xFFFFFFFF)
+    return threads, own
+
+
+def _lost_launches(timeline: Timeline, call_rows: Ints) -> Calls:
+    """An empty memset leaves no record, and nor does a launch into a graph that is being captured."""
+    calls = timeline.calls
+
+    def named(part: str) -> tl.Mask:
+        return np.array([part in text for text in [*timeline.names.texts, ""]])[
+            calls.name
+        ]
+
+    is_lost = (
+        (calls.kind == tl.LAUNCH)
+        & ~named("Memset")
+        & (np.cumsum(named("BeginCapture")) <= np.cumsum(named("EndCapture")))
+    )
+    is_lost[call_rows[call_rows != NONE]] = False
+    captures = tl.Coverage.of(timeline.named(timeline.overheads, "capture"))
+    return calls.take(is_lost & (captures.within(calls.start, calls.start + 1) == 0))
+
+
+def join(timeline: Timeline, stacks: Stacks) -> Ints:
+    """Complete the timeline's work and find its waits. Returns the thread that really made each wait."""
+    calls = timeline.calls = _distinct_calls(timeline.calls)
+    work = timeline.work
+    work = timeline.work = work.take(np.lexsort((work.start, work.stream, work.device)))
+    call_rows = rows_by_correlation(calls, work.correlation)
+    _correct_skew(work, calls, call_rows)
+    work.launched = _launch_times(work, calls, call_rows, timeline.start)
+    timeline.lost = _lost_launches(timeline, call_rows)
+
+    streams = Streams(work, calls, call_rows)
+    _link(work, streams, calls, call_rows)
+    waits = timeline.waits = find_waits(
+        work, streams, calls, call_rows, timeline.names, timeline.stalls
+    )
+    calling_threads = waits.thread
+    work.thread, work.stack = callers(
+        timeline, stacks, tl.pick(calls.thread, call_rows), work.launched
+    )
+    waits.thread, waits.stack = callers(timeline, stacks, calling_threads, waits.called)
+    return calling_threads

@@ -1,0 +1,259 @@
+"""What the program's threads did, from its rows of lines and marks, until it has been settled."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from syncprof.collector.ingest.catalog import Catalog
+from syncprof.collector.ingest.operator_samples import OperatorSamples
+from syncprof.collector.ingest.rows import Rows
+from syncprof.ipc import layout, messages
+from syncprof.model import timeline as tl
+from syncprof.model.timeline import (
+    Ints,
+    Pauses,
+    Phases,
+    Ranges,
+    Spans,
+    Timeline,
+)
+
+_PHASES = {
+    layout.FORWARD: "forward",
+    layout.BACKWARD: "backward",
+    layout.DATA: "data",
+    layout.OPTIMIZER: "optimizer",
+    layout.CLOSURE: "closure",
+}
+_OVERHEADS = {
+    layout.GC: "gc",
+    layout.IMPORT: "import",
+    layout.CHECKPOINT: "checkpoint",
+    layout.COMPILE: "compile",
+    layout.CAPTURE: "capture",
+    layout.PEER_WAIT: "peer wait",
+}
+MAX_OPEN_RANGES = 1000
+# A thread that Python did not start is autograd's if this much of its work is in backward().
+AUTOGRAD_SHARE = 0.8
+# These marks come whole, with their length as the value.
+_WHOLE = layout.OURS, layout.GC, layout.PEER_WAIT
+
+
+class _Interval(NamedTuple):
+    start: int
+    end: int
+    thread: int
+    activity: int
+    number: int = 0  # a range's name, or a pause's owner
+    goes_on: int = 0
+
+
+class _OpenPhase(NamedTuple):
+    activity: int
+    since: int
+
+
+class LineLog:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._lines = Rows(2)
+        self._positions = np.zeros((0, layout.THREAD_WORDS), np.int64)
+        self._intervals = Rows(len(_Interval._fields))
+        self.site_marks = Rows(3)  # time, thread, site
+        self.samples = OperatorSamples(catalog)
+        # When each began, by thread, activity and number.
+        self._open_ranges: dict[tuple[int, int, int], list[int]] = defaultdict(list)
+        # By thread, innermost last.
+        self._open_phases: dict[int, list[_OpenPhase]] = defaultdict(list)
+        self._python_threads: set[int] = set()
+
+    def __len__(self) -> int:
+        return len(self._lines) + len(self._intervals)
+
+    # Taking records
+
+    def add_lines(self, rows: bytes, positions: Ints) -> int:
+        """Add rows of lines, and return when the last of them began."""
+        self._positions = positions
+        return int(self._lines.add(rows)[-1:, 0].max(initial=0))
+
+    def add_marks(self, content: bytes) -> int:
+        """Add rows of marks, and return the time of the last."""
+        marks = np.frombuffer(content, np.int64).reshape(-1, 4)
+        time, thread, activity, value = marks.T
+        is_site = activity == layout.SYNC_SITE
+        self.site_marks.add(np.stack([time, thread, value], axis=1)[is_site])
+
+        is_whole = np.isin(activity, _WHOLE)
+        start = np.where(activity == layout.PEER_WAIT, time - value, time)
+        zeros = np.zeros_like(time)
+        intervals = np.stack(
+            [start, start + value, thread, activity, zeros, zeros], axis=1
+        )
+        self._intervals.add(intervals[is_whole])
+
+        closed = [
+            self._add_mark(*mark) for mark in marks[~is_whole & ~is_site].tolist()
+        ]
+        self._intervals.add([interval for interval in closed if interval])
+        return int(time[-1:].max(initial=0))
+
+    def _add_mark(
+        self, time: int, thread: int, activity: int, value: int
+    ) -> _Interval | None:
+        """Return the interval that it closes, if any."""
+        if activity in _PHASES:
+            return self._add_phase_mark(
+                time, thread, activity, is_beginning=bool(value)
+            )
+        number = abs(value) if activity == layout.RANGE else 0
+        starts = self._open_ranges[thread, activity, number]
+        if value > 0:
+            del starts[:-MAX_OPEN_RANGES]
+            starts.append(time)
+        elif starts:
+            return _Interval(starts.pop(), time, thread, activity, number)
+        return None
+
+    def _add_phase_mark(
+        self, time: int, thread: int, activity: int, *, is_beginning: bool
+    ) -> _Interval | None:
+        """The innermost phase has the time."""
+        phases = self._open_phases[thread]
+        innermost = phases[-1] if phases else None
+        if is_beginning:
+            phases.append(_OpenPhase(activity, time))
+        elif not innermost or innermost.activity != activity:
+            return None  # it began before the recording did
+        else:
+            phases.pop()
+            if phases:
+                phases[-1] = phases[-1]._replace(since=time)
+        if not innermost:
+            return None
+        return _Interval(
+            innermost.since, time, thread, innermost.activity, goes_on=is_beginning
+        )
+
+    def add_pause(self, pause: messages.ProfilerPause) -> None:
+        interval = _Interval(
+            pause.start, pause.end, 0, layout.PAUSE, pause.owner, pause.others_go_on
+        )
+        self._intervals.add([interval])
+
+    def set_python_threads(self, message: messages.PythonThreads) -> None:
+        self._python_threads = {ident & 0xFFFFFFFF for ident in message.idents}
+
+    def forget_open(self) -> None:
+        """Drop the open ranges and phases, whose ends may have been lost."""
+        self._open_ranges.clear()
+        self._open_phases.clear()
+
+    # Timelines
+
+    def _node_spans(self, start: int, end: int) -> dict[int, Spans]:
+        times, packed = self._lines.all.T
+        by_thread = tl.groups(packed >> 32 & 0xFFFFFFFF)
+        positions = {
+            position[layout.IDENT]: position for position in self._positions.tolist()
+        }
+        spans = {}
+        for thread in dict.fromkeys([*by_thread, *positions]):
+            rows = by_thread.get(thread, np.zeros(0, np.int64))
+            own_times = times[rows]
+            nodes = packed[rows] & 0xFFFFFFFF
+            # The present line has no row yet.
+            position = positions.get(thread)
+            if position and position[layout.LINE_START] > own_times[-1:].max(initial=0):
+                own_times = np.append(own_times, position[layout.LINE_START])
+                nodes = np.append(nodes, position[layout.NODE])
+            own = Spans(own_times, nodes).between(start, end)
+            if own.values.any():
+                spans[thread] = own
+        return spans
+
+    def _open_intervals(self, end: int) -> Iterator[_Interval]:
+        for (thread, activity, number), starts in self._open_ranges.items():
+            for start in starts:
+                yield _Interval(start, end, thread, activity, number, goes_on=1)
+        for thread, phases in self._open_phases.items():
+            if phases:
+                yield _Interval(
+                    phases[-1].since, end, thread, phases[-1].activity, goes_on=1
+                )
+
+    def fill(self, timeline: Timeline, since: int, until: int) -> None:
+        """Add what the threads did from `since` to `until`."""
+        timeline.nodes = self._node_spans(since, until)
+        timeline.lines = {
+            thread: Spans(times, self._catalog.stacks_of(nodes))
+            for thread, (times, nodes) in timeline.nodes.items()
+        }
+        still_open = np.array(list(self._open_intervals(until + 1)), np.int64)
+        rows = np.concatenate(
+            [self._intervals.all, still_open.reshape(-1, len(_Interval._fields))]
+        )
+        rows = rows[(rows[:, 1] >= since) & (rows[:, 0] <= until)]
+        start, end, thread, activity, number, goes_on = rows.T
+
+        labels = _PHASES | _OVERHEADS
+        names = np.array(
+            [
+                timeline.names.add(labels.get(each, ""))
+                for each in range(layout.PAUSE + 1)
+            ],
+            np.int64,
+        )
+        phases = Phases(start, end, thread, names[activity], goes_on)
+        ranges = Ranges(start, end, thread, names[activity])
+        timeline.phases = phases.take(np.isin(activity, list(_PHASES)))
+        timeline.overheads = ranges.take(np.isin(activity, list(_OVERHEADS)))
+        timeline.pauses = Pauses(start, end, number, goes_on).take(
+            activity == layout.PAUSE
+        )
+        timeline.callbacks = ranges.take(activity == layout.OURS)
+        timeline.ranges = ranges.take(activity == layout.RANGE)
+        for range_number, own in tl.groups(number[activity == layout.RANGE]).items():
+            name = self._catalog.range_names.get(range_number, "?")
+            timeline.ranges.name[own] = timeline.names.add(name)
+
+    def name_autograd_threads(self, timeline: Timeline) -> None:
+        """Add an "autograd" phase for each thread that works only while another is in backward()."""
+        backward = timeline.named(timeline.phases, "backward")
+        if not len(backward):
+            return
+        in_backward = tl.Coverage.of(backward)
+        active_at = {thread: spans.times for thread, spans in timeline.lines.items()}
+        for thread, rows in tl.groups(timeline.calls.thread).items():
+            active_at[thread] = timeline.calls.start[rows]
+        start = int(backward.start.min())
+        end = int(backward.end.max())
+        # A Python thread may have ended unannounced, but it would have worked at other times too.
+        serving = [
+            (start, end, thread, timeline.names.add("autograd"), 0)
+            for thread, times in active_at.items()
+            if thread not in self._python_threads
+            and in_backward.holds(times).mean() > AUTOGRAD_SHARE
+        ]
+        timeline.phases = Phases.concatenate(
+            [timeline.phases, Phases.from_rows(serving)]
+        )
+
+    def forget_before(self, time: int) -> None:
+        times, packed = self._lines.all.T
+        is_kept = times >= time
+        for rows in tl.groups(packed >> 32).values():
+            # The line that each thread was on at that time stays.
+            last = rows[times[rows] < time][-1:]
+            is_kept[last] = packed[last] & 0xFFFFFFFF != 0
+        self._lines.keep(is_kept)
+        self._intervals.keep(self._intervals.all[:, 1] >= time)
+        self.site_marks.keep(self.site_marks.all[:, 0] >= time)
+        self.samples.forget_before(time)
+        for key in [key for key, starts in self._open_ranges.items() if not starts]:
+            del self._open_ranges[key]

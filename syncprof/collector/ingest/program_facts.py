@@ -1,0 +1,71 @@
+"""What the program has told about itself, beside its records."""
+
+from __future__ import annotations
+
+from syncprof.analysis.hardware import Device
+from syncprof.ipc import messages
+
+MAX_COMPILES = 10_000
+MAX_CHILDREN = 10_000
+
+
+class ProgramFacts:
+    def __init__(self) -> None:
+        self.environment: dict[str, str] = {}
+        self.device = Device()
+        self.unmeasured_device = ""
+        self.rank = messages.RankKnown(rank=0, world_size=1, run_id="")
+        self.has_subgroups = False
+        self.cells: dict[str, str] = {}  # by file
+        self.matched_patterns: set[str] = set()
+        self.started_children: dict[int, str] = {}  # by process id
+        self.compiles: list[messages.Compiled] = []
+        self.graph_breaks: list[tuple[str, int, str]] = []
+        self.loaders: dict[tuple[int, bool], messages.LoaderUsed] = {}  # by settings
+        self.optimizers: list[messages.OptimizerUsed] = []
+        self.memory: messages.MemoryUse | None = None
+
+    def set_environment(self, message: messages.Environment) -> None:
+        self.environment = message.facts
+
+    def set_device(self, message: messages.DeviceProperties) -> None:
+        self.device = Device(**message._asdict())
+
+    def set_unmeasured_device(self, message: messages.UnmeasuredDevice) -> None:
+        self.unmeasured_device = message.kind
+
+    def set_rank(self, message: messages.RankKnown) -> None:
+        self.rank = message
+
+    def note_subgroups(self, message: messages.SubgroupsUsed) -> None:
+        self.has_subgroups = True
+
+    def add_cell(self, message: messages.NotebookCell) -> None:
+        self.cells[message.file] = message.name
+
+    def add_match(self, message: messages.PatternMatched) -> None:
+        self.matched_patterns.add(message.pattern)
+
+    def add_child(self, message: messages.ChildStarted) -> None:
+        if len(self.started_children) < MAX_CHILDREN:
+            self.started_children[message.pid] = message.name
+
+    def add_compile(self, message: messages.Compiled) -> None:
+        self.compiles.append(message)
+        self.graph_breaks += message.graph_breaks
+        del self.compiles[MAX_COMPILES:]
+        del self.graph_breaks[MAX_COMPILES:]
+
+    def add_loader(self, loader: messages.LoaderUsed) -> None:
+        """A loader's iterator is reported too, without its place."""
+        is_known = any(
+            other.num_workers == loader.num_workers for other in self.loaders.values()
+        )
+        if loader.file or not is_known:
+            self.loaders[loader.num_workers, loader.pin_memory] = loader
+
+    def add_optimizer(self, message: messages.OptimizerUsed) -> None:
+        self.optimizers.append(message)
+
+    def set_memory(self, message: messages.MemoryUse) -> None:
+        self.memory = message

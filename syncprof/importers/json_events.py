@@ -1,0 +1,200 @@
+"""Decodes the event array of a Chrome trace a block at a time, so memory stays small and a cut-off file is readable.
+
+A block is cut between two events and decoded as an array of its own. A cut that falls inside an
+event cannot decode, and an earlier one is tried.
+"""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from syncprof.errors import SyncprofError
+from syncprof.importers.input_file import InputFile
+
+MAX_EVENT_BYTES = 32 << 20  # also for what stands before the events
+_OPENING = re.compile(rb'"traceEvents"\s*:\s*\[')
+_SEPARATOR = re.compile(
+    rb"\}\s*,\s*(?=\{\s*\"(?:ph|name|cat|pid|tid|ts|dur|args|id)\")"
+)
+# Older releases of torch write a name as it is, quotes and all. It ends where the event's next field begins.
+_BARE_QUOTES = re.compile(
+    rb'("name"\s*:\s*")([^\n]*?)("\s*(?:,\s*"(?:ph|cat|pid|tid|ts|dur|args|id|bp|s)"\s*:|\}\s*[,\]}]))'
+)
+_CONTROLS = bytes.maketrans(bytes(range(32)), b" " * 32)
+_FIELDS = {
+    "sequence": "Sequence number",
+    "call_stack": "Call stack",
+    "call_from": "CallFrom",
+    "awaited": "wait_on_cuda_event_record_corr_id",
+    "ranges_of": "ranges of",
+    "phases_of": "phases of",
+    "dims": "Input Dims",
+}
+
+
+class Arguments(msgspec.Struct, gc=False, rename=_FIELDS):
+    correlation: Any = -1
+    device: Any = None
+    stream: Any = None
+    sequence: Any = -1
+    call_stack: Any = None
+    call_from: Any = None
+    awaited: Any = -1
+    wait_on_stream: Any = -1
+    ranges_of: Any = None
+    phases_of: Any = None
+    dims: msgspec.Raw = msgspec.Raw()
+
+
+class Event(msgspec.Struct, gc=False):
+    ph: Any = ""
+    cat: Any = ""
+    name: Any = ""
+    pid: Any = 0
+    tid: Any = 0
+    ts: Any = None
+    dur: Any = 0
+    args: Arguments | list[Any] | str | float | None = None
+
+
+_decode = msgspec.json.Decoder(list[Event | None]).decode
+
+
+def _repaired(text: bytes, quotes: bool) -> bytes:
+    """What exporters write: raw backslashes, another encoding, bare quotes, control characters, NaN, a last comma."""
+    if re.search(rb'\\[^"\\/bfnrtu]|\\u(?![0-9a-fA-F]{4})', text.replace(b"\\\\", b"")):
+        text = re.sub(
+            rb'\\\\|\\"(?!\s*[,}])|(\\)',
+            lambda match: b"\\\\" if match[1] else match[0],
+            text,
+        )
+    if quotes:
+        text = _BARE_QUOTES.sub(
+            lambda match: match[1] + re.sub(rb'(?<!\\)"', rb'\\"', match[2]) + match[3],
+            text,
+        )
+    text = re.sub(rb"(:\s*)-?(?:NaN|nan|Infinity|inf)(?=\s*[,}])", rb"\1null", text)
+    text = re.sub(rb"\}\s*,\s*\]", b"}]", text)
+    return text.translate(_CONTROLS).decode(errors="replace").encode()
+
+
+class EventReader:
+    def __init__(self, stream: InputFile) -> None:
+        self._stream, self._path = stream, stream.path
+        self.outside = b""  # the text before and after the events
+        self.is_truncated = False
+        self._problem = ""
+        is_wide = stream.head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        self._widened = (
+            codecs.getincrementaldecoder("utf-16")("replace") if is_wide else None
+        )
+
+    def _read(self) -> bytes:
+        block = self._stream.read()
+        return self._widened.decode(block).encode() if self._widened else block
+
+    def _open(self) -> bytes:
+        text = self._read().removeprefix(codecs.BOM_UTF8).lstrip()
+        if text.startswith(b"["):
+            return text[1:]
+        searched = 0
+        while text.startswith(b"{") and len(text) < MAX_EVENT_BYTES:
+            if opening := _OPENING.search(text, searched):
+                self.outside = text[: opening.start()]
+                return text[opening.end() :]
+            searched = max(len(text) - 100, 0)
+            if not (block := self._read()):
+                break
+            text += block
+        if re.search(rb'"format"\s*:\s*"syncprof"', text[:4096]):
+            raise SyncprofError(
+                f"{self._path} is a syncprof profile, not a trace; use `syncprof report`"
+            )
+        cause = (
+            "it has no traceEvents"
+            if text.startswith(b"{")
+            else "it is neither JSON nor SQLite"
+        )
+        raise SyncprofError(
+            f"{self._path} is not a trace: {cause}; export one from torch.profiler or with `nsys export`"
+        )
+
+    def _attempt(self, array: bytes) -> tuple[list[Event | None], bytes | None] | None:
+        """The events, and what follows them if the array ends before the text does."""
+        for repairs in range(3):
+            text = array if not repairs else _repaired(array, quotes=repairs > 1)
+            try:
+                try:
+                    return _decode(text), None
+                except msgspec.DecodeError as error:
+                    if not (
+                        trailing := re.search(
+                            r"trailing characters \(byte (\d+)", str(error)
+                        )
+                    ):
+                        raise
+                    end = text.rindex(b"]", 0, int(trailing[1]) - 1) + 1
+                    return _decode(text[:end]), text[end:]
+            except RecursionError:
+                raise SyncprofError(
+                    f"{self._path} nests deeper than the limit of 500 levels, which no trace does"
+                ) from None
+            except (msgspec.DecodeError, UnicodeDecodeError, ValueError) as error:
+                self._problem = re.sub(r" \(byte \d+\)| - at .*", "", str(error))
+        return None
+
+    def _whole_events(
+        self, text: bytes
+    ) -> tuple[list[Event | None], bytes | None, bytes] | None:
+        """Decode up to one of the last separators. Also returns what is left."""
+        for reach in (4096, len(text)):
+            separators = list(_SEPARATOR.finditer(text, max(len(text) - reach, 0)))
+            for separator in reversed(
+                separators[-2:] if reach == 4096 else separators[:-4:-1][::-1]
+            ):
+                if found := self._attempt(b"[" + text[: separator.start() + 1] + b"]"):
+                    return *found, text[separator.end() :]
+        return None
+
+    def _damaged(self) -> SyncprofError:
+        return SyncprofError(
+            f"{self._path} is damaged before byte {self._stream.position:,} ({self._problem or 'no end to an event'}), "
+            f"or an event is over the {MAX_EVENT_BYTES >> 20} MiB limit; export it again"
+        )
+
+    def batches(self) -> Iterator[list[Event | None]]:
+        text, retry_at = self._open(), 0
+        while block := self._read():
+            if len(text) >= retry_at and (found := self._whole_events(text)):
+                events, after, text = found
+                yield events
+                retry_at = 0
+                if after is not None:
+                    self.outside += after + text + block
+                    return
+            elif len(text) > MAX_EVENT_BYTES:
+                raise self._damaged()
+            elif len(text) >= retry_at:
+                retry_at = 2 * len(text)
+            text += block
+        text = text.rstrip(b"\0 \t\r\n")
+        if whole := self._attempt(b"[" + text):
+            self.outside += whole[1] or b""
+            yield whole[0]
+            return
+        self.is_truncated = True
+        if whole := self._attempt(b"[" + text.removesuffix(b",") + b"]"):
+            yield whole[0]
+        elif found := self._whole_events(text):
+            yield found[0]
+        elif (
+            _SEPARATOR.search(text)
+            or "truncated" not in self._problem
+            and not text.lstrip().startswith(b"{")
+        ):
+            raise self._damaged()

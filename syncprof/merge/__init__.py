@@ -1,0 +1,1 @@
+"""Combines the profiles of a job's processes."""

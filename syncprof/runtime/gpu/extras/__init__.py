@@ -1,0 +1,1 @@
+"""Optional measurements: GPU memory, NVTX ranges and torch's operators."""
