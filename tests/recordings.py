@@ -10,6 +10,8 @@ import json
 import linecache
 import lzma
 import marshal
+import os
+import re
 import shutil
 import socket
 import sys
@@ -70,6 +72,11 @@ class Job:
 def _with_strings(value, change):
     if isinstance(value, str):
         return change(value)
+    if isinstance(value, tuple) and value[:1] == ("SourceText",):
+        kind, file, content = value
+        if isinstance(content, bytes):
+            content = os.fsencode(change(os.fsdecode(content)))
+            return kind, change(file), content
     if isinstance(value, dict):
         return {
             _with_strings(key, change): _with_strings(item, change)
@@ -93,6 +100,8 @@ def _without_machine(value, name, folder):
     def change(text):
         for path, replacement in replacements.items():
             text = text.replace(path, replacement)
+        # Inductor's cache names the program that it first compiled a graph for.
+        text = re.sub(r"\S+/pytest-of-\S+/program.py", "/recorded/program.py", text)
         return "host" if text == socket.gethostname() else text
 
     return _with_strings(value, change)
