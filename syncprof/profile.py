@@ -5,7 +5,7 @@ Times are seconds. None means "not measured", never zero.
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -22,12 +22,12 @@ VERSION = 1
 MAX_FILE_BYTES = 1 << 30
 SNAPSHOT = "this is a snapshot: the run was still going on"
 ENDINGS = ("ok", "running", "signal", "killed", "error")  # of a run, the worst last
-LOADER_WORKER, PARENT, GPU_CHILD, OTHER_CHILD = (
-    "loader-worker",
-    "parent",
-    "gpu-child",
-    "child",
-)  # roles
+# The roles of a job's other processes.
+LOADER_WORKER = "loader-worker"
+PARENT = "parent"
+GPU_CHILD = "gpu-child"
+OTHER_CHILD = "child"
+
 Seconds = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
@@ -418,17 +418,14 @@ class Profile(Struct, kw_only=True):
         try:
             return msgspec.json.encode(self)
         except UnicodeEncodeError:  # a file name that is not valid UTF-8
-            import json
-
-            return json.dumps(msgspec.to_builtins(self), ensure_ascii=False).encode(
-                errors="replace"
-            )
+            text = json.dumps(msgspec.to_builtins(self), ensure_ascii=False)
+            return text.encode(errors="replace")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """The ending picks the format: .json, .html, .md, .txt, .csv, .speedscope.json or .lprof."""
         # The reports are built on this module, so it knows them only by name.
         write_atomically(
-            path, import_ours("syncprof.reports").render(self, os.fspath(path))
+            path, import_ours("syncprof.reports.formats").render(self, os.fspath(path))
         )
 
     def to_dataframe(self, table: str = "lines") -> Any:
@@ -453,11 +450,11 @@ class _RunOnly(Struct):
 
 
 def _as_utf8(content: bytes) -> bytes:
-    if content.startswith(
-        (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    ):  # as PowerShell redirects it
-        content = content.decode("utf-16", errors="replace").encode()
-    return content.removeprefix(codecs.BOM_UTF8)
+    """PowerShell redirects as UTF-16, and Windows editors add a byte-order mark."""
+    encoding = json.detect_encoding(content)
+    return (
+        content if encoding == "utf-8" else content.decode(encoding, "replace").encode()
+    )
 
 
 def parse(content: bytes, name: str) -> Profile:

@@ -1,18 +1,91 @@
-"""From a profile's evidence to a change and its saving. Each rule is one function that yields advice."""
+"""From a profile's figures to recommendations: rules find facts, which are then worded and ranked."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import contextlib
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
-from syncprof.advice import host, kernels, ranks, syncs, workers
+from msgspec.structs import replace
+
+from syncprof.advice import registry
 from syncprof.advice.context import AdviceContext
-from syncprof.analysis.observations import Observations
+from syncprof.advice.finding import Finding, Rule
+from syncprof.advice.rules import loader, straggler
+from syncprof.advice.rules.overlap import ExposedCommunication
+from syncprof.advice.sync_fixes import with_fixes
+from syncprof.analysis.observations import Observations, Saving
 from syncprof.analysis.verdict import WORTH_IT
 from syncprof.errors import describe_error
 from syncprof.profile import Advice, Notice, Profile
 
-RULES = (*syncs.RULES, *host.RULES, *kernels.RULES, *ranks.RULES)
+_CPU_OVERHEADS = "loader", "gc", "checkpoint"
+
+
+class _Failures:
+    """Lets a rule fail alone: it costs its own advice, and nothing else."""
+
+    def __init__(self) -> None:
+        self._first: Exception | None = None
+
+    @contextlib.contextmanager
+    def caught(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._first = self._first or error
+
+    def noted_in(self, profile: Profile) -> Profile:
+        is_noted = any(notice.code == "advice-failed" for notice in profile.warnings)
+        if self._first is None or is_noted:
+            return profile
+        message = f"a recommendation may be missing, since its rule failed: {describe_error(self._first)}"
+        return replace(
+            profile, warnings=[*profile.warnings, Notice("advice-failed", message)]
+        )
+
+
+def _find(
+    rules: Iterable[Rule], context: AdviceContext, failures: _Failures
+) -> list[Finding]:
+    findings: list[Finding] = []
+    for rule in rules:
+        with failures.caught():
+            findings += rule(context)
+    return findings
+
+
+def _worded(
+    findings: list[Finding], context: AdviceContext, failures: _Failures
+) -> list[Advice]:
+    advice = []
+    for finding in findings:
+        with failures.caught():
+            advice.append(finding.worded(context))
+    return advice
+
+
+def _with_alternatives(
+    findings: list[Finding], context: AdviceContext
+) -> list[Finding]:
+    """Group a sync with the CPU overhead that its removal would hide behind the GPU.
+
+    That is how a sync comes to save more than the budget's part for syncs.
+    """
+    hiding = [
+        each
+        for each in findings
+        if each.code == "sync" and each.least_s > context.budget["sync"]
+    ]
+    overheads = [each for each in findings if each.code in _CPU_OVERHEADS]
+    if not hiding or not overheads:
+        return findings
+    grouped = [*hiding, max(overheads, key=lambda each: each.least_s)]
+    return [
+        dataclasses.replace(each, group="syncs") if each in grouped else each
+        for each in findings
+    ]
 
 
 def _best_first(advice: list[Advice], span_s: float) -> list[Advice]:
@@ -21,56 +94,88 @@ def _best_first(advice: list[Advice], span_s: float) -> list[Advice]:
         for item in advice
         if (item.least_s + item.most_s) / 2 >= WORTH_IT * span_s > 0
     ]
-    for item in kept:
-        item.most_s = min(item.most_s, span_s)
-        item.least_s = min(item.least_s, item.most_s)
-    groups = [item.group for item in kept]
-    for item in kept:
-        item.group = item.group if groups.count(item.group) > 1 else None
-    return sorted(kept, key=lambda item: -item.least_s - item.most_s)
+    group_sizes = Counter(item.group for item in kept)
+    ranked = [
+        replace(
+            item,
+            least_s=min(item.least_s, span_s),
+            most_s=min(item.most_s, span_s),
+            group=item.group if group_sizes[item.group] > 1 else None,
+        )
+        for item in kept
+    ]
+    return sorted(ranked, key=lambda item: -item.least_s - item.most_s)
 
 
-@contextmanager
-def _failing_alone(profile: Profile) -> Iterator[None]:
-    """A rule that fails costs its own advice, and nothing else."""
-    try:
-        yield
-    except Exception as error:
-        if all(notice.code != "advice-failed" for notice in profile.warnings):
-            message = f"a recommendation may be missing, since its rule failed: {describe_error(error)}"
-            profile.warnings.append(Notice("advice-failed", message))
+def advise(profile: Profile, observed: Observations) -> tuple[Profile, list[Finding]]:
+    """Return the profile with its syncs, their fixes and its advice, and the findings behind that."""
+    failures = _Failures()
+    with failures.caught():
+        syncs = with_fixes(AdviceContext(profile, observed))
+        observed = dataclasses.replace(observed, syncs=syncs)
+    profile = replace(
+        profile,
+        syncs=[each.sync for each in observed.syncs if not each.is_outside],
+        outside_syncs=[each.sync for each in observed.syncs if each.is_outside],
+    )
+    findings = []
+    if profile.budget:
+        context = AdviceContext(profile, observed)
+        findings = _with_alternatives(_find(registry.RULES, context, failures), context)
+        profile = replace(
+            profile,
+            advice=_best_first(_worded(findings, context, failures), context.span_s),
+        )
+    return failures.noted_in(profile), findings
 
 
-def advise(profile: Profile, observed: Observations) -> None:
-    """Add the recommendations, and give each sync the fix for its own expression."""
-    context = AdviceContext(profile, observed)
-    with _failing_alone(profile):
-        syncs.refine_fixes(context)
-    if not profile.budget:
-        return
-    advice: list[Advice] = []
-    for rule in RULES:
-        with _failing_alone(profile):
-            advice += rule(context)
-    with _failing_alone(profile):
-        syncs.mark_alternatives(context, advice)
-    profile.advice = _best_first(advice, context.span_s)
+def advise_merged(profile: Profile) -> Profile:
+    """Add what only a merge shows: which rank is late. That explains exposed communication."""
+    failures = _Failures()
+    context = AdviceContext(profile)
+    late = _worded(_find([straggler.find], context, failures), context, failures)
+    kept = [
+        item
+        for item in profile.advice
+        if not (late and item.code == ExposedCommunication.code)
+    ]
+    return failures.noted_in(
+        replace(profile, advice=_best_first(kept + late, context.span_s))
+    )
 
 
-def advise_merged(profile: Profile) -> None:
-    """The ranks' own advice stands. Only a merge shows who is late."""
-    context = AdviceContext(profile, Observations())
-    late: list[Advice] = []
-    with _failing_alone(profile):
-        late += ranks.straggler(context)
-    kept = [item for item in profile.advice if not (late and item.code == "overlap")]
-    profile.advice = _best_first(kept + late, context.span_s)
+def _with_workers(
+    advice: Advice, finding: loader.SlowLoader, profile: Profile
+) -> Advice:
+    # A merge has changed the saving since the finding was made.
+    saving = Saving(advice.least_s, advice.most_s)
+    finding = dataclasses.replace(
+        finding, place=(advice.file, advice.line), saving=saving, group=advice.group
+    )
+    refined = loader.with_workers(finding, profile)
+    if refined is None:
+        return advice
+    worded = refined.worded(AdviceContext(profile))
+    # The profile may no longer hold the text of that line.
+    return (
+        replace(worded, source=advice.source)
+        if refined.place == finding.place
+        else worded
+    )
 
 
-def advise_with_workers(profile: Profile) -> None:
-    """Only the whole job's profile shows what a sample costs."""
-    with _failing_alone(profile):
-        profile.advice = [
-            workers.with_sample(item, profile) if item.code == "loader" else item
+def advise_with_workers(profile: Profile, findings: Iterable[Finding]) -> Profile:
+    """Add what only the whole job's profile shows: what a sample costs."""
+    finding = next(
+        (each for each in findings if isinstance(each, loader.SlowLoader)), None
+    )
+    if finding is None:
+        return profile
+    failures = _Failures()
+    with failures.caught():
+        advice = [
+            _with_workers(item, finding, profile) if item.code == finding.code else item
             for item in profile.advice
         ]
+        profile = replace(profile, advice=advice)
+    return failures.noted_in(profile)

@@ -1,150 +1,142 @@
-"""What every rule is given."""
+"""What every rule is given: a profile, what else was observed, and questions about both."""
 
 from __future__ import annotations
 
 import io
 import os
-from collections import Counter
-from collections.abc import Iterable
+from collections import defaultdict
 from functools import cached_property
-from typing import Any
 
-from syncprof.analysis.observations import Observations, Place
+from syncprof.analysis.observations import (
+    NOWHERE,
+    Observations,
+    SecondsByLine,
+    SourceLine,
+)
 from syncprof.model.ownership import USER, owner_of
 from syncprof.model.source import statement_at, unversioned_name
 from syncprof.model.text import duration, percent
-from syncprof.profile import Advice, Function, Profile
+from syncprof.profile import Function, Line, Profile
 
-NOWHERE = "", 0
+MAX_SOURCE_LENGTH = 300
+
+
+def longest(times: SecondsByLine) -> SourceLine:
+    """Return the profiled line with the most time."""
+    lines = (place for place in times if place != NOWHERE)
+    return max(lines, key=times.__getitem__, default=NOWHERE)
+
+
+def is_editable(place: SourceLine) -> bool:
+    file, line = place
+    return bool(line) and owner_of(unversioned_name(file)) == USER
 
 
 class AdviceContext:
-    def __init__(self, profile: Profile, observed: Observations) -> None:
-        self.profile, self.observed, self.budget = (
-            profile,
-            observed,
-            profile.budget or {},
-        )
+    def __init__(self, profile: Profile, observed: Observations | None = None) -> None:
+        self.profile = profile
+        self.observed = observed or Observations()
+        self.budget = profile.budget or {}
         self.span_s = profile.loop.seconds if profile.loop else profile.wall_s
         self.steps = profile.loop.steps if profile.loop else 0
 
+    # Times
+
+    def idle_at(self, key: str) -> SecondsByLine:
+        return self.observed.idle_at.get(key, {})
+
+    def touched(self, code: str) -> SecondsByLine:
+        return self.observed.touched.get(code, {})
+
+    def touched_s(self, code: str) -> float:
+        return sum(self.touched(code).values())
+
+    def best_saving_s(self, idle_s: float, place: SourceLine) -> float:
+        """Without a line's work the CPU may run ahead, which hides other idle time too."""
+        work_s = sum(line.loop_wall_s or 0 for line in self.lines_at(place))
+        busy_s = sum(
+            self.budget.get(key, 0) for key in ("compute", "transfer", "communication")
+        )
+        return max(idle_s, min(work_s, self.span_s - busy_s))
+
+    # Source
+
     @cached_property
-    def _functions(self) -> dict[Place, Function]:
-        return {
-            (function.file, line.line): function
-            for function, line in self.profile.all_lines()
-        }
+    def _rows(self) -> dict[SourceLine, list[tuple[Function, Line]]]:
+        rows = defaultdict(list)
+        for function, line in self.profile.all_lines():
+            rows[function.file, line.line].append((function, line))
+        return dict(rows)
 
-    def function_at(self, place: Place) -> Function | None:
-        return self._functions.get(place)
+    def lines_at(self, place: SourceLine) -> list[Line]:
+        return [line for _, line in self._rows.get(place, ())]
 
-    def text_at(self, place: Place) -> str:
-        around = (
-            f
-            for f in self.profile.functions
-            if f.file == place[0] and f.kind == "compiled"
-        )
-        function = self.function_at(place) or next(
-            (f for f in around if 0 <= place[1] - f.first_line < f.source.count("\n")),
-            None,
-        )
+    def function_at(self, place: SourceLine) -> Function | None:
+        return self._rows[place][-1][0] if place in self._rows else None
+
+    def _compiled_function_at(self, place: SourceLine) -> Function | None:
+        """A compiled region has the text of lines for which it has no rows."""
+        file, line = place
+        for function in self.profile.functions:
+            if function.file == file and function.kind == "compiled":
+                if 0 <= line - function.first_line < function.source.count("\n"):
+                    return function
+        return None
+
+    def statement_at(self, place: SourceLine) -> str:
+        function = self.function_at(place) or self._compiled_function_at(place)
         if not function or not function.source:
             return ""
-        return " ".join(
-            statement_at(
-                io.StringIO(function.source).readlines(),
-                place[1] - function.first_line + 1,
-            ).split()
-        )[:300]
+        lines = io.StringIO(function.source).readlines()
+        return statement_at(lines, place[1] - function.first_line + 1)
 
-    def is_editable(self, place: Place) -> bool:
-        return bool(place[1]) and owner_of(unversioned_name(place[0])) == USER
+    def text_at(self, place: SourceLine) -> str:
+        """Return the statement on one line."""
+        return " ".join(self.statement_at(place).split())[:MAX_SOURCE_LENGTH]
 
-    def users_place(self, place: Place) -> Place:
-        """The user's own line that leads there."""
+    def users_place(self, place: SourceLine) -> SourceLine:
+        """Return the user's own line that leads there."""
         function = self.function_at(place)
-        return (
-            (function.reached_from.file, function.reached_from.line)
-            if function and function.reached_from
-            else place
-        )
+        if function and function.reached_from:
+            return function.reached_from.file, function.reached_from.line
+        return place
+
+    # Libraries
 
     @cached_property
     def under_transformers(self) -> bool:
-        return any(
-            f.file.replace("\\", "/").endswith("transformers/trainer.py")
-            for f in self.profile.functions
+        files = (
+            function.file.replace("\\", "/") for function in self.profile.functions
         )
+        return any(file.endswith("transformers/trainer.py") for file in files)
 
     @cached_property
     def under_lightning(self) -> bool:
-        return any(
-            "lightning" in f.file and not self.is_editable((f.file, 1))
-            for f in self.profile.functions
-        )
+        files = (function.file for function in self.profile.functions)
+        return any("lightning" in file and not is_editable((file, 1)) for file in files)
+
+    # Words
 
     def for_trainer(
-        self, plain: str, transformers: str = "", lightning: str = ""
+        self, plain: str, *, transformers: str = "", lightning: str = ""
     ) -> str:
-        return (
-            self.under_transformers
-            and transformers
-            or self.under_lightning
-            and lightning
-            or plain
-        )
+        """Pick the wording for the trainer that runs the loop, if any does."""
+        if transformers and self.under_transformers:
+            return transformers
+        if lightning and self.under_lightning:
+            return lightning
+        return plain
+
+    def per_step(self, text: str) -> str:
+        return f"{text} a step" if self.steps else text
 
     def time(self, seconds: float) -> str:
-        return (
-            f"{duration(seconds / self.steps)} a step"
-            if self.steps
-            else duration(seconds)
-        )
+        return self.per_step(duration(seconds / (self.steps or 1)))
 
     def share(self, seconds: float) -> str:
         return percent(min(seconds / self.span_s, 1))
 
-    def at_best(self, idle: float, places: Iterable[Place]) -> float:
-        """Without that host work the host may run ahead, which hides other idle time too, up to the work's length."""
-        places = set(places)
-        work = sum(
-            line.loop_wall_s or 0
-            for f, line in self.profile.all_lines()
-            if (f.file, line.line) in places
-        )
-        busy = sum(
-            self.budget.get(key, 0) for key in ("compute", "transfer", "communication")
-        )
-        return max(idle, min(work, self.span_s - busy))
-
-    def top(self, times: Counter[Place]) -> Place:
-        return max(
-            (place for place in times if place[0]),
-            key=times.__getitem__,
-            default=NOWHERE,
-        )
-
-    def advice(
-        self,
-        code: str,
-        place: Place,
-        evidence: str,
-        change: str,
-        saving: tuple[float, float],
-        **more: Any,
-    ) -> Advice:
-        return Advice(
-            code,
-            *place,
-            self.text_at(place),
-            evidence,
-            change,
-            max(min(saving), 0),
-            max(*saving, 0),
-            **more,
-        )
-
-    def short(self, place: Place) -> str:
+    def short(self, place: SourceLine) -> str:
         file, line = place
         cell = self.profile.cells.get(file)
         return f"{cell}, line {line}" if cell else f"{os.path.basename(file)}:{line}"

@@ -1,201 +1,215 @@
-"""The fix for one sync: a library's own switch, or the rewrite of the user's expression."""
+"""Rewrites the user's expression that syncs. Each rewrite matches a syntax tree, and gives up when unsure."""
 
 from __future__ import annotations
 
-import re
+import ast
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from syncprof.model.ownership import USER, owner_of
-from syncprof.model.source import unversioned_name
-from syncprof.model.timeline import Site
-
-_PIN_FOR_TRAINER = 'Pass TrainingArguments(accelerator_config={"non_blocking": True}), with dataloader_pin_memory=True.'
-_LIGHTNING = r"(lightning/pytorch|pytorch_lightning)/"
-# The sync's kind, a function on the way to it as "file:function", its expression, and the switch. The first match wins.
-LIBRARY_RULES = [
-    (
-        "",
-        r"^\S*transformers/trainer\.py:",
-        r"isnan|isinf",
-        "Pass TrainingArguments(logging_nan_inf_filter=False).",
-    ),
-    (
-        "",
-        r"transformers/trainer\.py:_maybe_log_save_evaluate",
-        "",
-        "Log less often: raise TrainingArguments(logging_steps=...).",
-    ),
-    (
-        "upload|pageable",
-        r"transformers/trainer\.py:_prepare_input",
-        "",
-        _PIN_FOR_TRAINER,
-    ),
-    (
-        "",
-        r"transformers/trainer\.py:\w*(input_tokens|num_tokens)",
-        "",
-        "Pass TrainingArguments(include_num_input_tokens_seen=False).",
-    ),
-    (
-        "upload|pageable",
-        r"accelerate/utils/operations\.py:send_to_device",
-        "",
-        "Pass Accelerator(dataloader_config=DataLoaderConfiguration(non_blocking=True)), "
-        "and pin_memory=True to the DataLoader.",
-    ),
-    (
-        "",
-        r"transformers/(masking_utils|modeling_attn_mask_utils)\.py:\w*(packed|position)",
-        "",
-        "Pass use_cache=True or an attention_mask, so that the model does not look for packed sequences.",
-    ),
-    (
-        "",
-        r"transformers/(masking_utils|modeling_attn_mask_utils)\.py:",
-        "",
-        'Load the model with attn_implementation="eager" or "flex_attention", whose masks are built without a check.',
-    ),
-    (
-        "",
-        r"transformers/generation/",
-        "",
-        "generate() asks the GPU after each token whether it has finished, "
-        "and has no switch for that: generate larger batches.",
-    ),
-    (
-        "read|download",
-        _LIGHTNING + r"callbacks/progress/",
-        "",
-        "Log with prog_bar=False, or pass TQDMProgressBar(refresh_rate=50).",
-    ),
-    (
-        "upload",
-        _LIGHTNING + r"core/module\.py:(log|__to_tensor)",
-        "",
-        "Give self.log() a tensor that is on the GPU, not a Python number.",
-    ),
-    (
-        "",
-        _LIGHTNING + r"trainer/connectors/logger_connector/result\.py:",
-        "",
-        "Log less: call self.log() only every N batches, with on_epoch=False.",
-    ),
-    (
-        "read|download",
-        _LIGHTNING + r"trainer/connectors/logger_connector/",
-        "",
-        "Raise Trainer(log_every_n_steps=...).",
-    ),
-    (
-        "upload|pageable",
-        r"lightning\w*/(fabric/)?utilities/apply_func\.py:",
-        "",
-        "Pass pin_memory=True to the DataLoader.",
-    ),
-    (
-        "",
-        r"torch/amp/grad_scaler\.py:",
-        "",
-        "Use a fused optimizer (fused=True), or bfloat16 with no GradScaler.",
-    ),
-    (
-        "",
-        r"torch/nn/utils/clip_grad\.py:",
-        "",
-        "Pass error_if_nonfinite=False to clip_grad_norm_.",
-    ),
-    (
-        "read|branch",
-        r"torch/optim/\w+\.py:",
-        "",
-        "Pass fused=True or capturable=True to the optimizer, so that it reads no value back.",
-    ),
-    (
-        "",
-        r"torch/nn/parallel/distributed\.py:",
-        "",
-        "Pass find_unused_parameters=False or static_graph=True to DistributedDataParallel.",
-    ),
-    (
-        "",
-        r"torch/serialization\.py:_?(save|load)",
-        "",
-        "Save or load less often, or in the background.",
-    ),
-]
-_NUMBER = r"-?\d[\d._e-]*|True|False"
+_FACTORIES = {
+    f"torch.{name}"
+    for name in "zeros ones arange rand randn randint full eye linspace".split()
+}
+_FROM_DATA = "torch.tensor", "torch.as_tensor"
+_FINITE_CHECKS = "isnan", "isinf", "isfinite"
 
 
-def _library_fix(kind: str, site: Site, under_trainer: bool) -> str | None:
-    callers = "\n".join(
-        f"{a}:{b}"
-        for a, b in site.callers or [(site.file, "".join(site.functions[:1]))]
-    )
-    for kinds, function, expression, fix in LIBRARY_RULES:
-        if (
-            re.match(kinds, kind)
-            and re.search(function, callers)
-            and re.search(expression, site.expression)
+class Fix(NamedTuple):
+    text: str
+    needs_pinned_memory: bool = False
+
+
+class _Code:
+    """A piece of source and its tree. Rewrites quote its parts as the user wrote them."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text.strip()
+        try:
+            self.statement: ast.stmt | None = ast.parse(self._text).body[0]
+        except (SyntaxError, ValueError, RecursionError, IndexError):
+            self.statement = None
+
+    @property
+    def value(self) -> ast.expr | None:
+        """The expression, also where Python 3.10 could quote only its whole line."""
+        if isinstance(
+            self.statement, ast.Expr | ast.Assign | ast.AugAssign | ast.Return
         ):
-            return _PIN_FOR_TRAINER if under_trainer and "Accelerator(" in fix else fix
+            return self.statement.value
+        return None
+
+    def nodes(self) -> Iterable[ast.AST]:
+        return ast.walk(self.statement) if self.statement else ()
+
+    def quote(self, *nodes: ast.AST) -> str:
+        return ", ".join(
+            ast.get_source_segment(self._text, node) or "" for node in nodes
+        )
+
+    def call(self, call: ast.Call, added_argument: str) -> str:
+        arguments = self.quote(*call.args, *call.keywords)
+        return f"{self.quote(call.func)}({', '.join(filter(None, [arguments, added_argument]))})"
+
+
+def _number(node: ast.expr) -> float | None:
+    match node:
+        case ast.Constant(int(value) | float(value)):
+            return value
+        case ast.UnaryOp(ast.USub(), ast.Constant(int(value) | float(value))):
+            return -value
     return None
 
 
-def _own_fix(kind: str, expression: str, statement: str) -> str | None:
+def _has_keyword(call: ast.Call, name: str) -> bool:
+    """`**options` may hold any."""
+    return any(keyword.arg in (name, None) for keyword in call.keywords)
+
+
+def _slice_for_list(code: _Code) -> Fix | None:
+    """Rewrite `x[:, [-1]]` as `x[:, -1:]`."""
+    subscript = code.value
+    if not isinstance(subscript, ast.Subscript):
+        return None
+    indices = (
+        subscript.slice.elts
+        if isinstance(subscript.slice, ast.Tuple)
+        else [subscript.slice]
+    )
+    lists = [index for index in indices if isinstance(index, ast.List)]
+    if not lists:
+        return None
+    # Several lists are paired with one another, which slices are not.
+    position = (
+        _number(lists[0].elts[0])
+        if len(lists) == 1 and len(lists[0].elts) == 1
+        else None
+    )
+    if type(position) is not int:
+        return Fix(
+            "Use a slice, or an index tensor that is made once and kept on the device."
+        )
+    as_slice = f"{position}:{position + 1 or ''}"
+    texts = [as_slice if index is lists[0] else code.quote(index) for index in indices]
+    rewritten = f"{code.quote(subscript.value)}[{', '.join(texts)}]"
+    return Fix(
+        f"Use a slice, {rewritten}: a Python list as an index is uploaded each time."
+    )
+
+
+def _fill_on_device(code: _Code) -> Fix | None:
+    """Rewrite `torch.tensor(1.0, device=d)` as `torch.full((), 1.0, device=d)`."""
+    call = code.value
+    if not isinstance(call, ast.Call):
+        return None
+    is_moved = isinstance(call.func, ast.Attribute) and isinstance(
+        call.func.value, ast.Call
+    )
+    maker = call.func.value if is_moved else call  # type: ignore[attr-defined]
+    if ast.unparse(maker.func) not in _FROM_DATA:
+        return None
+    match call.args:
+        case [ast.List([value])]:
+            shape = "(1,)"
+        case [value]:
+            shape = "()"
+        case _:
+            shape = ""
+    if shape and not is_moved and call.keywords and _number(value) is not None:
+        return Fix(
+            f"Use torch.full({shape}, {code.quote(value, *call.keywords)}), which uploads nothing."
+        )
+    return Fix(
+        "Make this tensor once, before the loop; "
+        "for a changing number, use torch.full((), value, device=...)."
+    )
+
+
+def _create_on_device(code: _Code) -> Fix | None:
+    """Rewrite `torch.zeros(n).to(device)` as `torch.zeros(n, device=device)`."""
+    match code.value:
+        case ast.Call(ast.Attribute(ast.Call() as factory, "cuda"), [], []):
+            device = "'cuda'"
+        case ast.Call(ast.Attribute(ast.Call() as factory, "to"), [argument], []):
+            device = code.quote(argument)
+        case _:
+            return None
+    if ast.unparse(factory.func) not in _FACTORIES or _has_keyword(factory, "device"):
+        return None
+    return Fix(f"Create it on the device: {code.call(factory, f'device={device}')}.")
+
+
+def _upload_without_blocking(code: _Code) -> Fix | None:
+    match code.value:
+        case ast.Call(ast.Attribute(_, "to" | "cuda")) as call if not _has_keyword(
+            call, "non_blocking"
+        ):
+            return Fix(
+                f"Use {code.call(call, 'non_blocking=True')}, from pinned memory.",
+                needs_pinned_memory=True,
+            )
+    return None
+
+
+def _is_collected(statement: _Code) -> bool:
+    for node in statement.nodes():
+        match node:
+            case ast.ListComp() | ast.Call(ast.Attribute(_, "append")):
+                return True
+    return False
+
+
+def _read_later(code: _Code, statement: _Code) -> Fix | None:
+    match code.value:
+        case ast.Call(ast.Attribute(tensor, "item"), []) | ast.Call(
+            ast.Name("float"), [tensor]
+        ):
+            name = code.quote(tensor)
+        case _:
+            return None
+    if not isinstance(tensor, ast.Name | ast.Attribute | ast.Call | ast.Subscript):
+        name = f"({name})"
+    if _is_collected(statement):
+        return Fix(
+            f"Keep {name}.detach() in the list, and read them all at once later: torch.stack(values).tolist()."
+        )
+    if any(
+        isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add)
+        for node in statement.nodes()
+    ):
+        return Fix(
+            f"Add {name}.detach() instead, and call .item() on the total when it is needed."
+        )
+    return None
+
+
+def _check_on_device(code: _Code, statement: _Code) -> Fix | None:
+    if isinstance(statement.statement, ast.Assert) and code.value:
+        return Fix(
+            f"Use torch._assert_async({code.quote(code.value)}), which checks on the GPU."
+        )
+    names = (
+        getattr(node, "attr", None) or getattr(node, "id", None)
+        for node in code.nodes()
+    )
+    if any(name in _FINITE_CHECKS for name in names):
+        return Fix(
+            "Check every N steps, or keep the value safe on the GPU with torch.nan_to_num or torch.where."
+        )
+    return None
+
+
+def rewrite(kind: str, expression: str, statement: str) -> Fix | None:
+    """Return the fix for a sync in the user's own expression and statement, if one is known."""
+    code = _Code(expression)
     if kind == "upload":
-        if found := re.search(r"^(.*[\[,] ?)\[(-?\d+)\]([\],].*)$", expression):
-            stop = int(found[2]) + 1 or ""
-            return (
-                f"Use a slice, {found[1]}{found[2]}:{stop}{found[3]}: "
-                "a Python list as an index is uploaded each time."
-            )
-        if re.search(r"[\[,] ?\[.*\]$", expression):
-            return "Use a slice, or an index tensor that is made once and kept on the device."
-        if found := re.fullmatch(
-            rf"torch\.(?:as_)?tensor\((\[?)({_NUMBER})\]?, *(.*)\)", expression
-        ):
-            return f"Use torch.full({'(1,)' if found[1] else '()'}, {found[2]}, {found[3]}), which uploads nothing."
-        if re.match(r"torch\.(as_)?tensor\(", expression):
-            return (
-                "Make this tensor once, before the loop; "
-                "for a changing number, use torch.full((), value, device=...)."
-            )
-        if found := re.fullmatch(
-            r"torch\.(zeros|ones|arange|randn?|randint|full|eye|linspace)\((.*?)\)\.(?:cuda\(\)|to\((\w[\w.]*|.cuda.)\))",
-            expression,
-        ):
-            return f"Create it on the device: torch.{found[1]}({found[2]}, device={found[3] or repr('cuda')})."
-        if (
-            found := re.fullmatch(r"(.*\.(?:to|cuda)\()(.*)\)", expression)
-        ) and "non_blocking" not in expression:
-            return f"Use {found[1]}{found[2]}{', ' * bool(found[2])}non_blocking=True), from pinned memory."
-    value = re.fullmatch(r"(.+)\.item\(\)|float\((.+)\)", expression)
-    if kind == "read" and value and (name := value[1] or value[2]):
-        if re.search(r"\.append\(|\bfor\b.*\bin\b.*\]", statement):
-            return f"Keep {name}.detach() in the list, and read them all at once later: torch.stack(values).tolist()."
-        if "+=" in statement:
-            return f"Add {name}.detach() instead, and call .item() on the total when it is needed."
-    if kind == "branch" and statement.startswith("assert"):
-        return f"Use torch._assert_async({expression}), which checks on the GPU."
-    if kind == "branch" and re.search(r"isnan|isinf|isfinite", expression):
-        return "Check every N steps, or keep the value safe on the GPU with torch.nan_to_num or torch.where."
+        return (
+            _slice_for_list(code)
+            or _fill_on_device(code)
+            or _create_on_device(code)
+            or _upload_without_blocking(code)
+        )
+    if kind == "read":
+        return _read_later(code, _Code(statement))
+    if kind == "branch":
+        return _check_on_device(code, _Code(statement))
     return None
-
-
-def fix_of(
-    kind: str, site: Site, statement: str, usual: str | None, under_trainer: bool
-) -> str | None:
-    """`statement` is the user's own, and `usual` the fix for any sync of that kind."""
-    if usual is None or not site.file:
-        return usual
-    if owner_of(unversioned_name(site.file)) == USER:
-        return _own_fix(kind, site.expression, statement) or usual
-    if fix := _library_fix(kind, site, under_trainer):
-        return fix
-    if kind in ("library-check", "distributed", "allocator"):
-        return usual
-    library = (
-        re.split(r"-packages[/\\]", site.file)[-1].replace("\\", "/").partition("/")[0]
-        or "a library"
-    )
-    return f"It is inside {library}, where syncprof knows no switch for it: make the call that leads there less often."

@@ -37,28 +37,25 @@ class Device:
 
     @property
     def flops_per_clock(self) -> dict[str, int]:
-        if re.search(
-            r"AMD|Radeon|Instinct|MI\d{3}|GTX", self.name
-        ):  # their capabilities mean other things
+        # The capabilities of these mean other things.
+        if re.search(r"AMD|Radeon|Instinct|MI\d{3}|GTX", self.name):
             return {}
-        table = _OPERATIONS.get(self.capability, {})
-        # GeForce's tensor cores run at half rate when they accumulate in float32.
+        rates = _OPERATIONS.get(self.capability, {})
+        if "GeForce" not in self.name:
+            return rates
+        # Their tensor cores run at half rate when they accumulate in float32.
         return {
-            key: rate // 2 if key != "single" and "GeForce" in self.name else rate
-            for key, rate in table.items()
+            key: rate if key == "single" else rate // 2 for key, rate in rates.items()
         }
 
     def peaks(self) -> dict[str, float]:
-        """Operations a second by precision, and "bytes". What is unknown is left out."""
-        clock, bandwidth = next(
-            (rates for name, rates in _BY_NAME.items() if name in self.name), (0, 0)
-        )
+        """Return FLOP/s by precision, and the bandwidth as "bytes". What is unknown is left out."""
+        by_name = (rates for name, rates in _BY_NAME.items() if name in self.name)
+        clock_hz, bytes_per_s = next(by_name, (0, 0))
+        clock_hz = self.clock_hz or clock_hz
         peaks = {
-            key: rate * self.processors * (self.clock_hz or clock)
+            key: rate * self.processors * clock_hz
             for key, rate in self.flops_per_clock.items()
         }
-        return {
-            key: rate
-            for key, rate in (peaks | {"bytes": self.bytes_per_s or bandwidth}).items()
-            if rate
-        }
+        peaks["bytes"] = self.bytes_per_s or bytes_per_s
+        return {key: rate for key, rate in peaks.items() if rate}

@@ -24,7 +24,7 @@ _PRECISIONS = (
 _FAMILIES = (
     ("layout", r"(?i)nchwToNhwc|nhwcToNchw"),
     ("fused", r"(?i)triton|fused|flash|fmha|attention"),
-    ("product", r"(?i)gemm|cutlass|xmma|nvjet|scudnn|Cijk_|convolve|[wd]grad"),
+    ("matmul", r"(?i)gemm|cutlass|xmma|nvjet|scudnn|Cijk_|convolve|[wd]grad"),
     ("loss", r"nll_loss|cross_entropy|LogSoftMax"),
     ("softmax", r"(?i)soft_?max"),
     ("elementwise", r"elementwise_kernel|\breduce_kernel"),

@@ -1,34 +1,52 @@
-"""What advice needs to know beyond the profile. All times are seconds of the loop."""
+"""What the rules of the advice need to know beyond the profile. All times are seconds of the loop."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from syncprof.model.timeline import Site
+from syncprof.profile import Sync
 
-Place = tuple[str, int]
+SourceLine = tuple[str, int]  # a file and a line
+NOWHERE: SourceLine = "", 0
+SecondsByLine = dict[SourceLine, float]
 
 
-@dataclass
+class ObservedSync(NamedTuple):
+    sync: Sync
+    site: Site
+    is_outside: bool  # of profiled code
+
+
+class ObservedLoader(NamedTuple):
+    num_workers: int
+    pin_memory: bool | None = None
+    made_at: SourceLine = NOWHERE
+
+
+class ObservedOptimizer(NamedTuple):
+    name: str
+    is_fused: bool | None  # None if it cannot be
+    stepped_at: SourceLine
+
+
+class Saving(NamedTuple):
+    least_s: float
+    most_s: float
+
+
+@dataclass(frozen=True)
 class Observations:
-    idle_at: dict[str, Counter[Place]] = field(
-        default_factory=lambda: defaultdict(Counter)
-    )  # by the budget's key
-    touched: dict[str, Counter[Place]] = field(
-        default_factory=lambda: defaultdict(Counter)
-    )  # GPU time, by change
-    savings: dict[str, tuple[float, float]] = field(
-        default_factory=dict
-    )  # usual and best, by change
-    sites: dict[int, Site] = field(default_factory=dict)  # by the id() of a sync
-    all_syncs_s: float = 0
+    syncs: list[ObservedSync] = field(default_factory=list)
+    loaders: list[ObservedLoader] = field(default_factory=list)
+    optimizers: list[ObservedOptimizer] = field(default_factory=list)
+    # The GPU's idle time, by the budget's key.
+    idle_at: dict[str, SecondsByLine] = field(default_factory=dict)
+    # The GPU time that a change is about, and what the change would save, by its code.
+    touched: dict[str, SecondsByLine] = field(default_factory=dict)
+    savings: dict[str, Saving] = field(default_factory=dict)
+    all_syncs_s: float = 0  # saved by removing them all
     data_s: float = 0
-    loaders: dict[tuple[int, bool], Place] = field(
-        default_factory=dict
-    )  # (workers, pinning): where it was made
-    optimizers: list[tuple[str, bool | None, str, int]] = field(
-        default_factory=list
-    )  # class, fused, and its step()
     capability: tuple[int, int] = 0, 0
     uses_graphs: bool = False

@@ -8,10 +8,21 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from syncprof.analysis.observations import (
+    NOWHERE,
+    ObservedLoader,
+    ObservedOptimizer,
+    SourceLine,
+)
 from syncprof.model.source import statement_at
-from syncprof.model.stacks import Location, Scope, Stacks
+from syncprof.model.stacks import Level, Location, Scope, Stacks
 
 BySeconds = defaultdict[Any, float]
+
+
+class MemoryByLine(NamedTuple):
+    retained: dict[Location, int]
+    peaks: dict[Location, int]
 
 
 @dataclass
@@ -26,6 +37,9 @@ class Context:
     modules: Mapping[int, tuple[str, str, str]] = field(
         default_factory=dict
     )  # root, name and type
+    loaders: list[ObservedLoader] = field(default_factory=list)
+    optimizers: list[ObservedOptimizer] = field(default_factory=list)
+    memory: MemoryByLine | None = None
     step_source: str | None = None
     step_name: str | None = None
     first_step: int = 0
@@ -48,27 +62,30 @@ class Rollup:
         self.stacks, self._hidden = stacks, hidden
         self.levels = functools.lru_cache(50_000)(self._levels)
 
-    def _levels(self, stack: int) -> list[Any]:
-        """Innermost first, and each once, so that recursion does not count time twice."""
+    def _is_shown(self, level: Level) -> bool:
+        if isinstance(level, int):
+            return level > 0  # the others are fused kernels
+        return level.scope not in self._hidden
+
+    def _levels(self, stack: int) -> list[Level]:
+        """Return them innermost first, and each once, so that recursion does not count time twice."""
         levels = reversed(self.stacks.levels(stack))
-        return list(
-            dict.fromkeys(
-                at
-                for at in levels
-                if (at > 0 if isinstance(at, int) else at.scope not in self._hidden)
-            )
-        )
+        return list(dict.fromkeys(filter(self._is_shown, levels)))
 
     def path(self, stack: int) -> list[Location]:
         return [level for level in self.levels(stack) if not isinstance(level, int)]
 
     def leaf(self, stack: int) -> Location | None:
-        leaf = self.stacks.leaves[stack := self.stacks.sharers(stack)[-1]]
-        return (
-            next(iter(self.path(stack)), None)
-            if leaf and leaf.scope in self._hidden
-            else leaf
-        )
+        """Return the innermost line that is shown. For a fused kernel, that is of its last sharer."""
+        stack = self.stacks.sharers(stack)[-1]
+        leaf = self.stacks.leaves[stack]
+        if leaf and leaf.scope in self._hidden:
+            return next(iter(self.path(stack)), None)
+        return leaf
+
+    def place(self, stack: int) -> SourceLine:
+        leaf = self.leaf(stack)
+        return (leaf.scope.file, leaf.line) if leaf else NOWHERE
 
     def chosen_leaf(self, stack: int) -> Location | None:
         return next((at for at in self.path(stack) if not at.scope.is_followed), None)
@@ -78,27 +95,26 @@ class Rollup:
         *tables: Mapping[int, float] | Iterable[tuple[int, float]],
         unit: float = 1e9,
     ) -> Spread:
+        """Add up tables by stack, and divide the sums by `unit`."""
         by_stack: dict[int, float] = defaultdict(float)
-        for values in tables:
-            for stack, value in (
-                values.items() if isinstance(values, Mapping) else values
-            ):
+        for table in tables:
+            pairs = table.items() if isinstance(table, Mapping) else table
+            for stack, value in pairs:
                 by_stack[stack] += value / unit
-        for stack in [
-            stack
-            for stack in by_stack
-            if self.stacks.modules[stack] in self.stacks.fused
-        ]:
-            value, sharers = by_stack.pop(stack), self.stacks.sharers(stack)
+        stacks = self.stacks
+        fused = [stack for stack in by_stack if stacks.modules[stack] in stacks.fused]
+        for stack in fused:
+            value = by_stack.pop(stack)
+            sharers = stacks.sharers(stack)
             for sharer in sharers:
                 by_stack[sharer] += value / len(sharers)
-        found = Spread(defaultdict(float), defaultdict(float))
+        result = Spread(defaultdict(float), defaultdict(float))
         for stack, value in by_stack.items():
             if value:
-                found.own[self.leaf(stack)] += value
+                result.own[self.leaf(stack)] += value
                 for level in self.levels(stack):
-                    found.whole[level] += value
-        return found
+                    result.whole[level] += value
+        return result
 
     def named(
         self, table: Mapping[tuple[int, str], float]
@@ -106,7 +122,8 @@ class Rollup:
         """Each line's sums by name, with its callees."""
         found: dict[Location, Counter[str]] = defaultdict(Counter)
         for (stack, label), value in table.items():
-            for sharer in (sharers := self.stacks.sharers(stack)):
+            sharers = self.stacks.sharers(stack)
+            for sharer in sharers:
                 for location in self.path(sharer):
                     found[location][label] += value / len(sharers)  # type: ignore[assignment]
         return found

@@ -68,9 +68,10 @@ class SyncKey(NamedTuple):
 @dataclass
 class Sums:
     def add(self: S, other: S, factor: Callable[[str, Any], float] | None = None) -> S:
-        """`factor` takes how a figure scales, and its key."""
+        """Add the other's figures to these. `factor` takes how a figure scales, and its key."""
         for column in fields(self):
-            mine, theirs = getattr(self, column.name), getattr(other, column.name)
+            mine = getattr(self, column.name)
+            theirs = getattr(other, column.name)
             scaling = column.metadata.get("scaling", EXACT)
             if isinstance(mine, Sums):
                 mine.add(theirs, factor)
@@ -78,11 +79,8 @@ class Sums:
                 for key, value in theirs.items():
                     mine[key] += value * factor(scaling, key) if factor else value
             else:
-                setattr(
-                    self,
-                    column.name,
-                    mine + (theirs * factor(scaling, None) if factor else theirs),
-                )
+                scale = factor(scaling, None) if factor else 1
+                setattr(self, column.name, mine + theirs * scale)
         return self
 
     def copy(self: S) -> S:
@@ -189,31 +187,28 @@ class Figures(Sums):
         return self.before_cuda.copy().add(self.recorded).add(self.unrecorded)
 
     def scaling(self, stacks: Stacks) -> Callable[[str, Any], float]:
-        seen, unseen = self.recorded, self.unrecorded
-        by_span, unlogged = (
-            1 + part / seen.span if seen.span else 1
-            for part in (unseen.span, self.unlogged)
-        )
+        """Return the `factor` for add() that makes up for the time in which the GPU was not recorded."""
+        seen = self.recorded
+        unseen = self.unrecorded
+        by_span = 1 + unseen.span / seen.span if seen.span else 1
+        unlogged = 1 + self.unlogged / seen.span if seen.span else 1
 
         def factor(scaling: str, key: Any) -> float:
             if scaling == EXACT or not unseen.span:
                 return 1
-            stack = (
-                0 if scaling == PER_SPAN else key[0] if isinstance(key, tuple) else key
-            )
+            if scaling == PER_SPAN:
+                return by_span
+            stack = key[0] if isinstance(key, tuple) else key
             stack = stacks.origins.get(stack, stack)
             if not stack:
                 return by_span
             # A line that runs once, for a long time, has no rate per hit.
-            if scaling == PER_HIT and unseen.hits.get(stack, 0) > 1 < seen.hits.get(
-                stack, 0
-            ):
+            is_repeated = unseen.hits.get(stack, 0) > 1 and seen.hits.get(stack, 0) > 1
+            if scaling == PER_HIT and is_repeated:
                 return unlogged + unseen.hits[stack] / seen.hits[stack]
-            return (
-                unlogged + unseen.wall.get(stack, 0) / seen.wall[stack]
-                if seen.wall.get(stack)
-                else 1
-            )
+            if seen.wall.get(stack):
+                return unlogged + unseen.wall.get(stack, 0) / seen.wall[stack]
+            return 1
 
         return factor
 

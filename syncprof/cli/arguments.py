@@ -17,6 +17,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(
         self, command: str, description: str, usage: str | None = None
     ) -> None:
+        self._nargs: dict[str, int | str | None] = {}  # by flag
         super().__init__(
             prog=f"syncprof {command}".strip(),
             description=description,
@@ -110,75 +111,61 @@ class Parser(argparse.ArgumentParser):
             help="the ranks to profile, such as 0,2-5 (default: all)",
         )
 
+    def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
+        action = super().add_argument(*names, **options)
+        self._nargs.update(dict.fromkeys(action.option_strings, action.nargs))
+        return action
+
+    def _last_of_bundle(self, word: str) -> int:
+        """Return where the flags end in a word such as -lvo: at the first that is no plain switch."""
+        for position in range(1, len(word)):
+            if self._nargs.get(f"-{word[position]}") != 0:
+                return position
+        return len(word) - 1
+
+    def _takes_next_word(self, flag: str, next_word: str) -> bool:
+        nargs = self._nargs.get(flag, 0)
+        if nargs == "?":  # kernprof's -i, whose number is optional
+            return next_word.replace(".", "").isdecimal()
+        return nargs is None
+
     def split_at_program(self, arguments: list[str]) -> tuple[list[str], list[str]]:
-        """Ours, and the program with its own arguments, which may look like ours."""
-        takes_value = {
-            flag: action.nargs
-            for action in self._actions
-            for flag in action.option_strings
-        }
+        """Return our arguments, and the program with its own, which may look like ours.
+
+        argparse.REMAINDER cannot do this: it takes the script for the value of -i.
+        """
         position = 0
         while position < len(arguments):
             word = arguments[position]
+            ours = arguments[:position]
+            rest = arguments[position + 1 :]
             if word == "--":
-                return arguments[:position], arguments[position + 1 :]
-            if word[:2] in ("-m", "-c") or not word.startswith("-") or word == "-":
+                return ours, rest
+            if word.startswith(("-m", "-c")) or not word.startswith("-") or word == "-":
                 break
             flag = word
-            if (
-                not word.startswith("--") and len(word) > 2
-            ):  # a bundle, such as -lv or -lvo
-                valued = next(
-                    (
-                        n
-                        for n in range(1, len(word))
-                        if takes_value.get(f"-{word[n]}") != 0
-                    ),
-                    0,
-                )
-                if valued and word[valued:] in ("m", "c"):
-                    return [*arguments[:position], word[:valued]], [
-                        f"-{word[valued]}",
-                        *arguments[position + 1 :],
-                    ]
-                flag = f"-{word[-1]}" if valued == len(word) - 1 else ""
-            nargs, following = (
-                takes_value.get(flag, 0),
-                "".join(arguments[position + 1 : position + 2]),
-            )
-            position += 1 + (
-                nargs is None
-                or (nargs == "?" and following.replace(".", "").isdecimal())
-            )
+            if not word.startswith("--"):
+                last = self._last_of_bundle(word)
+                flag = f"-{word[last:]}"
+                if flag in ("-m", "-c"):
+                    return [*ours, word[:last]], [flag, *rest]
+            position += 2 if self._takes_next_word(flag, "".join(rest[:1])) else 1
         return arguments[:position], arguments[position:]
 
 
 def recording_options(parsed: argparse.Namespace) -> dict[str, Any]:
-    return {
-        name: getattr(parsed, name)
-        for name in (
-            "gpu",
-            "skip",
-            "steps",
-            "ops",
-            "memory",
-            "nvtx",
-            "ranks",
-            "lprof_times",
-            "libraries",
-            "children",
-        )
-    }
+    names = (
+        "gpu skip steps ops memory nvtx ranks lprof_times libraries children".split()
+    )
+    return {name: getattr(parsed, name) for name in names}
 
 
 def split_patterns(values: list[str]) -> list[str]:
     patterns: list[str] = []
-    for value in values:  # as in kernprof, an empty one clears those before it
-        patterns = (
-            patterns + [part.strip() for part in value.split(",") if part.strip()]
-            if value
-            else []
-        )
+    for value in values:
+        if not value:  # as in kernprof, an empty one clears those before it
+            patterns.clear()
+        patterns += [part.strip() for part in value.split(",") if part.strip()]
     return patterns
 
 

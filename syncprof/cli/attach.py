@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from syncprof.cli.arguments import Parser, Start, recording_options, split_patterns
 from syncprof.cli.report import deliver
+from syncprof.collector.child_process import ChildProcess
 from syncprof.collector.children import ChildRegistry
 from syncprof.errors import SyncprofError
 from syncprof.ipc import handoff, layout
@@ -30,77 +31,121 @@ OVERDUE_S = 3.0  # after the steps are there, for a window that waits to see whe
 ROUND_S, ASK_S = 0.05, 0.4
 
 
-def _progress(
-    children: ChildRegistry, steps: int | None, seconds: float, began: float
-) -> tuple[float, str]:
-    if not steps:
-        elapsed = time.monotonic() - began
-        return elapsed / seconds, f"{min(elapsed, seconds):.1f} of {seconds:g} s"
-    # The step that was under way is left out.
-    counts = [
-        max(child.header[layout.STEPS_SEEN] - 1, 0)
-        for child in children.analysed
-        if child.leads
-    ]
-    counts = counts or [
-        max(
-            (child.header[layout.STEPS_SEEN] - 1 for child in children.analysed),
-            default=0,
-        )
-    ]
-    done = (
-        steps
-        if children.finished and not any(g.leads for g in children.analysed)
-        else max(min(counts), 0)
-    )
-    return done / steps, f"{min(done, steps)} of {steps} steps"
+class _Recording:
+    """Asks a job's processes to record, and follows them until the window is full."""
 
+    def __init__(
+        self,
+        pid: int,
+        client: AttachClient,
+        children: ChildRegistry,
+        steps: int | None,
+        seconds: float,
+    ) -> None:
+        self._pid = pid
+        self._client = client
+        self._children = children
+        self._steps = steps
+        self._seconds = seconds
+        self._asked_at = 0.0
+        self.length = f"{steps} steps" if steps else f"{seconds:g} s"
 
-def _record(
-    pid: int,
-    caller: AttachClient,
-    children: ChildRegistry,
-    steps: int | None,
-    seconds: float,
-) -> Iterator[tuple[float, str]]:
-    """Yields how far it has come."""
-    asked_at, started, began, reached_at = 0.0, time.monotonic(), 0.0, 0.0
-    while True:
-        now = time.monotonic()
-        if now - asked_at > ASK_S:
-            asked_at = now
-            caller.call(children.job.greeted)
-        caller.listen()
-        children.serve(wants_leader=True)
-        present = children.present
-        if not (began := began or now * bool(children.job.greeted)):
-            if now - started > ANSWER_S + SILENCE_S * bool(caller.answered):
+    def _serve(self) -> None:
+        if time.monotonic() - self._asked_at > ASK_S:
+            self._asked_at = time.monotonic()
+            self._client.call(self._children.job.greeted)
+        self._client.listen()
+        self._children.serve(wants_leader=True)
+
+    def wait_for_answer(self) -> None:
+        started = time.monotonic()
+        self._serve()
+        while not self._children.job.greeted:
+            timeout_s = ANSWER_S + SILENCE_S if self._client.answered else ANSWER_S
+            if time.monotonic() - started > timeout_s:
                 raise SyncprofError(
-                    f"process {pid} does not answer: its main thread has run no Python for {ANSWER_S:g} s, "
+                    f"process {self._pid} does not answer: its main thread has run no Python for {ANSWER_S:g} s, "
                     "so it is hung, stopped, or in one long call"
                 )
-        elif not present:
-            return
+            time.sleep(ROUND_S)
+            self._serve()
+
+    @property
+    def _leaders(self) -> list[ChildProcess]:
+        return [child for child in self._children.analysed if child.leads]
+
+    @property
+    def _have_leaders_finished(self) -> bool:
+        return bool(self._children.finished) and not self._leaders
+
+    def _steps_done(self, wanted: int) -> int:
+        if self._have_leaders_finished:
+            return wanted
+        if self._leaders:
+            seen = min(child.header[layout.STEPS_SEEN] for child in self._leaders)
         else:
-            share, text = _progress(children, steps, seconds, began)
-            yield share, text
-            reached_at = (reached_at or now) * (share >= 1)
-            is_waiting = steps and (
-                not children.finished or any(child.leads for child in children.analysed)
+            seen = max(
+                (child.header[layout.STEPS_SEEN] for child in self._children.analysed),
+                default=0,
             )
-            if reached_at and now - reached_at >= OVERDUE_S * bool(is_waiting):
+        return max(seen - 1, 0)  # the step that was under way is left out
+
+    def _progress(self, began: float) -> tuple[float, str]:
+        if self._steps:
+            done = self._steps_done(self._steps)
+            return done / self._steps, f"{min(done, self._steps)} of {self.length}"
+        elapsed_s = time.monotonic() - began
+        return (
+            elapsed_s / self._seconds,
+            f"{min(elapsed_s, self._seconds):.1f} of {self.length}",
+        )
+
+    def _check_silence(self, began: float, progress: str) -> None:
+        ticks = (
+            child.header[layout.TICKED_AT] / 1e9 for child in self._children.present
+        )
+        if self._steps and time.monotonic() - max(began, *ticks) > SILENCE_S:
+            raise SyncprofError(
+                f"process {self._pid} has shown no sign of a step for {SILENCE_S:g} s, after {progress}; "
+                "--seconds needs no steps, and shows the line on which a job is stuck"
+            )
+
+    def follow(self) -> Iterator[tuple[float, str]]:
+        """Yield how far it has come, as a share and in words."""
+        began = time.monotonic()
+        last_short_at = began
+        while self._children.present:
+            share, text = self._progress(began)
+            yield share, text
+            if share < 1:
+                last_short_at = time.monotonic()
+            elif not self._steps or self._have_leaders_finished:
                 return
-            if (
-                steps
-                and now
-                - max(began, *(g.header[layout.TICKED_AT] / 1e9 for g in present))
-                > SILENCE_S
-            ):
-                raise SyncprofError(
-                    f"process {pid} has shown no sign of a step for {SILENCE_S:g} s, after {text}; "
-                    "--seconds needs no steps, and shows the line on which a job is stuck"
-                )
-        time.sleep(ROUND_S)
+            elif time.monotonic() - last_short_at >= OVERDUE_S:
+                return
+            self._check_silence(began, text)
+            time.sleep(ROUND_S)
+            self._serve()
+
+
+def _record(recording: _Recording, parsed: argparse.Namespace) -> None:
+    recording.wait_for_answer()
+    stderr = Console(stderr=True)
+    if not stderr.is_terminal and not parsed.quiet:
+        console.say(f"recording {recording.length} of process {parsed.pid}")
+    columns = TextColumn("syncprof: recording {task.description}"), BarColumn()
+    bar = Progress(
+        *columns,
+        console=stderr,
+        transient=True,
+        auto_refresh=False,
+        redirect_stdout=False,
+    )
+    is_shown = stderr.is_terminal and not parsed.quiet
+    with bar if is_shown else contextlib.nullcontext():
+        task = bar.add_task("", total=1)
+        for share, text in recording.follow():
+            bar.update(task, completed=share, description=text, refresh=is_shown)
 
 
 def _attach(parsed: argparse.Namespace, options: Options) -> int:
@@ -118,44 +163,20 @@ def _attach(parsed: argparse.Namespace, options: Options) -> int:
         is_attach=True,
         pid=pid,
     )
-    children, caller = (
+    children, client = (
         ChildRegistry(handoff.listen(name)),
         AttachClient(pid, job, options.children),
     )
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    columns = TextColumn("syncprof: recording {task.description}"), BarColumn()
-    bar = Progress(
-        *columns,
-        console=Console(stderr=True),
-        transient=True,
-        auto_refresh=False,
-        redirect_stdout=False,
-    )
     try:
-        with (
-            bar
-            if bar.console.is_terminal and not parsed.quiet
-            else contextlib.nullcontext()
-        ):
-            task = bar.add_task("", total=1)
-            for count, (share, text) in enumerate(
-                _record(pid, caller, children, options.steps, parsed.seconds)
-            ):
-                if not count and not bar.console.is_terminal and not parsed.quiet:
-                    console.say(
-                        f"recording {text.partition(' of ')[2]} of process {pid}"
-                    )
-                bar.update(
-                    task,
-                    completed=share,
-                    description=text,
-                    refresh=bar.console.is_terminal,
-                )
+        _record(
+            _Recording(pid, client, children, options.steps, parsed.seconds), parsed
+        )
         children.job.unseen |= {
-            other: f"process {other}" for other in caller.silent(children.job.greeted)
+            other: f"process {other}" for other in client.silent(children.job.greeted)
         }
-        caller.hang_up(children.dismiss())
+        client.hang_up(children.dismiss())
         typed = tuple((resolved(pattern), pattern) for pattern in patterns)
         report = JobReport(
             child_may_lead=True, why_unseen="there was no answer", patterns=typed
@@ -165,7 +186,7 @@ def _attach(parsed: argparse.Namespace, options: Options) -> int:
         console.say(f"interrupted; process {pid} goes on as it was")
         raise
     finally:
-        caller.hang_up(children.dismiss())
+        client.hang_up(children.dismiss())
     if result is None:
         raise SyncprofError(
             f"process {pid} recorded nothing: it has ended, or none of the chosen ranks is in it"

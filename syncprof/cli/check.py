@@ -3,18 +3,42 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from syncprof.analysis.gates import blind_spot, gated_rate, gated_syncs, rate
 from syncprof.cli.arguments import Parser, Start
 from syncprof.cli.report import load_all
 from syncprof.errors import SyncprofError
 from syncprof.model.text import counted
+from syncprof.profile import Profile
 from syncprof.reports.gates import describe
+
+
+def _explanations(profile: Profile, unit: str) -> Iterator[str]:
+    syncs = gated_syncs(profile)
+    rates = [(sync, rate(profile, sync)) for sync in syncs if rate(profile, sync)]
+    if rates:
+        yield describe(
+            profile, rates, f"{unit} on the mean rank" if profile.ranks else unit
+        )
+    rare = sum(sync.loop_count or 0 for sync in syncs if sync.per_step == 0)
+    if rare:
+        yield f"Not counted: {counted(rare, 'sync')} only in slow steps, such as evaluations and checkpoints."
+    outside = sum(sync.per_step or 0 for sync in profile.outside_syncs)
+    if outside:
+        yield f"Not counted: {counted(round(outside, 2), 'sync')} a step outside profiled code."
+
+
+def _why_incomplete(profile: Profile) -> str | None:
+    for rank in profile.ranks:
+        if rank.gated_syncs is None:
+            return f"it does not tell the syncs of rank {rank.rank}"
+    return blind_spot(profile)
 
 
 def check(path: str, limit: float) -> int:
     profile = load_all([path])
-    total, whose = gated_rate(profile), ""
+    total = gated_rate(profile)
     if total is None:
         raise SyncprofError(
             f"{path} has no GPU measurement, so its syncs cannot be checked"
@@ -23,39 +47,25 @@ def check(path: str, limit: float) -> int:
         raise SyncprofError(
             f"no profiled line ran in {path}, so its syncs cannot be checked"
         )
-    reason = blind_spot(profile)
-    if measured := [rank for rank in profile.ranks if rank.gated_syncs is not None]:
+    whose = ""
+    measured = [rank for rank in profile.ranks if rank.gated_syncs is not None]
+    if measured:
         worst = max(measured, key=lambda rank: rank.gated_syncs or 0)
-        total, whose = worst.gated_syncs or 0, f" on rank {worst.rank}, the worst"
-    if unknown := next(
-        (rank for rank in profile.ranks if rank.gated_syncs is None), None
-    ):
-        reason = f"it does not tell the syncs of rank {unknown.rank}"
-    if reason and total <= limit:
+        total = worst.gated_syncs or 0
+        whose = f" on rank {worst.rank}, the worst"
+    has_failed = total > limit
+    reason = _why_incomplete(profile)
+    if reason and not has_failed:
         raise SyncprofError(
             f"{path} is incomplete, so its syncs cannot be checked: {reason}"
         )
     unit = " a step" if profile.step_count else " in the run"
     print(
-        f"{'FAIL' if total > limit else 'OK'}: {counted(total, 'sync')}{unit}{whose}; the limit is {limit:g}."
+        f"{'FAIL' if has_failed else 'OK'}: {counted(total, 'sync')}{unit}{whose}; the limit is {limit:g}."
     )
-    if rates := [
-        (sync, count) for sync in gated_syncs(profile) if (count := rate(profile, sync))
-    ]:
-        print(
-            describe(profile, rates, unit + " on the mean rank" * bool(profile.ranks))
-        )
-    if rare := sum(
-        sync.loop_count or 0 for sync in gated_syncs(profile) if sync.per_step == 0
-    ):
-        print(
-            f"Not counted: {counted(rare, 'sync')} only in slow steps, such as evaluations and checkpoints."
-        )
-    if outside := sum(sync.per_step or 0 for sync in profile.outside_syncs):
-        print(
-            f"Not counted: {counted(round(outside, 2), 'sync')} a step outside profiled code."
-        )
-    return int(total > limit)
+    for text in _explanations(profile, unit):
+        print(text)
+    return int(has_failed)
 
 
 def prepare(arguments: list[str]) -> Start:

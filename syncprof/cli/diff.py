@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import math
 import os
@@ -21,103 +22,111 @@ from syncprof.profile import Profile
 from syncprof.reports.diff import Comparison, Pair, compare, resolved_advice
 from syncprof.reports.earlier_runs import earlier_runs
 from syncprof.reports.sentences import saving_text
-from syncprof.reports.tables import Table
+from syncprof.reports.tables import Table, columns_of
 from syncprof.reports.terminal import console_for, draw_table, wrapped, write
 from syncprof.reports.view import View
 from syncprof.runtime import console
 
+MAX_ROWS = 15
 
-def _row(pair: Pair, before: View, after: View) -> list[str]:
-    statement = pair.after or pair.before
-    assert statement
-    if pair.before and pair.after:
-        where = after.where(pair.after) + f" (was {pair.before.line})" * (
-            pair.before.line != pair.after.line
-        )
-    else:
-        where = (
-            f"{after.where(statement)} (new)"
-            if pair.after
-            else f"{before.where(statement)} (gone)"
-        )
-    times = [
-        duration(time) if side else DASH
-        for side, time in zip((pair.before, pair.after), pair.own_s)
-    ]
-    waits = [
-        f"{duration(pair.waited_s[0])} > {duration(pair.waited_s[1])}"
-        if any(pair.waited_s)
-        else ""
-    ]
-    return [*times, *waits * (before.has_gpu or after.has_gpu), where, statement.text]
+
+def _where(pair: Pair, before: View, after: View) -> str:
+    if not pair.after:
+        return f"{before.where(pair.before)} (gone)" if pair.before else ""
+    where = after.where(pair.after)
+    if not pair.before:
+        return f"{where} (new)"
+    if pair.before.line != pair.after.line:
+        return f"{where} (was {pair.before.line})"
+    return where
+
+
+def _changed_lines(result: Comparison, before: View, after: View) -> Table:
+    has_gpu = before.has_gpu or after.has_gpu
+    rows = []
+    for pair in result.pairs[:MAX_ROWS]:
+        old = pair.cost_before
+        new = pair.cost_after
+        row = [
+            duration(old.own_s) if pair.before else DASH,
+            duration(new.own_s) if pair.after else DASH,
+        ]
+        if has_gpu:
+            has_wait = old.waited_s or new.waited_s
+            row.append(
+                f"{duration(old.waited_s)} > {duration(new.waited_s)}"
+                if has_wait
+                else ""
+            )
+        statement = pair.after or pair.before
+        assert statement
+        rows.append([*row, _where(pair, before, after), statement.text])
+    figures = ["Before", "After", "Waited"] if has_gpu else ["Before", "After"]
+    title = f"Lines that changed (adjusted time{_unit(result)})"
+    return Table(title, columns_of(figures, ["Where", "Source"]), rows)
+
+
+def _unit(result: Comparison) -> str:
+    return " a step" if result.per_step else ""
+
+
+def _headline(result: Comparison) -> str:
+    change = "no change"
+    if abs(result.slowdown) >= 0.01:
+        direction = "slower" if result.slowdown > 0 else "faster"
+        change = f"{percent(abs(result.slowdown))} {direction}"
+    subject = "A step" if result.per_step else "The run"
+    return f"{subject} took {duration(result.before_s)} before and {duration(result.after_s)} after: {change}."
+
+
+def _outcome_notes(result: Comparison, before: View, after: View) -> Iterator[str]:
+    if result.moved_wait:
+        source, target = result.moved_wait
+        if source.before and target.after:
+            how = "only moved" if result.slowdown > -0.05 else "partly moved"
+            route = f"from {before.where(source.before)} to {after.where(target.after)}"
+            yield f"The wait {how}: {route} ({duration(target.wait_change_s)})."
+    resolved = resolved_advice(before, after)[:5]
+    for item in resolved:
+        where = f" at {before.place(item.file, item.line)}" if item.file else ""
+        yield f"Resolved: {clean(item.code)}{where}, predicted to save {saving_text(before, item)}."
+    if resolved:
+        gain_s = result.before_s - result.after_s
+        yield f"{'Gained' if gain_s >= 0 else 'Lost'} in all: {duration(abs(gain_s))}{_unit(result)}."
+
+
+def _run_name(profile: Profile) -> str:
+    facts = profile.environment
+    return " at ".join(
+        clean(facts[key]) for key in ("script", "commit") if key in facts
+    )
+
+
+def _context_notes(before: Profile, after: Profile) -> Iterator[str]:
+    old_run = _run_name(before)
+    new_run = _run_name(after)
+    if old_run and new_run and old_run != new_run:
+        yield f"Before: {old_run}. After: {new_run}."
+    for field, name in {
+        "verdict": "verdict",
+        "gpu_mode": "GPU mode",
+        "step_source": "step source",
+    }.items():
+        old = clean(getattr(before, field) or "none")
+        new = clean(getattr(after, field) or "none")
+        if old != new:
+            caveat = "" if field == "verdict" else ", so the two may not compare"
+            yield f"The {name} changed from {old} to {new}{caveat}."
 
 
 def _lines(result: Comparison, before: View, after: View, width: int) -> Iterator[Text]:
-    (old, new), unit = result.time_s, "A step" if result.per_step else "The run"
-    change = f"{percent(abs(result.slowdown))} {'slower' if result.slowdown > 0 else 'faster'}"
-    change = change if abs(result.slowdown) >= 0.01 else "no change"
-    yield Text(
-        f"{unit} took {duration(old)} before and {duration(new)} after: {change}.",
-        "bold",
-    )
-    notes = []
-    if result.moved_wait and result.moved_wait[0].before and result.moved_wait[1].after:
-        source, next_waiter = result.moved_wait
-        assert source.before and next_waiter.after
-        how = "only moved" if result.slowdown > -0.05 else "partly moved"
-        route = (
-            f"from {before.where(source.before)} to {after.where(next_waiter.after)}"
-        )
-        notes.append(
-            f"The wait {how}: {route} ({duration(next_waiter.wait_change_s)})."
-        )
-    if resolved := resolved_advice(before, after)[:5]:
-        for item in resolved:
-            where = f" at {before.place(item.file, item.line)}" if item.file else ""
-            notes.append(
-                f"Resolved: {clean(item.code)}{where}, predicted to save {saving_text(before, item)}."
-            )
-        notes.append(
-            f"{'Gained' if old >= new else 'Lost'} in all: {duration(abs(old - new))}{' a step' * result.per_step}."
-        )
-    runs = [
-        " at ".join(
-            clean(view.profile.environment.get(key, ""))
-            for key in ("script", "commit")
-            if key in view.profile.environment
-        )
-        for view in (before, after)
-    ]
-    if all(runs) and runs[0] != runs[1]:
-        notes.append(f"Before: {runs[0]}. After: {runs[1]}.")
-    for what in ("verdict", "gpu_mode", "step_source"):
-        first, second = (
-            clean(getattr(view.profile, what) or "none") for view in (before, after)
-        )
-        if first != second:
-            caveat = "" if what == "verdict" else ", so the two may not compare"
-            notes.append(
-                f"The {what.replace('_', ' ').replace('gpu', 'GPU')} changed from {first} to {second}{caveat}."
-            )
-    for note in notes:
+    yield Text(_headline(result), "bold")
+    for note in (
+        *_outcome_notes(result, before, after),
+        *_context_notes(before.profile, after.profile),
+    ):
         yield from wrapped(note, width)
-    headers = [
-        "Before",
-        "After",
-        *["Waited"] * (before.has_gpu or after.has_gpu),
-        " Where",
-        " Source",
-    ]
-    title = f"Lines that changed (adjusted time{' a step' * result.per_step})"
-    yield from draw_table(
-        Table(
-            title,
-            headers,
-            [_row(pair, before, after) for pair in result.pairs[:15]],
-            {},
-        ),
-        width,
-    )
+    yield from draw_table(_changed_lines(result, before, after), width)
 
 
 def _latest_two_runs() -> tuple[str, str]:
@@ -179,7 +188,7 @@ def diff(paths: list[str], limit: float | None) -> int:
     for path, view in views.items():
         for doubt in _doubts(path, view.profile):
             lines += wrapped(doubt, width, style="yellow")
-    write(iter(lines), terminal)
+    write(lines, terminal)
     if limit is None:
         return 0
     if before.has_gpu and not after.has_gpu:
@@ -187,6 +196,14 @@ def diff(paths: list[str], limit: float | None) -> int:
             f"{after_path} has no GPU measurement and {before_path} has, so the gate cannot judge"
         )
     return _judge(result, views, limit)
+
+
+def _parse_percent(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        share = float(text.strip().removesuffix("%")) / 100
+        if 0 <= share < math.inf:
+            return share
+    raise SyncprofError(f"--fail-over takes a percentage such as 10%, not {text!r}")
 
 
 def prepare(arguments: list[str]) -> Start:
@@ -209,16 +226,5 @@ def prepare(arguments: list[str]) -> Start:
     parsed = parser.parse_intermixed_args(arguments)
     if len(parsed.paths) not in (0, 2):
         parser.error("give two profiles, BEFORE and AFTER, or none")
-    try:
-        limit = (
-            None
-            if parsed.fail_over is None
-            else float(parsed.fail_over.strip().removesuffix("%")) / 100
-        )
-    except ValueError:
-        limit = math.nan
-    if limit is not None and not 0 <= limit < math.inf:
-        raise SyncprofError(
-            f"--fail-over takes a percentage such as 10%, not {parsed.fail_over!r}"
-        )
+    limit = None if parsed.fail_over is None else _parse_percent(parsed.fail_over)
     return lambda: diff(parsed.paths, limit)

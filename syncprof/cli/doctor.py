@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 from syncprof.cli.arguments import Parser, Start
 from syncprof.errors import describe_error
@@ -15,13 +15,18 @@ from syncprof.files import check_writable, write_atomically
 from syncprof.model.text import DASH, clean
 from syncprof.runtime import environment
 
-# The mode that uses each, and the most time on the wrong line.
-SOURCES = {
-    "cupti": ("kernels", 0.05),
-    "kineto": ("kernels", 0.05),
-    "events": ("events", 0.08),
-    "sync": ("sync", 0.08),
-    "off": ("off", None),
+
+class _Check(NamedTuple):
+    gpu: str  # the option's value
+    max_error: float | None  # the share of time on the wrong line
+
+
+CHECKS = {
+    "cupti": _Check("kernels", 0.05),
+    "kineto": _Check("kernels", 0.05),
+    "events": _Check("events", 0.08),
+    "sync": _Check("sync", 0.08),
+    "off": _Check("off", None),
 }
 TIMEOUT_S = 180
 
@@ -40,8 +45,11 @@ def _why_no_gpu() -> str | None:
 
 
 def _test(source: str) -> dict[str, Any]:
-    """In a process of its own, since CUPTI can leave a process slower and a crash should cost one row."""
-    mode = SOURCES[source][0]
+    """Test a backend in a process of its own.
+
+    CUPTI can leave a process slower, and a crash should cost only one row.
+    """
+    mode = CHECKS[source].gpu
     forced = {
         "SYNCPROF": "1",
         "SYNCPROF_GPU_SOURCE": source if mode == "kernels" else "",
@@ -66,30 +74,33 @@ def _test(source: str) -> dict[str, Any]:
 
 
 def _is_good(source: str, result: dict[str, Any]) -> bool:
-    limit = SOURCES[source][1]
+    limit = CHECKS[source].max_error
     return "failure" not in result and (
         limit is None or result["adjusted_error"] <= limit
     )
 
 
+def _outcome(source: str, result: dict[str, Any]) -> str:
+    limit = CHECKS[source].max_error
+    if limit is None:
+        outcome = "kernprof's view"
+    elif _is_good(source, result):
+        outcome = "ok"
+    else:
+        outcome = f"OVER {limit:.0%}"
+    if result["used"] != source:
+        outcome += f", but ran as {result['used']}"
+    return outcome
+
+
 def _row(source: str, result: dict[str, Any]) -> str:
     if "failure" in result:
         return f"{source:<8} FAILED: {clean(result['failure'])}"
-    limit, gpu_error = (
-        SOURCES[source][1],
-        DASH if result["gpu_error"] is None else f"{result['gpu_error']:.1%}",
-    )
-    outcome = (
-        "kernprof's view"
-        if limit is None
-        else "ok"
-        if _is_good(source, result)
-        else f"OVER {limit:.0%}"
-    )
-    if result["used"] != source:
-        outcome += f", but ran as {result['used']}"
-    slow, quick = result["slowdowns"]
-    return f"{source:<8} {result['adjusted_error']:>10.1%} {gpu_error:>9} {slow:>9.2f}x {quick:>13.2f}x  {outcome}"
+    gpu_error = DASH if result["gpu_error"] is None else f"{result['gpu_error']:.1%}"
+    gpu_bound, dispatch_bound = result["slowdowns"]
+    errors = f"{result['adjusted_error']:>10.1%} {gpu_error:>9}"
+    slowdowns = f"{gpu_bound:>9.2f}x {dispatch_bound:>13.2f}x"
+    return f"{source:<8} {errors} {slowdowns}  {_outcome(source, result)}"
 
 
 def _self_test() -> dict[str, dict[str, Any]]:
@@ -99,7 +110,7 @@ def _self_test() -> dict[str, dict[str, Any]]:
     print("         Time on the  Error in  Overhead:    Overhead:")
     print("Source    wrong line  GPU time  GPU-bound  dispatch-bound", flush=True)
     results = {}
-    for source in SOURCES:
+    for source in CHECKS:
         results[source] = _test(source)
         print(_row(source, results[source]), flush=True)
     for source, result in results.items():

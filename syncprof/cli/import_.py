@@ -50,7 +50,9 @@ def prepare(arguments: list[str]) -> Start:
         )
 
     def start() -> int:
-        profile, export = import_traces(files, parsed.source, parsed.library_frames)
+        profile, export = import_traces(
+            files, parsed.source, library_frames=parsed.library_frames
+        )
         return deliver(profile, parsed, export)
 
     return start

@@ -52,10 +52,9 @@ class Program(NamedTuple):
     @classmethod
     def parse(cls, words: list[str]) -> Program:
         if words and words[0][:2] in ("-m", "-c"):
-            kind, rest = (
-                words[0][:2],
-                ([words[0][2:]] if words[0][2:] else []) + words[1:],
-            )
+            kind = words[0][:2]
+            attached = words[0][2:]
+            rest = [attached, *words[1:]] if attached else words[1:]
             if not rest:
                 raise SyncprofError(
                     f"{kind} needs {'a module' if kind == '-m' else 'some code'} after it"
@@ -84,9 +83,8 @@ class Program(NamedTuple):
         """What its files are named after. For a launcher, that is the script that it runs."""
         if self.kind == "-c":
             return "command"
-        for before, word in (
-            itertools.pairwise(["", *self.arguments]) if self.kind == "command" else ()
-        ):
+        words = self.arguments if self.kind == "command" else []
+        for before, word in itertools.pairwise(["", *words]):
             is_script = word.endswith((".py", ".sh")) and os.path.isfile(word)
             is_module = before == "-m" and word.replace(".", "_").isidentifier()
             if is_script or (is_module and word != "torch.distributed.run"):
@@ -111,10 +109,10 @@ class Program(NamedTuple):
                 if self._is_archive
                 else os.path.dirname(os.path.realpath(self.target))
             )
-        if getattr(sys.flags, "safe_path", False):
-            sys.path[:0] = [folder] * (self.kind == "script" and self._is_archive)
-        else:
+        if not getattr(sys.flags, "safe_path", False):
             sys.path[0] = folder
+        elif self.kind == "script" and self._is_archive:
+            sys.path.insert(0, folder)
         # Only the top package: finding a submodule would import its parents.
         if self.kind == "-m" and (
             self.target[:1] in ("", ".")
@@ -125,10 +123,9 @@ class Program(NamedTuple):
     def execute(self) -> None:
         # It stays in place afterwards: threads and exit handlers may still pickle its classes.
         main = sys.modules["__main__"] = ModuleType("__main__")
-        vars(main).update(
-            __builtins__=builtins,
-            **{"__annotations__": {}} if sys.version_info < (3, 14) else {},
-        )
+        vars(main)["__builtins__"] = builtins
+        if sys.version_info < (3, 14):
+            vars(main)["__annotations__"] = {}
         make_way_for(sys.path[0])
         sys.argv = [
             self.target if self.kind == "script" else self.kind,
@@ -152,11 +149,10 @@ class Program(NamedTuple):
         else:
             path = os.path.abspath(self.target)
             is_compiled = path.endswith(".pyc")
-            loader = (
-                importlib.machinery.SourcelessFileLoader
-                if is_compiled
-                else importlib.machinery.SourceFileLoader
-            )("__main__", path)
+            loader_type: Any = importlib.machinery.SourceFileLoader
+            if is_compiled:
+                loader_type = importlib.machinery.SourcelessFileLoader
+            loader = loader_type("__main__", path)
             vars(main).update(__file__=path, __cached__=None, __loader__=loader)
             code = (
                 loader.get_code("__main__")

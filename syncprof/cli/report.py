@@ -46,7 +46,7 @@ def deliver(
         files = with_profile(files)
     saved = saving.save(profile, files, saving.renderer(profile, files, trace))
     if not parsed.quiet:
-        show(profile, sys.stdout, parsed.details)
+        show(profile, sys.stdout, details=parsed.details)
         for path in saved.paths:
             console.say(f"saved {clean(path)}")
     if saved.problems:
@@ -108,7 +108,6 @@ def load_all(paths: list[str]) -> Profile:
         return replay(read_entries(files[0])).profile
     if len(files) == 1:
         return load(files[0])
-    from syncprof.advice import advise_merged
     from syncprof.merge.ranks import Merger
 
     merger = Merger()
@@ -117,9 +116,7 @@ def load_all(paths: list[str]) -> Profile:
         profile = load(file)
         if file in named or not (profile.ranks or (has_ranks and profile.rank is None)):
             merger.add(profile)
-    merged = merger.result()
-    advise_merged(merged)
-    return merged
+    return merger.result()
 
 
 def _versions(paths: list[str]) -> list[tuple[str, int]] | None:
@@ -147,7 +144,7 @@ def _watch(parsed: argparse.Namespace) -> int:
             if not profile.is_snapshot:
                 return deliver(profile, parsed)
             text = io.StringIO()
-            show(profile, text, parsed.details, sys.stdout.isatty())
+            show(profile, text, details=parsed.details, colour=sys.stdout.isatty())
             # The answer is at the top, so that is what stays on the screen.
             room = shutil.get_terminal_size().lines - 3 if sys.stdout.isatty() else None
             lines = text.getvalue().splitlines()[:room]

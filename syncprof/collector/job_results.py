@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
-from syncprof.advice import advise_merged, advise_with_workers
+from syncprof.advice import advise_with_workers
 from syncprof.analysis.runs import worst_ending
 from syncprof.collector.ingest.result import Result
 from syncprof.ipc.settings import JobReport
 from syncprof.merge.children import added_up, as_child, claim_to_lead
 from syncprof.merge.ranks import merge
 from syncprof.model.text import counted
-from syncprof.profile import PARENT, SNAPSHOT, Child, Notice, Profile, Run, parse
+from syncprof.profile import PARENT, SNAPSHOT, Child, Notice, Run
 
 MAX_COMMANDS = 1000
 MAX_KEPT = 8  # of finished processes that are no ranks; the others cannot lead, and are only added up
 _OF_THE_WHOLE_JOB = "incomplete", "internal-error", "collector-failed", "not-saved"
-
-
-def _copy(profile: Profile) -> Profile:
-    return parse(profile.to_json(), "a child's profile")
 
 
 def _run_of_job(
@@ -30,16 +28,36 @@ def _run_of_job(
     if not run:
         return None
     endings = [run.ending]
-    for other in (*candidates, own):
-        if (
-            other
-            and other.profile.run
-            and (other is own or other.profile.run.ending == "error")
-        ):
-            endings.append(other.profile.run.ending)
-    if own and own.profile.run and lead.profile.rank is None and not lead.profile.ranks:
-        run = own.profile.run
+    runs = (other.profile.run for other in candidates)
+    endings += [other.ending for other in runs if other and other.ending == "error"]
+    if own and own.profile.run:
+        endings.append(own.profile.run.ending)
+        if lead.profile.rank is None and not lead.profile.ranks:
+            run = own.profile.run
     return replace(run, ending=worst_ending(endings))
+
+
+def _merged(ranks: list[Result]) -> Result:
+    # Of a rank that was restarted, the longest attempt comes first and is the one used.
+    ranks = sorted(
+        ranks, key=lambda result: (result.profile.rank or 0, -result.profile.wall_s)
+    )
+    findings = [finding for result in ranks for finding in result.findings]
+    return ranks[0]._replace(
+        profile=merge(result.profile for result in ranks), findings=findings
+    )
+
+
+def _is_one_of(own: Result, ranks: list[Result]) -> bool:
+    """A launcher can inherit a rank from its scheduler."""
+    if own.profile.world_size != ranks[0].profile.world_size:
+        return False
+    return all(own.profile.rank != other.profile.rank for other in ranks)
+
+
+def _own_leads(own: Result, best: Result, report: JobReport) -> bool:
+    has_selection = any(function.is_chosen for function in own.profile.functions)
+    return not report.child_may_lead or (has_selection and not best.profile.functions)
 
 
 class JobResults:
@@ -98,112 +116,103 @@ class JobResults:
     def _candidates(
         self, own: Result | None, chosen_ranks: frozenset[int] | None
     ) -> list[Result]:
-        """The first process if it is not one of the ranks, their merge, and the other analysed processes."""
+        """Return the first process unless it is a rank, the ranks' merge, and the other analysed processes."""
         results = list(self._analysed.values())
         ranks = [result for result in results if result.profile.rank is not None]
         others = [result for result in results if result.profile.rank is None]
+        first = [own] if own else []
         if not ranks:
-            return [own, *others] if own else others
-        # A launcher can inherit a rank from its scheduler.
-        taken = {result.profile.rank for result in ranks}
-        if (
-            own
-            and own.profile.world_size == ranks[0].profile.world_size
-            and own.profile.rank not in taken
-        ):
-            ranks, own = (
-                [own] * (chosen_ranks is None or own.profile.rank in chosen_ranks)
-                + ranks,
-                None,
-            )
-        # Of a rank that was restarted, the longest attempt comes first and is the one used.
-        ranks.sort(
-            key=lambda result: (result.profile.rank or 0, -result.profile.wall_s)
-        )
-        merged = merge(_copy(result.profile) for result in ranks)
-        advise_merged(merged)
-        return [*filter(None, [own]), ranks[0]._replace(profile=merged), *others]
+            return first + others
+        if own and _is_one_of(own, ranks):
+            first = []
+            if chosen_ranks is None or own.profile.rank in chosen_ranks:
+                ranks.insert(0, own)
+        return [*first, _merged(ranks), *others]
 
-    def _notices(self, report: JobReport) -> list[Notice]:
-        notices = []
-        if unmatched := [
-            given for key, given in report.patterns if key not in self._matched
-        ]:
-            notices.append(
-                Notice("nothing-matched", f"no code ran from -p {', '.join(unmatched)}")
+    def _notices(self, report: JobReport) -> Iterator[Notice]:
+        unmatched = [
+            typed
+            for resolved, typed in report.patterns
+            if resolved not in self._matched
+        ]
+        if unmatched:
+            yield Notice(
+                "nothing-matched", f"no code ran from -p {', '.join(unmatched)}"
             )
-        unseen = {
+        silent = {
             pid: name for pid, name in self._started.items() if pid not in self.greeted
-        } | self.unseen
+        }
+        unseen = silent | self.unseen
         if unseen and report.why_unseen:
             names = ", ".join(list(dict.fromkeys(unseen.values()))[:3])
             count = counted(len(unseen), "other process")
-            notices.append(
-                Notice(
-                    "children-unseen",
-                    f"the report lacks {count} ({names}): {report.why_unseen}",
-                )
+            yield Notice(
+                "children-unseen",
+                f"the report lacks {count} ({names}): {report.why_unseen}",
             )
         elif self.is_command and not self.has_results:
-            notices.append(
-                Notice(
-                    "children-unseen",
-                    f"the command ran no Python that was recorded: {report.why_unseen}",
-                )
+            yield Notice(
+                "children-unseen",
+                f"the command ran no Python that was recorded: {report.why_unseen}",
             )
-        return notices
+
+    def _warnings(
+        self,
+        own: Result | None,
+        lead: Result,
+        candidates: list[Result],
+        report: JobReport,
+    ) -> list[Notice]:
+        warnings = [*lead.profile.warnings, *self._notices(report)]
+        for other in candidates:
+            if other is own or other.profile.gpu_busy_s:
+                warnings += [
+                    each
+                    for each in other.profile.warnings
+                    if each.code in _OF_THE_WHOLE_JOB
+                ]
+        if own and own.profile.is_snapshot:  # which `report --watch` goes by
+            warnings.append(Notice("incomplete", SNAPSHOT))
+        return list({notice.code: notice for notice in warnings}.values())
+
+    def _is_first_process(self, result: Result, own: Result | None) -> bool:
+        return any(result is other for other in (own, *self._before_exec))
+
+    def _children(
+        self, own: Result | None, others: list[Result], running: list[Child]
+    ) -> list[Child]:
+        children = [*self._added, *running]
+        for other in others:
+            role = PARENT if self._is_first_process(other, own) else ""
+            children += as_child(other.profile, role)
+        for pid, commands in self._commands.items():
+            if pid in self._started:
+                children += commands
+        return added_up(children)
 
     def joined(
         self, own: Result | None, running: list[Child], report: JobReport
     ) -> Result | None:
-        """`own` is the first process's, and `running` those children that are neither analysed nor added up yet."""
+        """Return the job's result.
+
+        `own` is the first process's, and `running` the children that are neither analysed nor added up yet.
+        """
         if own:
             self.note(own)
         candidates = self._candidates(own, report.ranks) + self._before_exec
         if not candidates:
             return None
         lead = max(candidates, key=lambda result: claim_to_lead(result.profile))
-        is_own_chosen = own and any(
-            function.is_chosen for function in own.profile.functions
-        )
-        if own and (
-            not report.child_may_lead or (is_own_chosen and not lead.profile.functions)
-        ):
-            lead, candidates = own, [own, *self._analysed.values(), *self._before_exec]
-        parents = {id(result) for result in (own, *self._before_exec)}
-        beside = [
-            as_child(other.profile, PARENT if id(other) in parents else "")
-            for other in candidates
-            if other is not lead
-        ]
-        beside += [
-            children for pid, children in self._commands.items() if pid in self._started
-        ]
+        if own and _own_leads(own, lead, report):
+            lead = own
+            candidates = [own, *self._analysed.values(), *self._before_exec]
+        others = [other for other in candidates if other is not lead]
+        is_of_child = own is not None and not self._is_first_process(lead, own)
         profile = replace(
             lead.profile,
-            is_of_child=bool(own)
-            and id(lead) not in parents
-            and not lead.profile.ranks,
+            is_of_child=is_of_child and not lead.profile.ranks,
+            run=_run_of_job(own, lead, candidates),
+            children=self._children(own, others, running),
+            warnings=self._warnings(own, lead, candidates, report),
         )
-        profile.run = _run_of_job(own, lead, candidates)
-        profile.children = added_up(
-            [
-                *self._added,
-                *running,
-                *(child for children in beside for child in children),
-            ]
-        )
-        warnings = [*profile.warnings, *self._notices(report)]
-        for other in (
-            other for other in candidates if other is own or other.profile.gpu_busy_s
-        ):
-            warnings += [
-                notice
-                for notice in other.profile.warnings
-                if notice.code in _OF_THE_WHOLE_JOB
-            ]
-        if own and own.profile.is_snapshot:  # which `report --watch` goes by
-            warnings.append(Notice("incomplete", SNAPSHOT))
-        profile.warnings = list({notice.code: notice for notice in warnings}.values())
-        advise_with_workers(profile)
-        return lead._replace(profile=profile)
+        return lead._replace(profile=advise_with_workers(profile, lead.findings))

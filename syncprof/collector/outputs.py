@@ -9,12 +9,11 @@ from collections.abc import Collection
 
 import msgspec
 
-from syncprof.advice import advise_merged
 from syncprof.collector.ingest.result import Result
 from syncprof.collector.ingest.session_state import SessionState
 from syncprof.errors import describe_error
 from syncprof.ipc.settings import Kernprof, Reply, Role, SessionSettings, Terminal
-from syncprof.merge.ranks import combine
+from syncprof.merge.ranks import merge_with_workers
 from syncprof.model.text import clean
 from syncprof.options import Files, is_profile_path, split_ending
 from syncprof.profile import Notice, Profile, parse
@@ -107,8 +106,7 @@ def save_snapshot(
 def _merge_ray_workers(result: Result, state: SessionState) -> tuple[Result, Saved]:
     """Returns the merge, and the JSON files that were saved for the workers."""
     sent = [parse(content, "a worker's profile") for content in state.remote_profiles]
-    workers, merged = combine(result.profile, sent)
-    advise_merged(merged)
+    workers, merged = merge_with_workers(result.profile, sent)
     saved = Saved([], [])
     files = files_of(state.settings, None)
     files = files._replace(

@@ -137,7 +137,9 @@ def replay(entries: Iterable[Entry]) -> Result:
             del collector.sessions[request.session]
         elif kind == "children" and result:
             result.profile.children = msgspec.convert(content, list[Child])
-            advise_with_workers(result.profile)
+            result = result._replace(
+                profile=advise_with_workers(result.profile, result.findings)
+            )
     if result:
         return result
     if not collector.sessions:

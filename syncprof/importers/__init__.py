@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from syncprof.advice import advise_merged
 from syncprof.errors import SyncprofError
 from syncprof.importers import chrome, nsight
 from syncprof.importers.input_file import InputFile
@@ -36,53 +36,55 @@ def looks_like_trace(path: str) -> bool:
 
 
 def read(path: str) -> RawTrace:
-    with InputFile(path) as stream:
-        if stream.head.startswith(b"SQLite format 3"):
-            trace = nsight.read(stream)
-        elif path.endswith((".nsys-rep", ".qdrep")) or stream.head.startswith(
-            b"NVIDIA"
-        ):
+    with InputFile(path) as file:
+        if file.head.startswith(b"SQLite format 3"):
+            trace = nsight.read(file)
+        elif path.endswith((".nsys-rep", ".qdrep")) or file.head.startswith(b"NVIDIA"):
             raise SyncprofError(
                 f"{path} is in Nsight's own format; run `nsys export --type sqlite` on it and import that"
             )
         else:
-            trace = chrome.read(stream)
-    if trace.rank is None and (
-        named := re.search(r"rank[-_]?(\d{1,6})", os.path.basename(path))
-    ):
-        trace.rank = int(named[1])
+            trace = chrome.read(file)
+    rank_in_name = re.search(r"rank[-_]?(\d{1,6})", os.path.basename(path))
+    if trace.rank is None and rank_in_name:
+        trace.rank = int(rank_in_name[1])
     return trace
+
+
+def _add_file(path: str, by_worker: dict[object, Analysis]) -> Analysis:
+    """Add each process in a file to its worker's analysis, and return the last of those."""
+    traces = by_process(read(path))
+    first_rank = len(by_worker) if len(traces) > 1 else 0
+    for trace in traces:
+        if trace.rank is None:
+            # TensorBoard's handler names a file WORKER.TIME.pt.trace.json.
+            analysis = by_worker[
+                re.sub(r"(\.\d{10,})?\.pt\.trace\.json(\.gz)?$", "", path)
+            ]
+        else:
+            trace.rank += first_rank
+            analysis = by_worker[trace.rank]
+        analysis.add(trace)
+    return analysis
 
 
 def import_traces(
     paths: Sequence[str],
     source_folders: Sequence[str] = (),
+    *,
     library_frames: bool = False,
 ) -> tuple[Profile, Callable[[], bytes]]:
-    """The profile, and what exports the last trace. One rank's traces add up; several ranks' are merged."""
-    finder, ranks = SourceFinder(source_folders), dict[object, Analysis]()
-    analysis = None
+    """Return the profile, and what exports the last trace. One rank's traces add up, and several ranks' are merged."""
+    by_worker: dict[object, Analysis] = defaultdict(
+        lambda: Analysis(library_frames=library_frames)
+    )
+    latest = Analysis()
     for path in paths:
-        if analysis:
-            analysis.timeline = None  # only one is held at a time
-        trace = read(path)
-        parts = by_process(trace)
-        first_rank = len(ranks) if len(parts) > 1 else 0
-        for trace in parts:
-            trace.rank = trace.rank if trace.rank is None else trace.rank + first_rank
-            # TensorBoard's handler names a file WORKER.TIME.pt.trace.json.
-            worker = (
-                re.sub(r"(\.\d{10,})?\.pt\.trace\.json(\.gz)?$", "", path)
-                if trace.rank is None
-                else trace.rank
-            )
-            analysis = ranks.setdefault(worker, Analysis(library_frames))
-            analysis.add(trace)
-        del trace, parts
-    assert analysis
-    if len(ranks) == 1:
-        profile = analysis.profile(finder)
+        latest.forget_timeline()
+        latest = _add_file(path, by_worker)
+    finder = SourceFinder(source_folders)
+    if len(by_worker) == 1:
+        profile = latest.profile(finder)
     else:
-        profile = merge(each.profile(finder) for each in ranks.values())
-        advise_merged(profile)
-    return profile, lambda: analysis.export(profile)
+        profile = merge(analysis.profile(finder) for analysis in by_worker.values())
+    return profile, lambda: latest.export(profile)

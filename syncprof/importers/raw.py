@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from syncprof.analysis.hardware import Device
-from syncprof.model.timeline import Calls, Ints, Names, Operators, Ranges, Work
+from syncprof.model.timeline import Calls, Ints, Names, Operators, Ranges, Table, Work
 
 
 @dataclass
@@ -39,3 +39,8 @@ class RawTrace:
     has_subgroups: bool = False  # process groups of fewer than all ranks
     environment: dict[str, str] = field(default_factory=dict)
     warnings: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def main_tables(self) -> list[Table]:
+        """A trace with no row in any of these is empty."""
+        return [self.calls, self.work, self.operators, self.annotations, self.frames]

@@ -7,32 +7,27 @@ from functools import reduce
 
 from msgspec.structs import replace
 
+from syncprof.merge.policies import ADDED_IN_CHILD, ADDED_IN_LINE, added
 from syncprof.model.source import combined_source
 from syncprof.model.steps import MARKED
 from syncprof.profile import GPU_CHILD, OTHER_CHILD, Child, Function, Line, Profile
-
-_ADDED = "hits wall_s adjusted_s self_wall_s self_adjusted_s blocked_s caused_s gpu_s self_gpu_s launches".split()
-
-
-def _plus(first: float | None, second: float | None) -> float | None:
-    return None if first is None and second is None else (first or 0) + (second or 0)
 
 
 def _added_lines(lines: Iterable[Line]) -> list[Line]:
     totals: dict[int, Line] = {}
     for line in lines:
-        total = totals.setdefault(line.line, Line(line.line, 0, 0.0, 0.0))
-        for name in _ADDED:
-            setattr(total, name, _plus(getattr(total, name), getattr(line, name)))
+        total = totals.get(line.line) or Line(
+            line.line, hits=0, wall_s=0.0, adjusted_s=0.0
+        )
+        totals[line.line] = added(total, line, ADDED_IN_LINE)
     return [totals[number] for number in sorted(totals)]
 
 
 def _added_functions(functions: Iterable[Function]) -> list[Function]:
     groups: dict[object, list[Function]] = {}
     for function in functions:
-        groups.setdefault(
-            (function.file, function.first_line, function.name, function.kind), []
-        ).append(function)
+        key = function.file, function.first_line, function.name, function.kind
+        groups.setdefault(key, []).append(function)
     return [
         replace(
             group[0],
@@ -45,14 +40,14 @@ def _added_functions(functions: Iterable[Function]) -> list[Function]:
 
 
 def added_up(children: Iterable[Child]) -> list[Child]:
-    """One for each role. Its size follows the code, not the number of processes."""
+    """Return one for each role. Its size follows the code, not the number of processes."""
     totals: dict[str, Child] = {}
     for child in children:
-        total = totals.setdefault(child.role, Child(child.role, 0))
-        total.count += child.count
-        total.functions = _added_functions([*total.functions, *child.functions])
-        for name in ("samples", "loading_s", "gpu_busy_s", "wall_s"):
-            setattr(total, name, _plus(getattr(total, name), getattr(child, name)))
+        total = totals.get(child.role) or Child(child.role, count=0)
+        functions = _added_functions([*total.functions, *child.functions])
+        totals[child.role] = replace(
+            added(total, child, ADDED_IN_CHILD), functions=functions
+        )
     return list(totals.values())
 
 

@@ -1,128 +1,144 @@
-"""Merges the profiles of several ranks, joined by source line and step, never by clock.
-
-Profiles are taken one at a time. Only two numbers a line are kept for each rank.
-"""
+"""Merges the profiles of several ranks, one at a time. They are joined by source line and step, never by clock."""
 
 from __future__ import annotations
 
-import re
-from array import array
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from pathlib import PureWindowsPath
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-import msgspec
-import numpy as np
+from msgspec.structs import replace
 
+from syncprof.advice import advise_merged
 from syncprof.analysis.gates import gated_rate
 from syncprof.analysis.runs import merged_run
 from syncprof.analysis.verdict import budget_of, verdict_of
 from syncprof.errors import SyncprofError
 from syncprof.merge.children import added_up
-from syncprof.merge.policies import Mean
-from syncprof.merge.stragglers import find_stragglers
-from syncprof.model.source import combined_source, is_same_source
+from syncprof.merge.collectives import Collectives, peer_wait_s
+from syncprof.merge.functions import MergedFunctions
+from syncprof.merge.policies import MergedTable
 from syncprof.profile import (
     Child,
-    Function,
-    Line,
+    Evidence,
     Loader,
+    Loop,
     Notice,
     OutOfMemory,
+    Outside,
+    Period,
     Profile,
     RankSummary,
     Run,
     Share,
-    Spread,
     Sync,
 )
 
-_WAITS_FOR_PEERS = re.compile(
-    r"\.wait\(\)|\b(dist|distributed)\.(barrier|all_|broadcast|reduce|gather|scatter|i?recv)"
-)
-_CAUSES = "waited_on", "loop_waited_on"
-_JOINED_BY = {
-    "steps": ["index"],
-    "slow_steps": ["index"],
-    "ranges": ["name"],
-    "phases": ["name"],
-    "kernels": ["name"],
-    "modules": ["root", "name"],
-    "advice": ["code", "file", "line"],
-    "compiles": ["file", "line"],
-    "graph_breaks": ["file", "line"],
-}
+MAX_CAUSES = 20
+MAX_STRAGGLERS = 20
+MAX_NAMED_RANKS = 8
+# The profile's lists whose records are joined by their keys.
+_TABLES = "steps slow_steps ranges phases kernels modules advice compiles graph_breaks".split()
+FileNames = dict[str, str]
 
 
-@dataclass
-class LineAcross:
-    mean: Mean
-    text: str
-    ranks: array[int] = field(
-        default_factory=lambda: array("i")
-    )  # positions in the order of arrival
-    adjusted: array[float] = field(default_factory=lambda: array("f"))
-    working: array[float] = field(default_factory=lambda: array("f"))
+def _renamed(record: Any, file_names: FileNames) -> Any:
+    if not hasattr(record, "file"):
+        return record
+    return replace(record, file=file_names.get(record.file, record.file))
 
 
-@dataclass
-class Variant:
-    """A function, in one version of its source."""
-
-    mean: Mean
-    source: str
-    ranks: array[int] = field(default_factory=lambda: array("i"))
-    lines: dict[int, LineAcross] = field(default_factory=dict)
+def _first_free(taken: Collection[int], start: int = 0) -> int:
+    return next(number for number in itertools.count(start) if number not in taken)
 
 
-def _working_s(line: Line, text: str) -> float:
-    """What the line costs without callees and without waiting for peers: on the host or the GPU."""
-    if _WAITS_FOR_PEERS.search(text) or re.match(r"\s*(import|from)\s", text):
-        return 0.0
-    return max(
-        line.own_s - (line.collective_wait_s or 0),
-        (line.self_gpu_s or 0) - (line.self_communication_s or 0),
-        0,
-    )
+class _Syncs:
+    def __init__(self) -> None:
+        self._table: MergedTable[Sync] = MergedTable()
+        # By the sync's key and field, and then by the line that was waited for.
+        self._causes: dict[tuple[object, str], dict[tuple[str, int], float]] = (
+            defaultdict(lambda: defaultdict(float))
+        )
+
+    def add(self, syncs: list[Sync], file_names: FileNames) -> None:
+        for sync in syncs:
+            sync = _renamed(sync, file_names)
+            key = sync.file, sync.line, sync.kind, sync.site and sync.site.line
+            self._table.add(sync, key)
+            for name in ("waited_on", "loop_waited_on"):
+                for share in getattr(sync, name):
+                    place = file_names.get(share.file, share.file), share.line
+                    self._causes[key, name][place] += share.seconds
+
+    def _shares(self, key: object, name: str, rank_count: int) -> list[Share]:
+        longest = Counter(self._causes[key, name]).most_common(MAX_CAUSES)
+        return [
+            Share(file, line, total / rank_count) for (file, line), total in longest
+        ]
+
+    def result(self, rank_count: int) -> list[Sync]:
+        syncs = [
+            replace(
+                row.result(rank_count),
+                waited_on=self._shares(key, "waited_on", rank_count),
+                loop_waited_on=self._shares(key, "loop_waited_on", rank_count),
+            )
+            for key, row in self._table.rows.items()
+        ]
+        return sorted(syncs, key=lambda sync: -sync.blocked_s)
 
 
-def _numbers(ranks: list[int]) -> str:
-    return ", ".join(map(str, ranks[:8])) + (
-        f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-    )
+class _Notices:
+    """Each code's first message, and the ranks that it is about."""
+
+    def __init__(self) -> None:
+        self._messages: dict[str, str] = {}
+        self._ranks: dict[str, set[int]] = defaultdict(set)
+
+    def add(self, code: str, message: str, *ranks: int) -> None:
+        self._messages.setdefault(code, message)
+        self._ranks[code].update(ranks)
+
+    def _prefix(self, code: str) -> str:
+        ranks = sorted(self._ranks[code])
+        if not ranks:
+            return ""
+        numbers = ", ".join(map(str, ranks[:MAX_NAMED_RANKS]))
+        if len(ranks) > MAX_NAMED_RANKS:
+            numbers += f" and {len(ranks) - MAX_NAMED_RANKS} more"
+        return f"ranks {numbers}: " if len(ranks) > 1 else f"rank {numbers}: "
+
+    def result(self) -> list[Notice]:
+        return [
+            Notice(code, self._prefix(code) + message)
+            for code, message in self._messages.items()
+        ]
 
 
 class Merger:
     def __init__(self) -> None:
-        self._summaries: list[RankSummary] = []
-        self._seen: set[int] = set()
-        self._step_counts: list[int] = []
-        self._variants: dict[tuple[str, str], list[Variant]] = defaultdict(list)
-        self._means: dict[str, dict[Any, Mean]] = defaultdict(dict)
-        self._waited_on: dict[Any, Counter[tuple[str, int]]] = defaultdict(Counter)
-        self._quickest: Any = None  # of each collective, across ranks
-        self._collectives_match = True
-        self._notices: dict[str, tuple[str, list[int]]] = {}
+        self._summaries: dict[int, RankSummary] = {}
+        self._profile: MergedTable[Profile] = MergedTable()
+        self._outside: MergedTable[Outside] = MergedTable()
+        self._evidence: MergedTable[Evidence] = MergedTable()
+        self._loop: MergedTable[Loop] = MergedTable()
+        self._periods: MergedTable[Period] = MergedTable()
+        self._tables: dict[str, MergedTable[Any]] = {
+            name: MergedTable() for name in _TABLES
+        }
+        self._functions = MergedFunctions()
+        self._syncs = _Syncs()
+        self._outside_syncs = _Syncs()
+        self._collectives = Collectives()
+        self._notices = _Notices()
+        self._budgets: list[Mapping[str, float]] = []
+        self._loop_count = 0
+        self._measured_modes: Counter[str] = Counter()
         self._world_size = 0
         self._children: list[Child] = []
         self._runs: list[Run] = []
         self._loaders: list[Loader] = []
         self._out_of_memory: OutOfMemory | None = None
-        self._has_subgroups = False
-        self._budget: Counter[str] = Counter()
-        self._measured_modes: Counter[str] = Counter()
-
-    def _mean(self, table: str, key: Any, item: Any) -> None:
-        if key not in self._means[table]:
-            self._means[table][key] = Mean(item)
-        self._means[table][key].add(item)
-
-    def _notice(self, code: str, message: str, rank: int) -> None:
-        ranks = self._notices.setdefault(code, (message, []))[1]
-        if rank not in ranks[-1:]:
-            ranks.append(rank)
 
     def add(self, profile: Profile) -> None:
         if profile.ranks:
@@ -131,305 +147,149 @@ class Merger:
             )
         rank = profile.rank
         if rank is None:
-            rank = next(
-                number
-                for number in range(len(self._seen), 2**21)
-                if number not in self._seen
-            )
-        if rank in self._seen:
-            self._notice(
+            rank = _first_free(self._summaries, len(self._summaries))
+        if rank in self._summaries:
+            self._notices.add(
                 "ranks-repeated", "given more than once; the first is used", rank
             )
             return
-        self._seen.add(rank)
-        self._world_size = max(self._world_size, profile.world_size or 0)
-        self._children = added_up([*self._children, *profile.children])
-        files = self._add_functions(profile, rank)
-        self._add_observations(profile, rank, files)
-        for table in ("syncs", "outside_syncs"):
-            for sync in getattr(profile, table):
-                sync.file = files.get(sync.file, sync.file)
-                key = (
-                    table,
-                    sync.file,
-                    sync.line,
-                    sync.kind,
-                    sync.site and sync.site.line,
-                )
-                self._mean(table, key, sync)
-                for name in _CAUSES:
-                    for share in getattr(sync, name):
-                        self._waited_on[key, name][
-                            files.get(share.file, share.file), share.line
-                        ] += share.seconds
-        for table, names in _JOINED_BY.items():
-            for item in getattr(profile, table):
-                if hasattr(item, "file"):
-                    item.file = files.get(item.file, item.file)
-                self._mean(table, tuple(getattr(item, name) for name in names), item)
-        for table, item in (
-            ("profile", profile),
-            ("outside", profile.outside),
-            ("evidence", profile.evidence),
-            ("loop", profile.loop),
-            ("set_up", profile.loop and profile.loop.set_up),
-            ("tail", profile.loop and profile.loop.tail),
-        ):
-            if item is not None:
-                self._mean(table, None, item)
-        if profile.evidence:
-            self._budget.update(profile.budget or budget_of(profile.evidence))
-        self._measured_modes.update(
-            [profile.gpu_mode] * (profile.blocked_s is not None)
+        self._summaries[rank] = RankSummary(
+            rank=rank,
+            host=profile.host,
+            wall_s=profile.wall_s,
+            blocked_s=profile.blocked_s,
+            gpu_busy_s=profile.gpu_busy_s,
+            peer_wait_s=peer_wait_s(profile),
+            gated_syncs=gated_rate(profile),
         )
-        for notice in profile.warnings:
-            self._notice(notice.code, notice.message, rank)
-        self._add_summary(profile, rank)
+        file_names, differing = self._functions.add(profile, rank)
+        for name in differing:
+            self._notices.add(
+                "ranks-differ", f"different code in {name}, which is listed apart", rank
+            )
+        self._add_figures(profile, file_names)
+        self._add_observations(profile, rank, file_names)
+
+    def _add_figures(self, profile: Profile, file_names: FileNames) -> None:
+        self._profile.add(profile)
+        self._outside.add(profile.outside)
+        self._syncs.add(profile.syncs, file_names)
+        self._outside_syncs.add(profile.outside_syncs, file_names)
+        self._collectives.add(profile)
+        for name, table in self._tables.items():
+            for record in getattr(profile, name):
+                table.add(_renamed(record, file_names))
+        if profile.evidence:
+            self._evidence.add(profile.evidence)
+            self._budgets.append(profile.budget or budget_of(profile.evidence))
+        if profile.loop:
+            self._loop_count += 1
+            self._loop.add(profile.loop)
+            self._periods.add(profile.loop.set_up, key="set-up")
+            self._periods.add(profile.loop.tail, key="tail")
+        if profile.blocked_s is not None:
+            self._measured_modes[profile.gpu_mode] += 1
 
     def _add_observations(
-        self, profile: Profile, rank: int, files: dict[str, str]
+        self, profile: Profile, rank: int, file_names: FileNames
     ) -> None:
-        """What holds for the job if any one rank has seen it."""
-        if profile.run:
-            self._runs.append(profile.run)
+        """Add what holds for the job if any one rank has seen it."""
+        self._world_size = max(self._world_size, profile.world_size or 0, rank + 1)
+        self._children = added_up([*self._children, *profile.children])
         self._loaders += [
             loader for loader in profile.loaders if loader not in self._loaders
         ]
-        self._has_subgroups |= profile.has_subgroups
-        if profile.out_of_memory and not self._out_of_memory:
-            self._out_of_memory = msgspec.structs.replace(
-                profile.out_of_memory, rank=rank
-            )
-            for place in (
-                self._out_of_memory.place,
-                *(place for place, _ in self._out_of_memory.holders),
-            ):
-                if place:
-                    place.file = files.get(place.file, place.file)
-
-    def _add_functions(self, profile: Profile, rank: int) -> dict[str, str]:
-        """Returns what each of its files is called in the merge: machines may keep the code in different folders."""
-        position, files = len(self._summaries), {}
-        for function in profile.functions:
-            variants = self._variants[
-                PureWindowsPath(function.file).name, function.name
+        if profile.run:
+            self._runs.append(profile.run)
+        for notice in profile.warnings:
+            self._notices.add(notice.code, notice.message, rank)
+        failure = profile.out_of_memory
+        if failure and not self._out_of_memory:
+            holders = [
+                (_renamed(place, file_names), size) for place, size in failure.holders
             ]
-            free = [variant for variant in variants if variant.ranks[-1] != position]
-            variant = next(
-                (variant for variant in free if self._is_same(variant, function)), None
+            self._out_of_memory = replace(
+                failure,
+                place=_renamed(failure.place, file_names),
+                holders=holders,
+                rank=rank,
             )
-            if variant is None:
-                if free and function.source:
-                    self._notice(
-                        "ranks-differ",
-                        f"different code in {function.name}, which is listed apart",
-                        rank,
-                    )
-                variant = Variant(Mean(function), function.source)
-                variants.append(variant)
-            files[function.file] = variant.mean.first.file
-            variant.source = combined_source(variant.source, function.source)
-            variant.ranks.append(position)
-            variant.mean.add(function)
-            texts = function.source.split("\n")
-            for line in function.lines:
-                offset = line.line - function.first_line
-                text = (
-                    texts[offset]
-                    if 0 <= offset < len(texts) and function.kind == "lines"
-                    else ""
-                )
-                if line.line not in variant.lines:
-                    variant.lines[line.line] = LineAcross(Mean(line), text)
-                across = variant.lines[line.line]
-                across.mean.add(line)
-                across.ranks.append(position)
-                across.adjusted.append(line.adjusted_s)
-                across.working.append(_working_s(line, text))
-        return files
 
-    @staticmethod
-    def _is_same(variant: Variant, function: Function) -> bool:
-        first = variant.mean.first
-        if (first.first_line, first.kind) != (function.first_line, function.kind):
-            return False
-        return is_same_source(variant.source, function.source)
+    def _merged_loop(self) -> Loop | None:
+        if self._loop_count < len(self._summaries):
+            return None
+        (loop,) = self._loop.results()
+        set_up, tail = self._periods.results()
+        return replace(loop, set_up=set_up, tail=tail)
 
-    def _add_summary(self, profile: Profile, rank: int) -> None:
-        summary = RankSummary(
-            rank, profile.host, profile.wall_s, profile.blocked_s, profile.gpu_busy_s
+    def _with_bottleneck(self, merged: Profile) -> Profile:
+        if not self._budgets:
+            return merged
+        totals: Counter[str] = Counter()
+        for each in self._budgets:
+            totals.update(each)
+        budget = {key: seconds / len(self._budgets) for key, seconds in totals.items()}
+        (evidence,) = self._evidence.results()
+        return replace(
+            merged, budget=budget, evidence=evidence, verdict=verdict_of(budget)
         )
-        summary.gated_syncs = gated_rate(profile)
-        lengths = np.array(profile.collectives_s)
-        if self._quickest is None:
-            self._quickest = lengths
-        self._collectives_match &= len(lengths) == len(self._quickest)
-        if self._collectives_match:
-            self._quickest = np.minimum(self._quickest, lengths)
-        waits = [
-            line.collective_wait_s
-            for _, line in profile.all_lines()
-            if line.collective_wait_s is not None
+
+    def _with_tables(self, merged: Profile) -> Profile:
+        rank_count = len(self._summaries)
+        measuring = self._measured_modes.total() or rank_count
+        tables = {name: table.results() for name, table in self._tables.items()}
+        tables["steps"].sort(key=lambda step: step.index)
+        # Advice for a few ranks saves the job less.
+        advice = self._tables["advice"].results(rank_count)
+        tables["advice"] = sorted(advice, key=lambda item: -item.least_s - item.most_s)
+        return replace(
+            merged,
+            syncs=self._syncs.result(measuring),
+            outside_syncs=self._outside_syncs.result(measuring),
+            **tables,
+        )
+
+    def _warnings(self) -> list[Notice]:
+        if self._collectives.why_unmatched:
+            self._notices.add("collectives-differ", self._collectives.why_unmatched)
+        missing = [
+            rank for rank in range(self._world_size) if rank not in self._summaries
         ]
-        summary.peer_wait_s = (
-            float(lengths.sum()) if len(lengths) else sum(waits) if waits else None
-        )
-        self._summaries.append(summary)
-        self._step_counts.append(profile.step_count)
-
-    def _split_communication(self) -> None:
-        """The last rank to join a collective waits for nobody, so the quickest time is the transfer."""
-        if not self._collectives_match:
-            self._notices["collectives-differ"] = (
-                "the ranks ran different collectives, so their time includes transfer",
-                [],
+        if missing:
+            self._notices.add(
+                "ranks-missing", "no profile, so the merge goes without", *missing
             )
-        elif self._has_subgroups and len(self._quickest):
-            self._notices["collectives-differ"] = (
-                "the ranks are in different process groups, so their collectives' time includes transfer",
-                [],
-            )
-        elif len(self._quickest):
-            for summary in self._summaries:
-                summary.transfer_s = float(self._quickest.sum())
-                summary.peer_wait_s = max(
-                    (summary.peer_wait_s or 0) - summary.transfer_s, 0
-                )
-
-    def _programs(self) -> Any:
-        """A label for each rank. Ranks with no function in common, such as Ray's tasks and actors, are not peers."""
-        labels = np.arange(len(self._summaries))
-        for variants in self._variants.values():
-            joined = np.unique(
-                labels[
-                    np.concatenate([np.array(variant.ranks) for variant in variants])
-                ]
-            )
-            labels[np.isin(labels, joined)] = joined[0]
-        return labels
+        return self._notices.result()
 
     def result(self) -> Profile:
         if not self._summaries:
             raise SyncprofError("there are no profiles to merge")
-        count, ranks = (
-            len(self._summaries),
-            np.array([summary.rank for summary in self._summaries]),
+        # All have the same format and version, so there is one.
+        merged = self._with_tables(self._with_bottleneck(self._profile.results()[0]))
+        if self._measured_modes:
+            merged.gpu_mode, _ = self._measured_modes.most_common(1)[0]
+        functions, stragglers = self._functions.result(merged)
+        merged = replace(
+            merged,
+            functions=functions,
+            stragglers=stragglers[:MAX_STRAGGLERS],
+            outside=self._outside.results()[0],
+            loop=self._merged_loop(),
+            ranks=[
+                self._collectives.split(self._summaries[rank])
+                for rank in sorted(self._summaries)
+            ],
+            rank=None,
+            host=None,
+            world_size=self._world_size,
+            collectives_s=[],
+            children=self._children,
+            run=merged_run(self._runs),
+            loaders=self._loaders,
+            out_of_memory=self._out_of_memory,
+            warnings=self._warnings(),
         )
-        self._split_communication()
-        merged: Profile = self._means["profile"][None].result()
-        merged.outside = self._means["outside"][None].result()
-        if self._means["evidence"]:
-            merged.evidence = self._means["evidence"][None].result()
-            merged.budget = {
-                key: seconds / self._means["evidence"][None].count
-                for key, seconds in self._budget.items()
-            }
-            merged.verdict = verdict_of(merged.budget)
-        merged.loop = (
-            self._means["loop"][None].result()
-            if self._means["loop"] and self._means["loop"][None].count == count
-            else None
-        )
-        if merged.loop:
-            merged.loop.set_up, merged.loop.tail = (
-                self._means[name][None].result() for name in ("set_up", "tail")
-            )
-        merged.gpu_mode = next(
-            iter(dict(self._measured_modes.most_common())), merged.gpu_mode
-        )
-        for table in _JOINED_BY:
-            setattr(
-                merged,
-                table,
-                [
-                    mean.result(count if table == "advice" else None)
-                    for mean in self._means[table].values()
-                ],
-            )
-        merged.steps.sort(key=lambda step: step.index)
-        merged.advice.sort(key=lambda advice: -advice.least_s - advice.most_s)
-        for table in ("syncs", "outside_syncs"):
-            syncs = [
-                self._sync(key, mean, self._measured_modes.total() or count)
-                for key, mean in self._means[table].items()
-            ]
-            setattr(merged, table, sorted(syncs, key=lambda sync: -sync.blocked_s))
-
-        # A rank that was stopped early is compared step for step.
-        steps = np.array(self._step_counts, float)
-        scale = np.median(steps) / steps if steps.min() > 1 else np.ones(count)
-        merged.functions, candidates, programs = [], [], self._programs()
-        for variants in self._variants.values():
-            for variant in variants:
-                # A rank with another version of the function says nothing about this one.
-                members = programs == programs[variant.ranks[0]]
-                for other in variants:
-                    members[np.array(other.ranks)] = False
-                members[np.array(variant.ranks)] = True
-                function = variant.mean.result()
-                function.source, function.lines = variant.source, []
-                for _, across in sorted(variant.lines.items()):
-                    adjusted, working = np.zeros((2, count))
-                    (
-                        adjusted[np.array(across.ranks)],
-                        working[np.array(across.ranks)],
-                    ) = across.adjusted, across.working
-                    adjusted, line = (
-                        adjusted[members],
-                        across.mean.result(int(members.sum())),
-                    )
-                    line.ranks = Spread(
-                        least_s=float(adjusted.min()),
-                        median_s=float(np.median(adjusted)),
-                        most_s=float(adjusted.max()),
-                        worst_rank=int(ranks[members][adjusted.argmax()]),
-                        rank_count=len(across.ranks),
-                    )
-                    function.lines.append(line)
-                    candidates += find_stragglers(
-                        function.file,
-                        line,
-                        (working * scale)[members],
-                        ranks[members],
-                        merged,
-                    )
-                merged.functions.append(function)
-        merged.stragglers = sorted(
-            candidates, key=lambda straggler: -straggler.seconds
-        )[:20]
-        merged.ranks = sorted(self._summaries, key=lambda summary: summary.rank)
-        merged.rank, merged.host, merged.collectives_s = None, None, []
-        merged.children = self._children
-        merged.run = merged_run(self._runs)
-        merged.loaders = self._loaders
-        merged.out_of_memory = self._out_of_memory
-        merged.world_size = max(self._world_size, int(ranks.max()) + 1)
-        if missing := [
-            rank for rank in range(merged.world_size) if rank not in self._seen
-        ]:
-            self._notices["ranks-missing"] = (
-                "no profile, so the merge goes without",
-                missing,
-            )
-        merged.warnings = [
-            Notice(
-                code,
-                f"rank{'s' * (len(which) > 1)} {_numbers(sorted(which))}: {message}"
-                if which
-                else message,
-            )
-            for code, (message, which) in self._notices.items()
-        ]
-        return merged
-
-    def _sync(self, key: Any, mean: Mean, count: int) -> Sync:
-        sync: Sync = mean.result(count)
-        for name in _CAUSES:
-            causes = self._waited_on[key, name].most_common(20)
-            setattr(
-                sync, name, [Share(*place, total / count) for place, total in causes]
-            )
-        return sync
+        return advise_merged(merged)
 
 
 def merge(profiles: Iterable[Profile]) -> Profile:
@@ -439,22 +299,19 @@ def merge(profiles: Iterable[Profile]) -> Profile:
     return merger.result()
 
 
-def combine(driver: Profile, workers: list[Profile]) -> tuple[list[Profile], Profile]:
-    """Every process's profile under a rank of its own, and their merge."""
+def merge_with_workers(
+    driver: Profile, workers: list[Profile]
+) -> tuple[list[Profile], Profile]:
+    """Return each of a Ray job's profiles under a rank of its own, and their merge."""
     profiles = [profile for profile in (*workers, driver) if profile.functions] or [
         driver
     ]
-    for profile in profiles:
-        profile.run = driver.run
     taken: set[int] = set()
     for profile in sorted(profiles, key=lambda profile: profile.rank is None):
+        profile.run = driver.run
         if profile.rank is None or profile.rank in taken:  # tasks and actors have none
-            profile.rank = next(
-                number for number in range(len(profiles) + 1) if number not in taken
-            )
+            profile.rank = _first_free(taken)
         taken.add(profile.rank)
     merged = merge(profiles) if len(profiles) > 1 else profiles[0]
-    merged.warnings += [
-        notice for notice in driver.warnings if notice.code == "ranks-missing"
-    ]
-    return profiles, merged
+    missing = [notice for notice in driver.warnings if notice.code == "ranks-missing"]
+    return profiles, replace(merged, warnings=merged.warnings + missing)

@@ -11,7 +11,7 @@ from syncprof.profile import Line, Profile, Straggler
 # Below this, a difference may be the operating system's scheduling. A trace is a few steps on a real cluster.
 FLOOR_S = {"imported": 0.001}
 LIVE_FLOOR_S = 0.03
-MOST = 3  # ranks a line
+MAX_RANKS = 3  # ranks a line
 
 
 def find_stragglers(
@@ -26,7 +26,7 @@ def find_stragglers(
     run_s = (merged.step_s or 0) * merged.step_count if is_in_steps else merged.wall_s
     typical = float(np.sort(working)[(len(working) - 1) // 2])
     found = []
-    for position in np.argsort(-working)[:MOST].tolist():
+    for position in np.argsort(-working)[:MAX_RANKS].tolist():
         excess = float(working[position]) - typical
         is_large = excess >= 0.15 * run_s and excess >= 0.3 * typical
         is_unusual = excess >= 0.03 * run_s and excess >= 3 * typical

@@ -57,11 +57,15 @@ class Stacks:
             self.modules.append(level if isinstance(level, int) else 0)
         return stack
 
+    def level_of(self, stack: int) -> Level | None:
+        """Return its innermost level."""
+        return self.modules[stack] or self.leaves[stack]
+
     def levels(self, stack: int) -> list[Level]:
         """Outermost first."""
         levels = []
         while stack:
-            levels.append(self.modules[stack] or self.leaves[stack] or 0)
+            levels.append(self.level_of(stack) or 0)
             stack = self.parents[stack]
         return levels[::-1]
 

@@ -277,6 +277,12 @@ class Timeline:
     def named(self, table: T, name: str) -> T:
         return table.take(table.name == self.names.ids.get(name, NONE - 1))  # type: ignore[attr-defined]
 
+    def clipped_times(self, table: Table) -> tuple[Ints, Ints]:
+        """Return its starts and ends, kept within the timeline."""
+        return np.clip(table.start, self.start, self.end), np.clip(
+            table.end, self.start, self.end
+        )
+
     @property
     def launched_here(self) -> Mask:
         return (

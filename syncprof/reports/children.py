@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from syncprof.model.text import clean, counted, duration, percent
 from syncprof.profile import GPU_CHILD, LOADER_WORKER, PARENT, Child, Profile
-from syncprof.reports.tables import Table
+from syncprof.reports.tables import Table, columns_of
 from syncprof.reports.view import View
 
 _NOUNS = {
@@ -35,31 +35,34 @@ def title_of(child: Child) -> str:
     return counted(child.count, _NOUNS.get(child.role, clean(child.role)))
 
 
-def _table(child: Child, job: View, most: int) -> Table:
+def _table(child: Child, job: View, max_rows: int) -> Table:
     view, samples = view_of(child, job), child.samples or 1
     whole = max(child.loading_s or 0, view.total_s)
     rows = [
         [
-            str(s.line),
-            duration(s.weight_s / samples),
-            percent(s.weight_s / whole),
-            view.where(s),
-            s.text,
+            str(statement.line),
+            duration(statement.weight_s / samples),
+            percent(statement.weight_s / whole),
+            view.where(statement),
+            statement.text,
         ]
-        for s in view.ranked[:most]
-        if s.weight_s >= 0.01 * whole
+        for statement in view.ranked[:max_rows]
+        if statement.weight_s >= 0.01 * whole
     ]
     title = title_of(child) + (", added up" if child.count > 1 else "")
     if child.samples:
         title = f"A sample takes {duration(whole / samples)} in the loader's workers"
     elif child.gpu_busy_s:
         title += f", with {duration(child.gpu_busy_s)} of GPU work"
-    rows = rows or [["", "", "", "outside profiled code", ""]] * bool(child.gpu_busy_s)
-    return Table(title, ["Line", "Time", "Share", " Where", " Source"], rows, {})
+    if child.gpu_busy_s and not rows:
+        rows = [["", "", "", "outside profiled code", ""]]
+    return Table(
+        title, columns_of(["Line", "Time", "Share"], ["Where", "Source"]), rows
+    )
 
 
-def tables(view: View, most: int, details: bool) -> Iterator[Table]:
-    """A parent only waits, and workers matter little while they keep up."""
+def tables(view: View, max_rows: int, *, details: bool) -> Iterator[Table]:
+    """Yield a table for each role that matters. A parent only waits, and workers matter little while they keep up."""
     is_fed = bool(view.budget) and view.budget.get("input", 0) < 0.02 * view.span_s
     for child in view.profile.children:
         is_idle = (
@@ -68,4 +71,4 @@ def tables(view: View, most: int, details: bool) -> Iterator[Table]:
             else child.role == PARENT
         )
         if details or child.gpu_busy_s or not is_idle:
-            yield _table(child, view, most)
+            yield _table(child, view, max_rows)

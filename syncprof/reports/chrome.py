@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from syncprof.analysis.build.excerpt import line_slices
+from syncprof.analysis.line_slices import line_slices
 from syncprof.model import timeline as tl
 from syncprof.model.stacks import CONTINUED, Location, Stacks, line_label
 from syncprof.model.timeline import NONE, Calls, Timeline

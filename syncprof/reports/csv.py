@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import csv
 import io
+from collections.abc import Iterator
 from typing import Any
-
-import msgspec
 
 from syncprof.errors import SyncprofError
 from syncprof.model.text import clean
@@ -35,37 +34,39 @@ _BESIDE = {
 }
 
 
+def _records(profile: Profile, name: str) -> Iterator[tuple[object, list[Any]]]:
+    """Yield each record of a table, with the values that stand beside its own."""
+    if name == "lines":
+        for function in profile.functions:
+            texts = dict(enumerate(function.source.split("\n"), function.first_line))
+            for line in function.lines:
+                yield (
+                    line,
+                    [function.file, function.name, texts.get(line.line, "").strip()],
+                )
+    elif name == "syncs":
+        for sync in profile.syncs:
+            site = sync.site
+            yield (
+                sync,
+                [site.file, site.line, site.expression] if site else [None, None, None],
+            )
+    else:
+        for record in getattr(profile, name):
+            yield record, []
+
+
 def _table(profile: Profile, name: str) -> tuple[list[str], list[list[Any]]]:
     if name not in _TYPES:
         raise SyncprofError(
             f"there is no table {name!r}; there are {', '.join(_TYPES)}"
         )
-    fields = [
-        field.name
-        for field in msgspec.structs.fields(_TYPES[name])
-        if field.name not in _NESTED
+    fields = [field for field in _TYPES[name].__struct_fields__ if field not in _NESTED]
+    rows = [
+        beside + [getattr(record, field) for field in fields]
+        for record, beside in _records(profile, name)
     ]
-    items: list[tuple[Any, list[Any]]] = []
-    if name == "lines":
-        for function in profile.functions:
-            texts = dict(enumerate(function.source.split("\n"), function.first_line))
-            items += [
-                (line, [function.file, function.name, texts.get(line.line, "").strip()])
-                for line in function.lines
-            ]
-    elif name == "syncs":
-        items = [
-            (
-                sync,
-                list(msgspec.structs.astuple(sync.site)) if sync.site else [None] * 3,
-            )
-            for sync in profile.syncs
-        ]
-    else:
-        items = [(item, []) for item in getattr(profile, name)]
-    return [*_BESIDE.get(name, ()), *fields], [
-        [*beside, *(getattr(item, field) for field in fields)] for item, beside in items
-    ]
+    return [*_BESIDE.get(name, ()), *fields], rows
 
 
 def dataframe(profile: Profile, name: str) -> Any:

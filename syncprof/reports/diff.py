@@ -2,180 +2,207 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from difflib import SequenceMatcher
+from functools import partial
 from pathlib import PureWindowsPath
+from typing import NamedTuple
 
 from syncprof.profile import Advice
-from syncprof.reports.view import Statement, View
+from syncprof.reports.statements import Statement
+from syncprof.reports.view import View
 
-SIMILAR = 0.6
+MIN_SIMILARITY = 0.7
+SAME_FUNCTION_BONUS = 0.1
 NOTABLE = 0.02  # of a step
 MAX_COMPARED = 300  # leftover statements, which are compared each with each
+Match = tuple[Statement | None, Statement | None]
+
+
+class Cost(NamedTuple):
+    """A statement's, in one step if the profiles are compared per step."""
+
+    own_s: float = 0.0
+    waited_s: float = 0.0
 
 
 @dataclass
 class Pair:
     before: Statement | None
     after: Statement | None
-    own_s: tuple[float, float]
-    waited_s: tuple[float, float]
+    cost_before: Cost
+    cost_after: Cost
 
     @property
     def change_s(self) -> float:
-        return self.own_s[1] - self.own_s[0]
+        return self.cost_after.own_s - self.cost_before.own_s
 
     @property
     def wait_change_s(self) -> float:
-        return self.waited_s[1] - self.waited_s[0]
+        return self.cost_after.waited_s - self.cost_before.waited_s
 
 
 @dataclass
 class Comparison:
     per_step: bool
-    time_s: tuple[float, float]
+    before_s: float
+    after_s: float
     pairs: list[Pair]
-    moved_wait: tuple[Pair, Pair] | None
+    moved_wait: tuple[Pair, Pair] | None  # from the first to the second
 
     @property
     def slowdown(self) -> float:
-        return self.time_s[1] / max(self.time_s[0], 1e-9) - 1
+        return self.after_s / max(self.before_s, 1e-9) - 1
 
 
-def _home(statement: Statement) -> tuple[str, str]:
-    return PureWindowsPath(statement.function.file).name, statement.function.name
+def _file_name(statement: Statement) -> str:
+    return PureWindowsPath(statement.function.file).name
 
 
-def _match(
-    before: list[Statement], after: list[Statement]
-) -> list[tuple[Statement | None, Statement | None]]:
-    """The same text in the same function first, then anywhere, then the most similar text."""
-    pairs: list[tuple[Statement | None, Statement | None]] = []
-    for key in (
-        lambda s: (_home(s), s.text),
-        lambda s: (s.function.name, s.text),
-        lambda s: s.text,
-    ):
-        waiting: dict[object, list[Statement]] = {}
-        for statement in after:
-            waiting.setdefault(key(statement), []).append(statement)
-        unmatched = []
-        for statement in before:
-            if waiting.get(key(statement)):
-                pairs.append((statement, waiting[key(statement)].pop(0)))
-            else:
-                unmatched.append(statement)
-        before, after = (
-            unmatched,
-            [statement for rest in waiting.values() for statement in rest],
-        )
-    before, after = (
-        sorted(side, key=lambda s: -max(s.own_s, s.own_wall_s))
-        for side in (before, after)
-    )
-    scores = [
-        (
-            SequenceMatcher(None, old.text[:200], new.text[:200]).ratio()
-            + 0.1 * (_home(old) == _home(new)),
-            i,
-            j,
-        )
-        for i, old in enumerate(before[:MAX_COMPARED])
-        for j, new in enumerate(after[:MAX_COMPARED])
-        if old.function.name == new.function.name or _home(old)[0] == _home(new)[0]
+def _similarity(old: Statement, new: Statement) -> float:
+    is_same_file = _file_name(old) == _file_name(new)
+    is_same_name = old.function.name == new.function.name
+    if not is_same_file and not is_same_name:
+        return 0
+    ratio = SequenceMatcher(None, old.text[:200], new.text[:200]).ratio()
+    return ratio + SAME_FUNCTION_BONUS if is_same_file and is_same_name else ratio
+
+
+def _match_equal(
+    before: list[Statement], after: list[Statement], key: Callable[[Statement], object]
+) -> list[Match]:
+    waiting: dict[object, list[Statement]] = defaultdict(list)
+    for statement in after:
+        waiting[key(statement)].append(statement)
+    return [(old, waiting[key(old)].pop(0)) for old in before if waiting[key(old)]]
+
+
+def _match_similar(before: list[Statement], after: list[Statement]) -> list[Match]:
+    def heaviest(statements: list[Statement]) -> list[Statement]:
+        return sorted(statements, key=lambda each: -max(each.own_s, each.own_wall_s))[
+            :MAX_COMPARED
+        ]
+
+    scores = {
+        pair: _similarity(*pair)
+        for pair in itertools.product(heaviest(before), heaviest(after))
+    }
+    matches: list[Match] = []
+    taken: set[Statement] = set()
+    least_similar_first = sorted(scores, key=scores.__getitem__)
+    for pair in reversed(least_similar_first):
+        if scores[pair] >= MIN_SIMILARITY and taken.isdisjoint(pair):
+            matches.append(pair)
+            taken.update(pair)
+    return matches
+
+
+def _match(before: list[Statement], after: list[Statement]) -> list[Match]:
+    """Pair the same text in the same function first, then anywhere, then the most similar text."""
+    passes = [
+        partial(
+            _match_equal,
+            key=lambda each: (_file_name(each), each.function.name, each.text),
+        ),
+        partial(_match_equal, key=lambda each: (each.function.name, each.text)),
+        partial(_match_equal, key=lambda each: each.text),
+        partial(_match_similar),
     ]
-    left, right = dict(enumerate(before)), dict(enumerate(after))
-    for score, i, j in sorted(scores, reverse=True):
-        if score >= SIMILAR + 0.1 and i in left and j in right:
-            pairs.append((left.pop(i), right.pop(j)))
-    return (
-        pairs
-        + [(old, None) for old in left.values()]
-        + [(None, new) for new in right.values()]
-    )
+    matches: list[Match] = []
+    for match in passes:
+        matches += match(before, after)
+        taken = {statement for pair in matches for statement in pair}
+        before = [statement for statement in before if statement not in taken]
+        after = [statement for statement in after if statement not in taken]
+    return [*matches, *((old, None) for old in before), *((None, new) for new in after)]
+
+
+class _Side:
+    """One of the two profiles."""
+
+    def __init__(self, view: View, *, per_step: bool, has_loops: bool) -> None:
+        profile = view.profile
+        self._view = view
+        self._has_loops = has_loops
+        self._steps = profile.step_count if per_step else 1
+        self.time_s = (
+            (profile.step_s or 0) if per_step else profile.wall_s - view.imports_s
+        )
+
+    def _is_set_up(self, statement: Statement) -> bool:
+        if self._has_loops or self._steps < 4 or statement.syncs:
+            return False
+        return statement.hits <= 1 and statement.own_s <= self._view.total_s / 2
+
+    def statements(self) -> list[Statement]:
+        return [
+            each
+            for each in self._view.timed
+            if not each.is_import and not self._is_set_up(each)
+        ]
+
+    def cost(self, statement: Statement | None) -> Cost:
+        view = self._view
+        if statement is None:
+            return Cost()
+        if self._has_loops:
+            waited_s = sum(map(view.waited, statement.syncs))
+            return Cost(statement.weight_s / view.steps, waited_s / view.steps)
+        waited_s = sum(sync.blocked_s for sync in statement.syncs)
+        return Cost(statement.own_s / self._steps, waited_s / self._steps)
+
+
+def _moved_wait(pairs: list[Pair], before_s: float) -> tuple[Pair, Pair] | None:
+    if not pairs:
+        return None
+    source = min(pairs, key=lambda pair: pair.wait_change_s)
+    target = max(pairs, key=lambda pair: pair.wait_change_s)
+    gone_s = -source.wait_change_s
+    if gone_s >= 2.5 * NOTABLE * before_s and target.wait_change_s >= gone_s / 2:
+        return source, target
+    return None
 
 
 def compare(before: View, after: View) -> Comparison:
-    views = before, after
-    per_step = all(view.profile.step_count and view.profile.step_s for view in views)
-    per_step &= (before.profile.step_count > 1) == (after.profile.step_count > 1)
-    has_loops = per_step and all(view.steps for view in views)
-    steps = [view.profile.step_count if per_step else 1 for view in views]
-    old, new = (
-        (v.profile.step_s or 0) if per_step else v.profile.wall_s - v.imports_s
-        for v in views
+    have_steps = all(
+        view.profile.step_count and view.profile.step_s for view in (before, after)
     )
-
-    def figures(side: int, statement: Statement | None) -> tuple[float, float]:
-        if statement is None:
-            return 0.0, 0.0
-        view = views[side]
-        if has_loops:
-            return statement.weight_s / view.steps, sum(
-                map(view.waited, statement.syncs)
-            ) / view.steps
-        return statement.own_s / steps[side], sum(
-            sync.blocked_s for sync in statement.syncs
-        ) / steps[side]
-
-    pairs = []
-    # What runs once is set-up, and no part of a step.
-    chosen = [
-        [
-            s
-            for s in view.timed
-            if not s.is_import
-            and (
-                has_loops
-                or count < 4
-                or s.hits > 1
-                or s.own_s > view.total_s / 2
-                or s.syncs
-            )
-        ]
-        for view, count in zip(views, steps)
-    ]
-    for first, second in _match(*chosen):
-        (own_before, wait_before), (own_after, wait_after) = (
-            figures(0, first),
-            figures(1, second),
-        )
-        pairs.append(
-            Pair(first, second, (own_before, own_after), (wait_before, wait_after))
-        )
-    moved = None
-    if pairs:
-        source, next_waiter = (
-            min(pairs, key=lambda pair: pair.wait_change_s),
-            max(pairs, key=lambda pair: pair.wait_change_s),
-        )
-        if (
-            -source.wait_change_s >= 2.5 * NOTABLE * old
-            and next_waiter.wait_change_s >= -source.wait_change_s / 2
-        ):
-            moved = source, next_waiter
+    per_step = have_steps and (before.profile.step_count > 1) == (
+        after.profile.step_count > 1
+    )
+    has_loops = per_step and before.steps > 0 and after.steps > 0
+    old = _Side(before, per_step=per_step, has_loops=has_loops)
+    new = _Side(after, per_step=per_step, has_loops=has_loops)
     pairs = [
+        Pair(first, second, old.cost(first), new.cost(second))
+        for first, second in _match(old.statements(), new.statements())
+    ]
+    notable_s = NOTABLE * max(old.time_s, new.time_s)
+    changed = [
         pair
         for pair in pairs
-        if max(abs(pair.change_s), abs(pair.wait_change_s))
-        >= NOTABLE * max(old, new)
-        > 0
+        if max(abs(pair.change_s), abs(pair.wait_change_s)) >= notable_s > 0
     ]
+    changed.sort(key=lambda pair: -abs(pair.change_s))
     return Comparison(
-        per_step, (old, new), sorted(pairs, key=lambda pair: -abs(pair.change_s)), moved
+        per_step, old.time_s, new.time_s, changed, _moved_wait(pairs, old.time_s)
     )
 
 
 def resolved_advice(before: View, after: View) -> list[Advice]:
-    """What is no longer advised. The text of its line is compared, since that may have moved."""
-    if not after.profile.budget:
+    """Return what is no longer advised. The text of its line is compared, since that may have moved."""
+    if not before.profile.loop or not after.profile.loop or not after.budget:
         return []
-    left = {
-        (item.code, item.source if item.code in ("sync", "host-line") else "")
-        for item in after.profile.advice
-    }
+
+    def key(item: Advice) -> tuple[str, str]:
+        return item.code, item.source if item.code in ("sync", "host-line") else ""
+
+    remaining = set(map(key, after.profile.advice))
     return [
         item
         for item in before.profile.advice
-        if not {(item.code, item.source), (item.code, "")} & left
+        if key(item) not in remaining and (item.code, "") not in remaining
     ]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import html
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,10 @@ from pygments.lexers import PythonLexer
 from pygments.token import Comment, Keyword, Name, Number, String
 
 from syncprof.model.text import clean, counted, duration, percent, size
-from syncprof.profile import Function, Profile
-from syncprof.reports import children, sentences, speedscope, tables
-from syncprof.reports.listing import gpu_text, notes_for
-from syncprof.reports.view import Statement, View
+from syncprof.profile import Frame, Function, Profile
+from syncprof.reports import children, line_notes, notes, sentences, speedscope, tables
+from syncprof.reports.statements import Statement
+from syncprof.reports.view import View
 
 _FOLDER = Path(__file__).with_name("page")
 _TOKEN_CLASSES = (
@@ -28,10 +30,21 @@ _TOKEN_CLASSES = (
     (Name.Decorator, "f"),
 )
 OPEN_FUNCTIONS = 4
-FOLDED_FROM, CONTEXT = (
-    15,
-    2,
-)  # statements: in a longer function, only hot ones and their neighbours show at first
+# In a function with more statements, only hot ones and their neighbours show at first.
+FOLDED_FROM = 15
+CONTEXT = 2
+MAX_LINE_LENGTH = 500
+MAX_ROOFLINE_POINTS = 40
+_TIME_LABELS = {
+    "wall_s": "Measured",
+    "blocked_s": "Waited",
+    "caused_s": "Caused waits",
+    "adjusted_s": "Adjusted",
+    "backward_s": "Backward",
+    "idle_s": "GPU idle",
+    "halved_saving_s": "Saved if 2x faster",
+}
+_COUNT_LABELS = {"launches": "Launches", "flops": "FLOP a hit", "bytes": "Bytes a hit"}
 
 
 @functools.cache
@@ -44,129 +57,125 @@ def _template() -> jinja2.Template:
     return environment.get_template("report.html")
 
 
+def _class_of(token: Any) -> str:
+    return next((name for kind, name in _TOKEN_CLASSES if token in kind), "")
+
+
+def _without_margin(text: str, margin: int) -> str:
+    text = clean(text)
+    if text[:margin].isspace():
+        text = text[margin:]
+    return text[:MAX_LINE_LENGTH]
+
+
+def _figures(statement: Statement) -> Iterator[tuple[str, str]]:
+    for name, label in _TIME_LABELS.items():
+        if statement.amount(name):
+            yield label, duration(statement.amount(name))
+    if statement.amount("allocated_bytes"):
+        yield "Memory kept", size(int(statement.amount("allocated_bytes")))
+    for name, label in _COUNT_LABELS.items():
+        if statement.amount(name):
+            yield label, f"{statement.amount(name):,.4g}"
+
+
 class _Page:
     def __init__(self, profile: Profile) -> None:
         self.view = View(profile)
-        self._ids = {
-            id(statement): f"L{number}"
-            for number, statement in enumerate(self.view.timed)
+        self._ids: dict[Statement | None, str] = {
+            statement: f"L{number}" for number, statement in enumerate(self.view.timed)
         }
         self._lexer = PythonLexer(stripnl=False, ensurenl=False)
 
     def anchor(self, file: str, line: int) -> str:
-        return self._ids.get(id(self.view.at.get((file, line))), "")
+        return self._ids.get(self.view.at.get((file, line)), "")
+
+    # For the template
 
     def _tokens(self, statement: Statement, margin: int) -> list[tuple[str, str]]:
         if statement.function.kind != "lines" or not statement.line:
             return [("", statement.text)]
-        text = "\n".join(
-            clean(line)[margin:][:500]
-            if clean(line)[:margin].isspace()
-            else clean(line)[:500]
-            for line in statement.texts
-        )
-        tokens = self._lexer.get_tokens(text)
+        text = "\n".join(_without_margin(line, margin) for line in statement.texts)
         return [
-            (next((name for kind, name in _TOKEN_CLASSES if token in kind), ""), value)
-            for token, value in tokens
+            (_class_of(token), value) for token, value in self._lexer.get_tokens(text)
         ]
 
+    def _is_hot(self, statement: Statement) -> bool:
+        syncs_in_loop = any(sync.loop_count != 0 for sync in statement.syncs)
+        return syncs_in_loop or self.view.fraction(statement) >= 0.01
+
+    def _row(
+        self, statement: Statement, margin: int, *, is_cold: bool
+    ) -> dict[str, Any]:
+        measured_share = 0.0
+        if not statement.is_import:
+            measured_share = min(statement.measured_s / self.view.total_s, 1)
+        return {
+            "id": self._ids.get(statement, ""),
+            "statement": statement,
+            "gpu": line_notes.gpu_text(statement) if statement.rows else "",
+            "shares": (self.view.fraction(statement), measured_share),
+            "is_cold": is_cold,
+            "tokens": self._tokens(statement, margin),
+        }
+
+    def _facts(self, function: Function) -> Iterator[str]:
+        if function.first_line:
+            yield self.view.exact_place(function.file, function.first_line)
+        yield counted(function.calls, "call")
+        if function.kind == "compiled":
+            yield "compiled region"
+        if function.is_followed:
+            yield "library"
+
     def function(self, function: Function, listing: list[Statement]) -> dict[str, Any]:
-        if function.kind == "lines":
-            listing = [
-                statement
-                for statement in listing
-                if statement.rows or any(statement.texts)
-            ]
-        else:
-            listing = [statement for statement in listing if statement.rows]
-        starts = [clean(statement.texts[0]) for statement in listing if statement.texts]
-        margin = min((len(text) - len(text.lstrip()) for text in starts), default=0)
-        hot = [
-            n
-            for n, s in enumerate(listing)
-            if self.view.fraction(s) >= 0.01
-            or any(sync.loop_count != 0 for sync in s.syncs)
+        has_lines = function.kind == "lines"
+        listing = [
+            each for each in listing if each.rows or (has_lines and any(each.texts))
         ]
-        rows = [
-            {
-                "id": self._ids.get(id(s), ""),
-                "statement": s,
-                "gpu": gpu_text(s) if s.rows and gpu_text(s) != "0" else "",
-                "shares": (
-                    self.view.fraction(s),
-                    min(s.measured_s / self.view.total_s, 1) * (not s.is_import),
-                ),
-                "is_cold": len(listing) > FOLDED_FROM
-                and not any(abs(n - other) <= CONTEXT for other in hot),
-                "tokens": self._tokens(s, margin),
-            }
-            for n, s in enumerate(listing)
-        ]
-        where = (
-            self.view.exact_place(function.file, function.first_line)
-            if function.first_line
-            else ""
+        margin = min(
+            (statement.indent for statement in listing if statement.texts), default=0
         )
-        facts = [
-            where,
-            counted(function.calls, "call"),
-            "compiled region" * (function.kind == "compiled"),
-            "library" * function.is_followed,
-        ]
+        is_hot = list(map(self._is_hot, listing))
+        rows = []
+        for at, statement in enumerate(listing):
+            is_near_hot = any(is_hot[max(at - CONTEXT, 0) : at + CONTEXT + 1])
+            rows.append(
+                self._row(
+                    statement,
+                    margin,
+                    is_cold=len(listing) > FOLDED_FROM and not is_near_hot,
+                )
+            )
         return {
             "name": clean(function.name),
-            "facts": " · ".join(filter(None, facts)),
+            "facts": " · ".join(self._facts(function)),
             "rows": rows,
-            "total": sum(s.amount("adjusted_s") for s in listing),
-            "is_hot": bool(hot),
+            "total": sum(statement.amount("adjusted_s") for statement in listing),
+            "is_hot": any(is_hot),
         }
+
+    # For the script
 
     def _line_data(self, statement: Statement) -> dict[str, Any]:
         view = self.view
-        labels = {"wall_s": "Measured", "blocked_s": "Waited", "caused_s": "Caused waits", "adjusted_s": "Adjusted",
-                  "backward_s": "Backward", "idle_s": "GPU idle", "halved_saving_s": "Saved if 2x faster"}  # fmt: skip
-        figures = [
-            (label, duration(value))
-            for name, label in labels.items()
-            if (value := statement.total(name))
+        remarks = [
+            *line_notes.sync_notes(view, statement, details=True),
+            *line_notes.cpu_notes(view, statement, details=True),
         ]
-        if kept := statement.amount("allocated_bytes"):
-            figures.append(("Memory kept", size(int(kept))))
-        figures += [
-            (label, f"{value:,.4g}")
-            for name, label in (
-                ("launches", "Launches"),
-                ("flops", "FLOP a hit"),
-                ("bytes", "Bytes a hit"),
-            )
-            if (value := statement.total(name))
-        ]
-        causes: dict[str, float] = {}
+        causes: dict[str, float] = defaultdict(float)
         for sync in statement.syncs:
+            remarks += filter(None, (sentences.sync_outlook(view, sync), sync.fix))
             for file, line, share in view.causes(sync):
-                causes[self.anchor(file, line)] = (
-                    causes.get(self.anchor(file, line), 0) + share * sync.blocked_s
-                )
-        notes = [
-            note
-            for note in notes_for(view, statement, True)
-            if not note.startswith("kernels: ")
-        ]
-        notes += [
-            note
-            for sync in statement.syncs
-            for note in (sentences.sync_outlook(view, sync), sync.fix)
-            if note
-        ]
+                causes[self.anchor(file, line)] += share * sync.blocked_s
         return {
             "where": view.where(statement),
-            "figures": figures,
+            "figures": list(_figures(statement)),
             "kernels": [
-                (clean(name), f"{count:,}", duration(seconds))
-                for name, count, seconds in statement.kernels
+                (clean(kernel.name), f"{kernel.count:,}", duration(kernel.seconds))
+                for kernel in statement.kernels
             ],
-            "notes": notes,
+            "notes": remarks,
             "causes": {
                 anchor: duration(seconds)
                 for anchor, seconds in causes.items()
@@ -174,63 +183,67 @@ class _Page:
             },
         }
 
-    def data(self) -> dict[str, Any]:
-        view, excerpt = self.view, self.view.profile.excerpt
-        syncs = [
-            {
-                self.anchor(file, line): percent(share)
-                for file, line, share in view.causes(sync)
-            }
-            for sync in view.profile.syncs
+    def _flames(
+        self, frames: list[Frame], *, with_lines: bool
+    ) -> Iterator[tuple[int, str, str, float]]:
+        for frame in frames:
+            label = clean(speedscope.label_of(frame, with_line=with_lines))
+            seconds = frame.seconds / (self.view.steps or 1)
+            yield frame.parent, label, self.anchor(frame.file, frame.line), seconds
+
+    def _roofline_points(self) -> Iterator[tuple[float, float, float, str, str]]:
+        view = self.view
+        for statement in view.ranked[:MAX_ROOFLINE_POINTS]:
+            rate = statement.main_row.rate
+            if rate and rate.flops_per_s and rate.bytes_per_s:
+                intensity = rate.flops_per_s / rate.bytes_per_s
+                yield (
+                    intensity,
+                    rate.flops_per_s,
+                    view.fraction(statement),
+                    self._ids[statement],
+                    view.where(statement),
+                )
+
+    def _timeline(self) -> dict[str, Any] | None:
+        excerpt = self.view.profile.excerpt
+        if not excerpt:
+            return None
+        places = [
+            (self.anchor(at.file, at.line), self.view.place(at.file, at.line))
+            for at in excerpt.places
         ]
-        timeline = msgspec.to_builtins(excerpt)
-        if excerpt:
-            timeline["places"] = [
-                (self.anchor(at.file, at.line), view.place(at.file, at.line))
-                for at in excerpt.places
-            ]
+        return msgspec.to_builtins(excerpt) | {"places": places}
+
+    def data(self) -> dict[str, Any]:
+        view = self.view
+        profile = view.profile
         return {
             "lines": {
-                self._ids[id(statement)]: self._line_data(statement)
+                self._ids[statement]: self._line_data(statement)
                 for statement in view.timed
             },
-            "syncs": syncs,
+            "syncs": [
+                {
+                    self.anchor(file, line): percent(share)
+                    for file, line, share in view.causes(sync)
+                }
+                for sync in profile.syncs
+            ],
             "flames": {
-                name: [
-                    (
-                        f.parent,
-                        clean(f.name)
-                        + f":{f.line}" * (name == "stack" and bool(f.line)),
-                        self.anchor(f.file, f.line),
-                        f.seconds / (view.steps or 1),
-                    )
-                    for f in frames
-                ]
-                for name, frames in (
-                    ("stack", speedscope.by_stack(view.profile)),
-                    ("module", speedscope.by_module(view.profile)),
-                )
+                "stack": list(self._flames(profile.stacks, with_lines=True)),
+                "module": list(
+                    self._flames(speedscope.by_module(profile), with_lines=False)
+                ),
             },
             "roofline": {
-                "peaks": view.profile.peaks,
-                "points": [
-                    (
-                        rate.flops_per_s / rate.bytes_per_s,
-                        rate.flops_per_s,
-                        view.fraction(s),
-                        self._ids[id(s)],
-                        view.where(s),
-                    )
-                    for s in view.ranked[:40]
-                    if (rate := s.main_row.rate)
-                    and rate.flops_per_s
-                    and rate.bytes_per_s
-                ],
+                "peaks": profile.peaks,
+                "points": list(self._roofline_points()),
             },
-            "timeline": timeline,
+            "timeline": self._timeline(),
             "steps": [
                 (step.index, step.wall_s, step.blocked_s, step.gpu_s, step.warm_up)
-                for step in view.profile.steps
+                for step in profile.steps
             ],
         }
 
@@ -257,7 +270,7 @@ def page(profile: Profile) -> str:
         tables.ranges("Phases", profile.phases),
         tables.ranges("Ranges", profile.ranges[:20]),
         tables.syncs(
-            view, profile.outside_syncs[:20], 0, "Syncs outside profiled code"
+            view, profile.outside_syncs[:20], explained=0, title=tables.OUTSIDE_SYNCS
         ),
         tables.environment(view),
     ]
@@ -267,11 +280,18 @@ def page(profile: Profile) -> str:
         top_lines=tables.top_lines(view, 6),
         site_of=tables.site_of,
         answer=sentences,
+        notes=notes,
         anchor=built.anchor,
         sync_notes=tables.sync_notes,
-        functions=[built.function(*pair) for pair in listings if pair[0].lines],
+        functions=[
+            built.function(function, listing)
+            for function, listing in listings
+            if function.lines
+        ],
         open_functions=OPEN_FUNCTIONS,
-        child_tables=[table for table in children.tables(view, 8, True) if table.rows],
+        child_tables=[
+            table for table in children.tables(view, 8, details=True) if table.rows
+        ],
         first_tables=[table for table in first if table.rows],
         more_tables=[table for table in more if table.rows],
         data=built.data(),
@@ -279,7 +299,7 @@ def page(profile: Profile) -> str:
 
 
 def framed(profile: Profile) -> str:
-    """For a notebook: in a frame, so that neither's styles reach the other."""
+    """Return the report for a notebook: in a frame, so that neither's styles reach the other."""
     style = "width:100%;height:720px;border:0;resize:vertical"
     content = html.escape(page(profile))
     return f'<iframe title="syncprof" sandbox="allow-scripts" style="{style}" srcdoc="{content}"></iframe>'

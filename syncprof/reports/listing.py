@@ -3,290 +3,235 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.text import Text
 
-from syncprof.model.text import clean, counted, duration, percent, shortened, size
+from syncprof.model.text import clean, counted, duration, percent, size
 from syncprof.profile import Function
-from syncprof.reports import tables
-from syncprof.reports.view import Statement, View
+from syncprof.reports import line_notes
+from syncprof.reports.statements import Statement
+from syncprof.reports.view import MIN_SHARE, View
 
 MAX_FUNCTIONS = 10
-HOT_LINES = 3  # where nothing was chosen, those in the hottest function are shown with their neighbours
+HOT_LINES = 3  # where nothing was selected, those in the hottest function are shown
+WIDE = 100  # columns, from which there is room for bars and whole indents
+BAR_WIDTH = 8
 _KINDS = {"compiled": "compiled region, timed as a whole", "function": "whole function"}
+Listing = list[Statement]
+Cell = Callable[[Statement], str]
 
 
-def gpu_text(statement: Statement) -> str:
-    """A bracket on an idle GPU gives only an upper bound."""
-    gpu = statement.total("gpu_s")
-    upper = sum(row.gpu_upper_s or row.gpu_s or 0 for row in statement.rows)
-    return (
-        f"≤{duration(upper)}"
-        if gpu is not None and upper > 1.1 * gpu
-        else duration(gpu)
+class Style(NamedTuple):
+    width: int
+    details: bool
+    has_colour: bool
+
+
+def _bar(share: float) -> str:
+    whole, eighths = divmod(round(min(max(share, 0), 1) * BAR_WIDTH * 8), 8)
+    return ("█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()).ljust(BAR_WIDTH)
+
+
+def _time(figure: str) -> Cell:
+    return lambda statement: duration(statement.total(figure))
+
+
+def _time_unless_zero(figure: str) -> Cell:
+    return lambda statement: (
+        "" if statement.total(figure) == 0 else duration(statement.total(figure))
     )
 
 
-def _bar(share: float, width: int) -> str:
-    whole, eighths = divmod(round(min(max(share, 0), 1) * width * 8), 8)
-    return ("█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()).ljust(width)
+def _count_unless_zero(figure: str, show: Callable[[int], str]) -> Cell:
+    return lambda statement: (
+        show(int(statement.amount(figure))) if statement.amount(figure) else ""
+    )
 
 
-def _columns(
-    view: View, timed: list[Statement], details: bool
-) -> dict[str, Callable[[Statement], str]]:
-    columns: dict[str, Callable[[Statement], str]] = {"Hits": lambda s: str(s.hits)}
+def _per_hit(statement: Statement) -> str:
+    return duration(statement.amount("wall_s") / max(statement.hits, 1))
+
+
+def _columns(view: View, listing: Listing, style: Style) -> dict[str, Cell]:
+    def has(figure: str) -> bool:
+        return any(statement.total(figure) for statement in listing)
+
+    columns: dict[str, Cell] = {"Hits": lambda statement: str(statement.hits)}
     if not view.has_gpu:
-        columns["Per hit"] = lambda s: duration(s.amount("wall_s") / max(s.hits, 1))
-        columns["Time"] = lambda s: duration(s.total("wall_s"))
-        return columns
-    columns["Measured"] = lambda s: duration(s.total("wall_s"))
-    columns["Waited"] = lambda s: (
-        duration(s.total("blocked_s")) if s.total("blocked_s") != 0 else ""
-    )
-    columns["GPU"] = lambda s: "" if gpu_text(s) == "0" else gpu_text(s)
-    if details and any(statement.total("launches") for statement in timed):
-        columns["Launches"] = lambda s: str(int(s.amount("launches")) or "")
-    if any(statement.total("backward_s") for statement in timed):
-        columns["Backward"] = lambda s: (
-            duration(s.total("backward_s")) if s.total("backward_s") != 0 else ""
-        )
-    if any(statement.total("allocated_bytes") for statement in timed):
-        columns["Kept"] = lambda s: (
-            size(int(s.amount("allocated_bytes")))
-            if s.amount("allocated_bytes")
-            else ""
-        )
-    columns["Adjusted"] = lambda s: duration(s.total("adjusted_s"))
+        return columns | {"Per hit": _per_hit, "Time": _time("wall_s")}
+    columns["Measured"] = _time("wall_s")
+    columns["Waited"] = _time_unless_zero("blocked_s")
+    columns["GPU"] = line_notes.gpu_text
+    if style.details and has("launches"):
+        columns["Launches"] = _count_unless_zero("launches", str)
+    if has("backward_s"):
+        columns["Backward"] = _time_unless_zero("backward_s")
+    if has("allocated_bytes"):
+        columns["Kept"] = _count_unless_zero("allocated_bytes", size)
+    columns["Adjusted"] = _time("adjusted_s")
     return columns
-
-
-def notes_for(view: View, statement: Statement, details: bool) -> Iterator[str]:
-    matters = details or view.fraction(statement) >= 0.1
-    for sync in (
-        statement.syncs if details else tables.in_the_loop(view, statement.syncs)[:2]
-    ):
-        if (
-            sync.kind != "full-queue"
-            or details
-            or sync.blocked_s >= 0.01 * view.total_s
-        ):
-            name = (
-                "full queue"
-                if sync.kind == "full-queue"
-                else f"{clean(sync.kind)} sync"
-            )
-            yield f"{name}, {view.waited_for(sync)}"
-            if site := view.library_site(sync):
-                yield site
-    if statement.kernels and (
-        details or statement.amount("self_gpu_s") >= 0.1 * view.total_s
-    ):
-        shown = [
-            row
-            for row in statement.kernels[:3]
-            if row[2] >= 0.05 * statement.amount("gpu_s")
-        ]
-        launches = f" ({counted(int(statement.amount('launches')), 'launch')})" * bool(
-            statement.amount("launches")
-        )
-        yield (
-            "kernels: "
-            + ", ".join(
-                f"{shortened(clean(name), 36)} {duration(seconds)}"
-                for name, _, seconds in shown
-            )
-            + launches
-        )
-    operators = [operator for row in statement.rows for operator in row.operators]
-    if (
-        operators
-        and (details or view.fraction(statement) >= 0.02)
-        and (details or statement.line)
-    ):
-        yield "operators: " + ", ".join(
-            clean(operator.name)[:48] for operator in operators[:4]
-        )
-    cores, cpus = statement.main_row.cores, view.profile.environment.get("cpus", "")
-    is_cpu_work = (
-        statement.amount("blocked_s") < 0.2 * statement.amount("wall_s")
-        and not statement.is_import
-    )
-    # One core or none is what any Python line uses, and tells nothing.
-    if cores is not None and is_cpu_work and matters and (details or cores >= 1.5):
-        yield f"used {cores:.1f} {f'of {clean(cpus)} ' if cpus else ''}cores"
-    if statement.amount("gc_s") >= max(
-        0.2 * statement.amount("wall_s"), 0.02 * view.total_s
-    ):
-        yield f"garbage collection: {duration(statement.amount('gc_s'))}"
-    if (across := statement.main_row.ranks) and (
-        matters or across.most_s - across.least_s >= 0.05 * view.total_s
-    ):
-        least, middle, most = map(
-            duration, (across.least_s, across.median_s, across.most_s)
-        )
-        yield f"ranks: least {least}, median {middle}, most {most} (rank {across.worst_rank})"
 
 
 def _highlight(text: str) -> Text:
     from rich.syntax import Syntax
 
-    highlighted = Syntax(
-        text, "python", theme="ansi_dark", background_color="default"
-    ).highlight(text)
+    syntax = Syntax(text, "python", theme="ansi_dark", background_color="default")
+    highlighted = syntax.highlight(text)
     highlighted.rstrip()
     return highlighted
 
 
-def _listing(
-    view: View,
-    function: Function,
-    every: list[Statement],
-    width: int,
-    details: bool,
-    colour: bool,
-) -> Iterator[Text]:
-    timed = [statement for statement in every if statement.rows]
+def _title(view: View, function: Function, style: Style) -> Iterable[Text]:
     facts = [
         view.exact_place(function.file, function.first_line),
         counted(function.calls, "call"),
-        _KINDS.get(function.kind),
     ]
-    if function.is_followed:
-        facts.append(
-            "library"
-            + (
-                f", from {view.place(at.file, at.line)}"
-                if (at := function.reached_from) and details
-                else ""
-            )
-        )
-    yield Text()
+    if function.kind in _KINDS:
+        facts.append(_KINDS[function.kind])
+    caller = function.reached_from
+    if function.is_followed and caller and style.details:
+        facts.append(f"library, from {view.place(caller.file, caller.line)}")
+    elif function.is_followed:
+        facts.append("library")
     title = Text.assemble(
-        (clean(function.name), "bold"), ("   " + "   ".join(filter(None, facts)), "dim")
+        (clean(function.name), "bold"), ("   " + "   ".join(facts), "dim")
     )
-    yield from title.wrap(Console(), width) if len(title) > width else [title]
-    columns = _columns(view, timed, details)
-    cells = [
-        [str(s.line), *(read(s) if s.rows else "" for read in columns.values())]
-        for s in every
-    ]
-    headers = ["Line", *columns]
-    sizes = [max(map(len, column)) for column in zip(headers, *cells)]
-    yield Text(
-        " ".join(header.rjust(n) for header, n in zip(headers, sizes))
-        + " Share"
-        + " (times: whole run)" * bool(view.steps),
-        "dim",
-    )
+    return title.wrap(Console(), style.width) if len(title) > style.width else [title]
+
+
+def _source(statement: Statement, margin: int, style: Style) -> str:
+    if not statement.texts and statement.function.kind == "lines":
+        return ""
+    indent = statement.indent - margin
+    if style.width < WIDE:
+        indent //= 2
+    return (" " * indent + statement.text)[: 2 * style.width]
+
+
+def _statement_lines(
+    view: View, statement: Statement, figures: str, source: str, pad: str, style: Style
+) -> Iterator[Text]:
+    share = view.fraction(statement)
+    is_hot = share >= 0.2
+    first = Text(figures, "bold" if is_hot else "")
+    first.append(f" {percent(share) if share >= MIN_SHARE else '':>5} ")
+    if style.width >= WIDE:
+        first.append(_bar(share) + " ", "red" if is_hot else "yellow")
+    lines = [first]
+    # The text of a line that matters is not cut for want of room beside its figures.
+    if len(first) + len(source) > style.width and (share >= 0.02 or statement.syncs):
+        lines.append(Text(pad))
+    lines[-1].append(_highlight(source) if style.has_colour else source)
+    for line in lines:
+        line.truncate(style.width, overflow="ellipsis")
+        line.rstrip()
+        yield line
+
+
+def _note_lines(
+    view: View, statement: Statement, pad: str, style: Style
+) -> Iterator[Text]:
+    for notes in (line_notes.sync_notes, line_notes.kernel_notes, line_notes.cpu_notes):
+        for note in notes(view, statement, details=style.details):
+            for text in textwrap.wrap(
+                note,
+                style.width,
+                initial_indent=f"{pad}↳ ",
+                subsequent_indent=f"{pad}  ",
+            ):
+                yield Text(text, "cyan")
+
+
+def _draw(
+    view: View, function: Function, listing: Listing, style: Style
+) -> Iterator[Text]:
+    columns = _columns(view, listing, style)
+    rows = [["Line", *columns]]
+    for statement in listing:
+        cells = [cell(statement) if statement.rows else "" for cell in columns.values()]
+        rows.append([str(statement.line), *cells])
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    titles, *figures = (" ".join(map(str.rjust, row, widths)) for row in rows)
+    titles += " Share (times: whole run)" if view.steps else " Share"
     margin = min(
-        (len(text := clean(s.texts[0])) - len(text.lstrip()) for s in every if s.texts),
-        default=0,
+        (statement.indent for statement in listing if statement.texts), default=0
     )
-    pad = " " * (sizes[0] + 1)
-    for statement, row in zip(every, cells):
-        share = view.fraction(statement)
-        line = Text(
-            " ".join(cell.rjust(n) for cell, n in zip(row, sizes)),
-            "bold" if share >= 0.2 else "",
+    pad = " " * (widths[0] + 1)
+
+    yield Text()
+    yield from _title(view, function, style)
+    yield Text(titles, "dim")
+    for statement, own_figures in zip(listing, figures):
+        yield from _statement_lines(
+            view, statement, own_figures, _source(statement, margin, style), pad, style
         )
-        line.append(f" {percent(share) if share >= 0.005 else '':>5} ")
-        if width >= 100:
-            line.append(_bar(share, 8) + " ", "red" if share >= 0.2 else "yellow")
-        first = clean(statement.texts[0]) if statement.texts else ""
-        source = (
-            " "
-            * (
-                (len(first) - len(first.lstrip()) - margin)
-                // (1 if width >= 100 else 2)
-            )
-            + statement.text
-        )
-        source = (
-            source[: 2 * width] if statement.texts or function.kind != "lines" else ""
-        )
-        # The text of a line that matters is not cut for want of room beside its figures.
-        lines = (
-            [line, Text(pad)]
-            if len(line) + len(source) > width and (share >= 0.02 or statement.syncs)
-            else [line]
-        )
-        lines[-1].append(_highlight(source) if colour else source)
-        for line in lines:
-            line.truncate(width, overflow="ellipsis")
-            line.rstrip()
-            yield line
-        for note in notes_for(view, statement, details) if statement.rows else ():
-            yield from (
-                Text(text, "cyan")
-                for text in textwrap.wrap(
-                    note, width, initial_indent=f"{pad}↳ ", subsequent_indent=f"{pad}  "
-                )
-            )
+        if statement.rows:
+            yield from _note_lines(view, statement, pad, style)
 
 
-def _whole(function: Function, listing: list[Statement]) -> list[Statement]:
+def _from_first_to_last_timed(function: Function, listing: Listing) -> Listing:
     timed = [statement for statement in listing if statement.rows]
     if function.kind != "lines":
         return timed
+    between = (each for each in listing if timed[0].line <= each.line <= timed[-1].line)
     return [
-        s
-        for s in listing
-        if timed[0].line <= s.line <= timed[-1].line and (s.rows or s.text.strip())
+        statement for statement in between if statement.rows or statement.text.strip()
     ]
 
 
-def _around(hot: list[Statement], listing: list[Statement]) -> list[Statement]:
-    positions = [
-        n
-        for n, statement in enumerate(listing)
-        if any(statement is other for other in hot)
-    ]
-    near = [
-        s
-        for n, s in enumerate(listing)
-        if any(abs(n - position) <= 1 for position in positions)
-    ]
+def _with_neighbours(hot: Listing, listing: Listing) -> Listing:
     return [
-        statement for statement in near if statement.texts and not statement.is_import
+        statement
+        for at, statement in enumerate(listing)
+        if statement.texts
+        and not statement.is_import
+        and any(near in hot for near in listing[max(at - 1, 0) : at + 2])
     ]
 
 
-def listings(view: View, width: int, details: bool, colour: bool) -> Iterator[Text]:
-    """Functions that the user chose are listed whole. Of the others, only the hot lines."""
+def _weight_s(listing: Listing) -> float:
+    return sum(
+        max(each.weight_s, each.measured_s) for each in listing if not each.is_import
+    )
 
-    def weight(listing: list[Statement]) -> float:
-        return sum(max(s.weight_s, s.measured_s) for s in listing if not s.is_import)
 
+def _hot_statements(view: View, *, with_libraries: bool) -> Listing:
+    """Return those of one function."""
+    hot = []
+    for statement in view.ranked[:HOT_LINES]:
+        is_library = statement.function.is_followed
+        is_hot = view.fraction(statement) >= (0.25 if is_library else 0.05)
+        if is_hot and statement.texts and (with_libraries or not is_library):
+            hot.append(statement)
+    return [statement for statement in hot if statement.function is hot[0].function]
+
+
+def listings(view: View, style: Style) -> Iterator[Text]:
+    """List the functions that the user selected whole, and of the others only the hot lines."""
     # An annotation or an operator has no source, and the tables have said all there is.
-    every = [
-        (f, _whole(f, listing))
-        for f, listing in view.listings
-        if f.lines and (f.first_line or details)
+    functions = [
+        (function, _from_first_to_last_timed(function, listing))
+        for function, listing in view.listings
+        if function.lines and (function.first_line or style.details)
     ]
-    every.sort(key=lambda pair: -weight(pair[1]))
-    chosen = [pair for pair in every if pair[0].is_chosen or details]
-    if not details and len(chosen) > MAX_FUNCTIONS:
-        chosen = [
-            pair
-            for pair in chosen[:MAX_FUNCTIONS]
-            if weight(pair[1]) >= 0.01 * view.total_s
-        ]
-    hot = [
-        s
-        for s in view.ranked[:HOT_LINES]
-        if view.fraction(s) >= (0.25 if s.function.is_followed else 0.05)
-        and s.texts
-        and not (chosen and s.function.is_followed)
+    functions.sort(key=lambda pair: -_weight_s(pair[1]))
+    whole = [
+        listing
+        for function, listing in functions
+        if function.is_chosen or style.details
     ]
-    hot = [statement for statement in hot if statement.function is hot[0].function]
-    for function, listing in every:
-        shown = (
+    if not style.details and len(whole) > MAX_FUNCTIONS:
+        whole = [
             listing
-            if any(function is other for other, _ in chosen)
-            else _around(hot, listing)
-        )
+            for listing in whole[:MAX_FUNCTIONS]
+            if _weight_s(listing) >= 0.01 * view.total_s
+        ]
+    in_whole = {statement for listing in whole for statement in listing}
+    hot = _hot_statements(view, with_libraries=not whole)
+    for function, listing in functions:
+        shown = listing if listing[0] in in_whole else _with_neighbours(hot, listing)
         if any(statement.rows for statement in shown):
-            yield from _listing(view, function, shown, width, details, colour)
+            yield from _draw(view, function, shown, style)

@@ -3,63 +3,50 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from syncprof.model.text import clean, percent
 from syncprof.profile import Profile
 from syncprof.reports import children, sentences, tables
+from syncprof.reports.notes import closing_notes
 from syncprof.reports.view import View
 
+MAX_CELL = 90
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 
 
 def escape(text: str) -> str:
-    """Also keeps GitHub from turning @names and #numbers into links."""
+    """Make text inert in Markdown. This also keeps GitHub from turning @names and #numbers into links."""
     text = re.sub(r"[\\`*_\[\]|~$]", r"\\\g<0>", clean(text))
     text = re.sub(r"[<>&]", lambda match: _ENTITIES[match[0]], text)
     return re.sub(r"([@#]|www|:(?=//))", r"\1&#8203;", text)
 
 
+def _row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
 def _table(table: tables.Table) -> list[str]:
     if not table.rows:
         return []
-    lines = [
-        "",
-        f"**{escape(table.title)}**",
-        "",
-        "| " + " | ".join(header.strip() for header in table.headers) + " |",
-    ]
-    lines.append(
-        "|"
-        + "|".join(
-            "---" if header.startswith(" ") else "--:" for header in table.headers
-        )
-        + "|"
-    )
-    for number, row in enumerate(table.rows):
-        cells = [escape(cell if len(cell) <= 90 else cell[:89] + "…") for cell in row]
-        cells[-1] = "; ".join([cells[-1], *map(escape, table.notes.get(number, ()))])
-        lines.append("| " + " | ".join(cells) + " |")
+    alignments = ("---" if column.is_text else "--:" for column in table.columns)
+    lines = ["", f"**{escape(table.title)}**", ""]
+    lines.append(_row(column.title for column in table.columns))
+    lines.append(f"|{'|'.join(alignments)}|")
+    for at, row in enumerate(table.rows):
+        cells = [
+            escape(cell if len(cell) <= MAX_CELL else cell[: MAX_CELL - 1] + "…")
+            for cell in row
+        ]
+        cells[-1] = "; ".join([cells[-1], *map(escape, table.notes.get(at, ()))])
+        lines.append(_row(cells))
     return lines
 
 
-def summary(profile: Profile) -> str:
-    view = View(profile)
-    first, *rest = map(escape, sentences.sentences(view))
-    lines = ["### syncprof", "", " ".join([f"**{first}**", *rest])]
-    if view.budget:
-        lines += [
-            "",
-            " · ".join(
-                f"{escape(key)} {percent(share)}"
-                for key, share in sentences.budget_parts(view)
-            ),
-        ]
-    items = sentences.advice(view)[:3]
-    lines += (
-        ["", escape(note)]
-        if (note := sentences.no_advice(view))
-        else [""] * bool(items)
-    )
+def _advice(view: View) -> list[str]:
+    no_advice = sentences.no_advice(view)
+    lines = [escape(no_advice)] if no_advice else []
+    items = view.profile.advice[:3]
     for position, item in enumerate(items):
         where = f" at {view.place(item.file, item.line)}" if item.file else ""
         text = (
@@ -67,13 +54,27 @@ def summary(profile: Profile) -> str:
             f"{item.evidence} {item.change}{sentences.caveats(items, position)}"
         )
         lines.append(f"{position + 1}. {escape(text)}")
-    for table in (
-        tables.stragglers(view, 3),
-        tables.top_lines(view, 5),
-        *children.tables(view, 3, False),
-        tables.syncs(view, tables.in_the_loop(view, profile.syncs)[:5], 3),
-    ):
+    return ["", *lines] if lines else []
+
+
+def summary(profile: Profile) -> str:
+    view = View(profile)
+    first, *rest = map(escape, sentences.sentences(view))
+    lines = ["### syncprof", "", " ".join([f"**{first}**", *rest])]
+    if view.budget:
+        parts = (
+            f"{escape(key)} {percent(share)}"
+            for key, share in sentences.budget_parts(view)
+        )
+        lines += ["", " · ".join(parts)]
+    lines += _advice(view)
+    lines += _table(tables.stragglers(view, max_rows=3))
+    lines += _table(tables.top_lines(view, max_rows=5))
+    for table in children.tables(view, max_rows=3, details=False):
         lines += _table(table)
+    syncs = tables.in_the_loop(view, profile.syncs)[:5]
+    lines += _table(tables.syncs(view, syncs, explained=3))
     for notice in profile.warnings:
         lines += ["", f"> Warning ({escape(notice.code)}): {escape(notice.message)}"]
-    return "\n".join([*lines, "", escape(" ".join(sentences.notes(view))), ""])
+    lines += ["", escape(" ".join(closing_notes(view))), ""]
+    return "\n".join(lines)

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import re
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median
 from typing import NamedTuple
 
 from syncprof.profile import Module, Profile
+from syncprof.reports.statements import total_of
 
 STANDS_OUT = 2  # times the median of its kind
 
 
-class Row(NamedTuple):
+class ModuleRow(NamedTuple):
     root: str
     name: str
     depth: int
     members: list[Module]
 
     def total(self, figure: str) -> float | None:
-        values = [
-            value
-            for module in self.members
-            if (value := getattr(module, figure)) is not None
-        ]
-        return sum(values) if values else None
+        return total_of(self.members, figure)
 
     @property
     def weight_s(self) -> float:
@@ -36,50 +32,51 @@ def _weight(module: Module) -> float:
     return module.adjusted_s if module.loop_s is None else module.loop_s
 
 
-def folded(profile: Profile, least_s: float) -> list[Row]:
-    """Parents before their children. Rows that are cheaper than `least_s` are left out."""
+def _rows(profile: Profile, min_s: float) -> Iterator[ModuleRow]:
     kinds: dict[tuple[str, str, str], list[Module]] = defaultdict(list)
     for module in profile.modules:
-        kinds[
-            module.root, re.sub(r"(?<![^.])\d+(?![^.])", "*", module.name), module.type
-        ].append(module)
-    rows = []
+        pattern = ".".join(
+            "*" if part.isdecimal() else part for part in module.name.split(".")
+        )
+        kinds[module.root, pattern, module.type].append(module)
     for (root, pattern, _), members in kinds.items():
-        usual = median(map(_weight, members))
-        apart = [
-            m
-            for m in members
-            if len(members) > 2 and _weight(m) > max(STANDS_OUT * usual, least_s)
-        ]
-        rest = [
-            module for module in members if not any(module is other for other in apart)
-        ]
-        rows += [
-            Row(root, pattern if len(group) > 1 else group[0].name, 0, group)
-            for group in (rest, *([m] for m in apart))
-        ]
-    rows = [row for row in rows if row.weight_s >= least_s]
-    row_of = {
-        (row.root, module.name): position
-        for position, row in enumerate(rows)
+        limit_s = math.inf
+        if len(members) > 2:
+            limit_s = max(STANDS_OUT * median(map(_weight, members)), min_s)
+        usual = [module for module in members if _weight(module) <= limit_s]
+        if usual:
+            yield ModuleRow(
+                root, pattern if len(usual) > 1 else usual[0].name, 0, usual
+            )
+        for module in members:
+            if _weight(module) > limit_s:
+                yield ModuleRow(root, module.name, 0, [module])
+
+
+def _parent_of(row: ModuleRow, positions: dict[tuple[str, str], int]) -> int | None:
+    name = row.members[0].name
+    while name:
+        name = name.rpartition(".")[0]
+        if (row.root, name) in positions:
+            return positions[row.root, name]
+    return None
+
+
+def folded(profile: Profile, min_s: float) -> list[ModuleRow]:
+    """Return the rows that take `min_s` or more, with parents before their children."""
+    rows = [row for row in _rows(profile, min_s) if row.weight_s >= min_s]
+    positions = {
+        (row.root, module.name): at
+        for at, row in enumerate(rows)
         for module in row.members
     }
     children: dict[int | None, list[int]] = defaultdict(list)
-    for position, row in enumerate(rows):
-        parts = row.members[0].name.split(".") if row.members[0].name else []
-        above = (
-            row_of.get((row.root, ".".join(parts[:length])))
-            for length in reversed(range(len(parts)))
-        )
-        children[next((other for other in above if other is not None), None)].append(
-            position
-        )
+    for at, row in enumerate(rows):
+        children[_parent_of(row, positions)].append(at)
 
-    def below(parent: int | None, depth: int) -> Iterator[Row]:
-        for position in sorted(
-            children[parent], key=lambda position: -rows[position].weight_s
-        ):
-            yield rows[position]._replace(depth=depth)
-            yield from below(position, depth + 1)
+    def below(parent: int | None, depth: int) -> Iterator[ModuleRow]:
+        for at in sorted(children[parent], key=lambda at: -rows[at].weight_s):
+            yield rows[at]._replace(depth=depth)
+            yield from below(at, depth + 1)
 
     return list(below(None, 0))

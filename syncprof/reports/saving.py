@@ -12,8 +12,8 @@ from syncprof.errors import SyncprofError, describe_error
 from syncprof.files import write_atomically
 from syncprof.options import TRACE_ENDING, Files, is_profile_path
 from syncprof.profile import Profile
-from syncprof.reports import render
 from syncprof.reports.earlier_runs import write_keeping_earlier
+from syncprof.reports.formats import render
 
 WRITE_TIMEOUT_S = 8  # for the JSON, and then again for the rest
 
@@ -77,7 +77,7 @@ def renderer(
     def content_of(path: str) -> bytes:
         if trace and path.lower().endswith(TRACE_ENDING):
             return trace()
-        return render(profile, path, files.details, files.lprof_times)
+        return render(profile, path, files)
 
     return content_of
 

@@ -6,77 +6,70 @@ import json
 
 from syncprof.profile import Frame, Profile
 from syncprof.reports.modules import folded
+from syncprof.reports.upgrade import upgraded
 
 
-def by_stack(profile: Profile) -> list[Frame]:
-    """A profile without stacks gives one level."""
-    if profile.stacks and all(
-        -1 <= frame.parent < position for position, frame in enumerate(profile.stacks)
-    ):
-        return profile.stacks
-    return [
-        Frame(-1, function.name, function.file, line.line, line.own_s)
-        for function, line in profile.all_lines()
-        if line.own_s > 0
-    ]
+def label_of(frame: Frame, *, with_line: bool) -> str:
+    return f"{frame.name}:{frame.line}" if with_line and frame.line else frame.name
 
 
 def by_module(profile: Profile) -> list[Frame]:
-    frames: list[Frame] = []
-    above: list[int] = []
-    forwards = {
-        f.name.removesuffix(".forward"): f
-        for f in profile.functions
-        if f.name.endswith(".forward") and f.lines
+    functions = {
+        function.name: function for function in profile.functions if function.lines
     }
-    for row in folded(profile, 1e-9):
-        del above[row.depth :]
-        forward = forwards.get(row.members[0].type)
-        place = (forward.file, forward.lines[0].line) if forward else ("", 0)
-        frames.append(
-            Frame(
-                above[-1] if above else -1, row.name or row.root, *place, row.weight_s
-            )
-        )
-        if above:
-            frames[above[-1]].seconds = max(frames[above[-1]].seconds - row.weight_s, 0)
-        above.append(len(frames) - 1)
+    frames: list[Frame] = []
+    ancestors: list[int] = []
+    for row in folded(profile, min_s=1e-9):
+        del ancestors[row.depth :]
+        parent = ancestors[-1] if ancestors else -1
+        if ancestors:
+            frames[parent].seconds = max(frames[parent].seconds - row.weight_s, 0)
+        forward = functions.get(f"{row.members[0].type}.forward")
+        file, line = (forward.file, forward.lines[0].line) if forward else ("", 0)
+        ancestors.append(len(frames))
+        frames.append(Frame(parent, row.name or row.root, file, line, row.weight_s))
     return frames
+
+
+def _sampled(
+    name: str, frames: list[Frame], shared: list[dict[str, object]], *, with_lines: bool
+) -> dict[str, object]:
+    """Return one of speedscope's profiles, and add its frames to those that all share."""
+    samples: list[list[int]] = []
+    for frame in frames:
+        callers = samples[frame.parent] if frame.parent >= 0 else []
+        samples.append([*callers, len(shared)])
+        shared.append(
+            {
+                "name": label_of(frame, with_line=with_lines),
+                "file": frame.file,
+                "line": frame.line,
+            }
+        )
+    weights = [max(frame.seconds, 0) for frame in frames]
+    return {
+        "type": "sampled",
+        "name": name,
+        "unit": "seconds",
+        "startValue": 0,
+        "endValue": sum(weights),
+        "samples": samples,
+        "weights": weights,
+    }
 
 
 def speedscope(profile: Profile) -> str:
     shared: list[dict[str, object]] = []
-    profiles: list[dict[str, object]] = []
-    for name, frames in (
-        ("By call stack", by_stack(profile)),
-        ("By module", by_module(profile)),
-    ):
-        paths: list[list[int]] = []
-        for frame in frames:
-            paths.append(
-                [*(paths[frame.parent] if frame.parent >= 0 else ()), len(shared)]
-            )
-            label = (
-                f"{frame.name}:{frame.line}"
-                if frame.line and name == "By call stack"
-                else frame.name
-            )
-            shared.append({"name": label, "file": frame.file, "line": frame.line})
-        weights = [max(frame.seconds, 0) for frame in frames]
-        if frames or not profiles:
-            profiles.append(
-                {
-                    "type": "sampled",
-                    "name": name,
-                    "unit": "seconds",
-                    "startValue": 0,
-                    "endValue": sum(weights),
-                    "samples": paths,
-                    "weights": weights,
-                }
-            )
-    header = {
+    profiles = [
+        _sampled("By call stack", upgraded(profile).stacks, shared, with_lines=True)
+    ]
+    modules = by_module(profile)
+    if modules:
+        profiles.append(_sampled("By module", modules, shared, with_lines=False))
+    document = {
         "$schema": "https://www.speedscope.app/file-format-schema.json",
         "exporter": "syncprof",
+        "shared": {"frames": shared},
+        "profiles": profiles,
     }
-    return json.dumps({**header, "shared": {"frames": shared}, "profiles": profiles})
+    return json.dumps(document)

@@ -2,36 +2,66 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from syncprof.model.text import DASH, clean, duration, percent, shortened, size
 from syncprof.profile import Range, Rate, Step, Sync
-from syncprof.reports.modules import folded
+from syncprof.reports.modules import ModuleRow, folded
 from syncprof.reports.sentences import sync_outlook
-from syncprof.reports.view import View
+from syncprof.reports.statements import Statement
+from syncprof.reports.view import MIN_SHARE, View
+
+OUTSIDE_SYNCS = "Syncs outside profiled code"
+
+
+class Column(NamedTuple):
+    title: str
+    is_text: bool  # which is aligned left, and figures right
+
+
+def columns_of(figures: Iterable[str], texts: Iterable[str]) -> list[Column]:
+    """The figures of a table come before its texts."""
+    return [Column(title, is_text=False) for title in figures] + [
+        Column(title, is_text=True) for title in texts
+    ]
 
 
 class Table(NamedTuple):
     title: str
-    headers: list[str]  # one that starts with a space is aligned left
+    columns: list[Column]
     rows: list[list[str]]
-    notes: dict[int, list[str]]  # under a row
+    notes: dict[int, list[str]] = {}  # under a row
 
 
 def _table(
     title: str,
-    headers: list[str],
+    figures: list[str],
+    texts: list[str],
     rows: list[list[str]],
     notes: dict[int, list[str]] | None = None,
 ) -> Table:
-    """Without the columns in which nothing was measured."""
-    kept = [n for n in range(len(headers)) if any(row[n] != DASH for row in rows)]
-    return Table(
-        title,
-        [headers[n] for n in kept],
-        [[row[n] for n in kept] for row in rows],
-        notes or {},
-    )
+    """Make a table without the columns in which nothing was measured."""
+    columns = columns_of(figures, texts)
+    kept = [at for at in range(len(columns)) if any(row[at] != DASH for row in rows)]
+    rows = [[row[at] for at in kept] for row in rows]
+    return Table(title, [columns[at] for at in kept], rows, notes or {})
+
+
+def _time_title(view: View) -> str:
+    return "Adjusted" if view.has_gpu else "Time"
+
+
+def _source_of(statement: Statement | None) -> str:
+    """A range or an operator in a trace has no source."""
+    return statement.text if statement and statement.line else ""
+
+
+def _largest(
+    statements: list[Statement], figure: str, max_rows: int
+) -> list[Statement]:
+    measured = [statement for statement in statements if statement.amount(figure)]
+    return sorted(measured, key=lambda statement: -statement.amount(figure))[:max_rows]
 
 
 def _per_step(view: View) -> str:
@@ -40,122 +70,102 @@ def _per_step(view: View) -> str:
 
 def _limit(rate: Rate | None) -> str:
     if rate is None:
-        return ""
-    share = {"arithmetic": rate.of_arithmetic, "memory": rate.of_memory}.get(
-        rate.bound or ""
-    )
+        return DASH
+    shares = {"arithmetic": rate.of_arithmetic, "memory": rate.of_memory}
+    share = shares.get(rate.bound or "")
     if share is not None:
         return f"{rate.bound} {'over peak?' if rate.is_impossible else percent(share)}"
-    return rate.bound or (
-        f"{rate.flops_per_s / 1e12:.3g} TFLOP/s"
-        if rate.flops_per_s
-        else f"{rate.bytes_per_s / 1e9:.0f} GB/s"
-    )
+    if rate.bound:
+        return rate.bound
+    if rate.flops_per_s:
+        return f"{rate.flops_per_s / 1e12:.3g} TFLOP/s"
+    return f"{rate.bytes_per_s / 1e9:.0f} GB/s"
 
 
-def top_lines(view: View, most: int) -> Table:
-    rows, notes = [], {}
+def _top_line(view: View, statement: Statement) -> list[str]:
+    gpu = view.time(statement.total("loop_gpu_s")) if view.has_gpu else DASH
+    measured = view.time(statement.measured_s) if view.has_gpu else DASH
+    is_gpu_work = statement.amount("loop_gpu_s") > statement.weight_s / 2
+    limit = _limit(statement.main_row.rate) if is_gpu_work else DASH
+    source = _source_of(statement)
+    if statement.main_row.is_fused:
+        source += "  (fused)"
+    time = view.time(statement.weight_s)
+    return [
+        time,
+        view.share(statement),
+        measured,
+        gpu,
+        limit,
+        view.where(statement),
+        source,
+    ]
+
+
+def top_lines(view: View, max_rows: int) -> Table:
     chosen = [
         statement
-        for statement in view.ranked[:most]
-        if view.fraction(statement) >= 0.005
+        for statement in view.ranked[:max_rows]
+        if view.fraction(statement) >= MIN_SHARE
     ]
-    for statement in chosen:
-        gpu = view.time(statement.total("loop_gpu_s")) if view.has_gpu else DASH
-        measured = view.time(statement.measured_s) if view.has_gpu else DASH
-        limit = (
-            _limit(statement.main_row.rate)
-            if statement.amount("loop_gpu_s") > statement.weight_s / 2
-            else ""
-        )
-        text = (
-            statement.text if statement.line else ""
-        ) + "  (fused)" * statement.main_row.is_fused
-        rows.append(
-            [
-                view.time(statement.weight_s),
-                view.share(statement),
-                measured,
-                gpu,
-                limit or DASH,
-                view.where(statement),
-                text,
-            ]
-        )
-    reached = [s.function.reached_from for s in chosen if s.function.is_followed]
-    if ways := list(
-        dict.fromkeys(view.place(at.file, at.line) for at in reached if at)
-    ):
-        notes[len(rows) - 1] = [f"library lines are reached from {', '.join(ways[:3])}"]
-    outside = (
-        view.profile.loop.outside_s
-        if view.profile.loop and view.total_s == view.span_s
-        else 0
+    rows = [_top_line(view, statement) for statement in chosen]
+    notes = {}
+    callers = (
+        each.function.reached_from for each in chosen if each.function.is_followed
     )
-    if chosen and outside >= 0.1 * view.total_s:
-        rows.append(
-            [
-                view.time(outside),
-                percent(outside / view.total_s),
-                DASH,
-                DASH,
-                DASH,
-                "outside profiled code",
-                "",
-            ]
-        )
-    headers = [
-        "Adjusted" if view.has_gpu else "Time",
-        "Share",
-        "Measured",
-        "GPU",
-        " Limit",
-        " Where",
-        " Source",
-    ]
-    return _table("Top lines" + _per_step(view), headers, rows, notes)
-
-
-def modules(view: View, most: int, least: float) -> Table:
-    every = folded(view.profile, least * view.total_s)
-    kept = set(map(id, sorted(every, key=lambda row: -row.weight_s)[:most]))
-    rows = []
-    for row in (
-        row for row in every if id(row) in kept and len(view.profile.modules) > 1
-    ):
-        kind, count = row.members[0].type, len(row.members)
-        name = (
-            f"{row.name} ({f'{count} x ' * (count > 1)}{kind})"
-            if row.name
-            else row.root
-        )
-        figures = [
-            view.time(row.weight_s),
-            percent(min(row.weight_s / view.total_s, 1)),
-            f"{int(row.total('calls') or 0):,}",
+    places = list(dict.fromkeys(view.place(at.file, at.line) for at in callers if at))
+    if places:
+        notes[len(rows) - 1] = [
+            f"library lines are reached from {', '.join(places[:3])}"
         ]
-        whole = [duration(row.total(figure)) for figure in ("gpu_s", "backward_s")]
-        rows.append(
-            [
-                *figures,
-                *whole,
-                _limit(row.members[0].rate) or DASH,
-                "·" * row.depth + " " * bool(row.depth) + clean(name),
-            ]
-        )
-    headers = [
-        "Adjusted" if view.has_gpu else "Time",
-        "Share",
-        "All calls",
-        "All GPU",
-        "All backward",
-        " Limit",
-        " Module",
+    loop = view.profile.loop
+    if (
+        rows
+        and loop
+        and view.total_s == view.span_s
+        and loop.outside_s >= 0.1 * view.total_s
+    ):
+        figures = [view.time(loop.outside_s), percent(loop.outside_s / view.total_s)]
+        rows.append([*figures, DASH, DASH, DASH, "outside profiled code", ""])
+    figures = [_time_title(view), "Share", "Measured", "GPU"]
+    return _table(
+        "Top lines" + _per_step(view),
+        figures,
+        ["Limit", "Where", "Source"],
+        rows,
+        notes,
+    )
+
+
+def _module(view: View, row: ModuleRow) -> list[str]:
+    first = row.members[0]
+    kind = f"{len(row.members)} x {first.type}" if len(row.members) > 1 else first.type
+    name = clean(f"{row.name} ({kind})" if row.name else row.root)
+    if row.depth:
+        name = f"{'·' * row.depth} {name}"
+    return [
+        view.time(row.weight_s),
+        percent(min(row.weight_s / view.total_s, 1)),
+        f"{int(row.total('calls') or 0):,}",
+        duration(row.total("gpu_s")),
+        duration(row.total("backward_s")),
+        _limit(first.rate),
+        name,
     ]
-    return _table("Modules" + _per_step(view), headers, rows if len(rows) > 1 else [])
 
 
-def kernels(view: View, most: int) -> Table:
+def modules(view: View, max_rows: int, min_share: float) -> Table:
+    tree = folded(view.profile, min_share * view.total_s)
+    longest = sorted(range(len(tree)), key=lambda at: -tree[at].weight_s)[:max_rows]
+    # One module alone tells nothing.
+    rows = (
+        [_module(view, tree[at]) for at in sorted(longest)] if len(longest) > 1 else []
+    )
+    figures = [_time_title(view), "Share", "All calls", "All GPU", "All backward"]
+    return _table("Modules" + _per_step(view), figures, ["Limit", "Module"], rows)
+
+
+def kernels(view: View, max_rows: int) -> Table:
     rows = [
         [
             view.time(kernel.gpu_s),
@@ -163,57 +173,53 @@ def kernels(view: View, most: int) -> Table:
             "".join(view.place(at.file, at.line) for at in kernel.lines[:1]),
             shortened(clean(kernel.name), 60),
         ]
-        for kernel in view.profile.kernels[:most]
+        for kernel in view.profile.kernels[:max_rows]
     ]
     return _table(
-        "Kernels" + _per_step(view), ["GPU", "Count", " Mostly from", " Kernel"], rows
+        "Kernels" + _per_step(view), ["GPU", "Count"], ["Mostly from", "Kernel"], rows
     )
 
 
-def compiles(view: View, most: int) -> Table:
-    profile = view.profile
-    rows = [
-        [
-            str(c.count),
-            duration(c.seconds),
-            view.place(c.file, c.line),
-            "compiled: " + clean(c.reason),
-        ]
-        for c in profile.compiles
-        if c.count > 1 or most > 5
-    ]
-    rows += [
-        [
-            str(b.count),
-            "",
-            view.place(b.file, b.line),
-            "graph break: " + clean(b.reason),
-        ]
-        for b in profile.graph_breaks
-    ]
-    return _table("torch.compile", ["Count", "Time", " Where", " Reason"], rows[:most])
+def compiles(view: View, max_rows: int, *, only_repeated: bool = False) -> Table:
+    rows = []
+    for item in view.profile.compiles:
+        if item.count > 1 or not only_repeated:
+            place = view.place(item.file, item.line)
+            rows.append(
+                [
+                    str(item.count),
+                    duration(item.seconds),
+                    place,
+                    f"compiled: {clean(item.reason)}",
+                ]
+            )
+    for found in view.profile.graph_breaks:
+        place = view.place(found.file, found.line)
+        rows.append(
+            [str(found.count), "", place, f"graph break: {clean(found.reason)}"]
+        )
+    return _table(
+        "torch.compile", ["Count", "Time"], ["Where", "Reason"], rows[:max_rows]
+    )
 
 
 def site_of(view: View, sync: Sync) -> str:
-    has_site = sync.site and sync.site.file and sync.site.line
-    return (
-        view.place(sync.site.file, sync.site.line)
-        if has_site and sync.site
-        else view.place(sync.file, sync.line)
-    )
+    if sync.site and sync.site.file and sync.site.line:
+        return view.place(sync.site.file, sync.site.line)
+    return view.place(sync.file, sync.line)
 
 
 def sync_notes(view: View, sync: Sync, with_fix: bool) -> list[str]:
-    is_elsewhere = site_of(view, sync) != view.place(sync.file, sync.line)
-    under = f"under {view.place(sync.file, sync.line)}, " if is_elsewhere else ""
-    waited = "; ".join(
-        filter(None, (under + view.waited_for(sync), sync_outlook(view, sync)))
-    )
-    return [
-        waited,
-        *[f"fix: {clean(sync.fix or '')}"]
-        * bool(with_fix and sync.fix and not sync.allowed),
-    ]
+    text = view.waited_for(sync)
+    place = view.place(sync.file, sync.line)
+    if site_of(view, sync) != place:
+        text = f"under {place}, {text}"
+    outlook = sync_outlook(view, sync)
+    if outlook:
+        text += f"; {outlook}"
+    if with_fix and sync.fix and not sync.allowed:
+        return [text, f"fix: {clean(sync.fix)}"]
+    return [text]
 
 
 def in_the_loop(view: View, syncs: list[Sync]) -> list[Sync]:
@@ -223,206 +229,165 @@ def in_the_loop(view: View, syncs: list[Sync]) -> list[Sync]:
     )
 
 
+def _sync_figures(view: View, sync: Sync) -> list[str]:
+    if sync.loop_count == 0:
+        return [f"{sync.count:,} in all", f"{duration(sync.blocked_s)} in all", DASH]
+    if not view.steps or sync.per_step is None:
+        count = f"{sync.loop_count or sync.count:,}"
+    elif sync.loop_count and not sync.per_step:  # none is in a typical step
+        count = "rare"
+    else:
+        count = f"{sync.per_step:g}"
+    return [count, view.time(view.waited(sync)), view.time(view.saving(sync))]
+
+
+def _sync(view: View, sync: Sync) -> list[str]:
+    kind = clean(sync.kind)
+    if sync.allowed:
+        kind += " (allowed)"
+    expression = clean(sync.site.expression) if sync.site else ""
+    source = expression or _source_of(view.at.get((sync.file, sync.line)))
+    return [*_sync_figures(view, sync), kind, site_of(view, sync), source]
+
+
 def syncs(
     view: View, chosen: list[Sync], explained: int, title: str = "Syncs"
 ) -> Table:
-    """By their real sites."""
-    rows, notes = [], {}
+    """List syncs by their real sites. The first `explained` get notes."""
     advised = {item.change for item in view.profile.advice[:3]}
-    for number, sync in enumerate(chosen):
-        count = f"{sync.loop_count or sync.count:,}"
-        if view.steps and sync.per_step is not None:  # which is of a typical step
-            count = (
-                "rare"
-                if sync.loop_count and not sync.per_step
-                else f"{sync.per_step:g}"
-            )
-        figures = [count, view.time(view.waited(sync)), view.time(view.saving(sync))]
-        if sync.loop_count == 0:
-            figures = [
-                f"{sync.count:,} in all",
-                f"{duration(sync.blocked_s)} in all",
-                DASH,
-            ]
-        statement = view.at.get((sync.file, sync.line))
-        expression = (
-            clean(sync.site.expression)
-            if sync.site and sync.site.expression
-            else statement.text
-            if statement and statement.line
-            else ""
-        )
-        rows.append(
-            [
-                *figures,
-                clean(sync.kind) + " (allowed)" * sync.allowed,
-                site_of(view, sync),
-                expression,
-            ]
-        )
-        if number < explained:
-            notes[number] = sync_notes(view, sync, sync.fix not in advised)
+    notes = {
+        at: sync_notes(view, sync, with_fix=sync.fix not in advised)
+        for at, sync in enumerate(chosen[:explained])
+    }
+    rows = [_sync(view, sync) for sync in chosen]
     return _table(
         title + _per_step(view),
-        ["Count", "Waited", "Saving", " Kind", " Where", " Source"],
+        ["Count", "Waited", "Saving"],
+        ["Kind", "Where", "Source"],
         rows,
         notes,
     )
 
 
 def ranges(title: str, chosen: list[Range]) -> Table:
-    rows = [
-        [
-            f"{r.count:,}",
-            duration(r.wall_s),
-            duration(r.blocked_s),
-            duration(r.gpu_s),
-            clean(r.name),
-        ]
-        for r in chosen
-    ]
+    rows = []
+    for item in chosen:
+        times = map(duration, (item.wall_s, item.blocked_s, item.gpu_s))
+        rows.append([f"{item.count:,}", *times, clean(item.name)])
     return _table(
-        f"{title}, whole run", ["Count", "Host", "Waited", "GPU", " Name"], rows
+        f"{title}, whole run", ["Count", "Host", "Waited", "GPU"], ["Name"], rows
     )
 
 
-def steps(view: View, most: int) -> Table:
-    every, slow = (
-        view.profile.steps,
-        {step.index: step for step in view.profile.slow_steps},
-    )
-    spread = every[most // 2 :: max((len(every) - most // 2) // (most // 2), 1)]
-    chosen = {
-        step.index: step
-        for step in (every if len(every) <= most else every[: most // 2] + spread)
-    }
-    chosen = (
-        {n: Step(n, step.wall_s) for n, step in slow.items()}
-        | {step.index: step for step in every if step.index in slow}
-        | chosen
-    )
-    rows = [
-        [
-            str(n),
-            *map(duration, (step.wall_s, step.blocked_s, step.gpu_s)),
-            f"slow: {view.place(slow[n].file, slow[n].line)}"
-            if n in slow
-            else "warm-up" * step.warm_up,
-        ]
-        for n, step in sorted(chosen.items())
-    ]
-    return _table("Steps", ["Step", "Host", "Waited", "GPU", " "], rows)
+def _sample_of(steps: list[Step], count: int) -> list[Step]:
+    """Return the first steps, and as many spread over the rest."""
+    if len(steps) <= count:
+        return steps
+    half = count // 2
+    stride = max((len(steps) - half) // half, 1)
+    return steps[:half] + steps[half::stride]
 
 
-def starving(view: View, most: int) -> Table:
-    chosen = sorted(view.ranked, key=lambda statement: -statement.amount("starving_s"))[
-        :most
-    ]
-    chosen = [
-        statement
-        for statement in chosen
-        if statement.amount("starving_s") >= 0.03 * view.span_s
-    ]
-    rows = [[view.time(s.amount("starving_s")), view.where(s), s.text] for s in chosen]
+def steps(view: View, max_rows: int) -> Table:
+    profile = view.profile
+    slow = {step.index: step for step in profile.slow_steps}
+    known = {index: Step(index, step.wall_s) for index, step in slow.items()}
+    known |= {step.index: step for step in profile.steps}
+    rows = []
+    for index in sorted(
+        {*slow, *(step.index for step in _sample_of(profile.steps, max_rows))}
+    ):
+        step = known[index]
+        remark = "warm-up" if step.warm_up else ""
+        if index in slow:
+            remark = f"slow: {view.place(slow[index].file, slow[index].line)}"
+        times = map(duration, (step.wall_s, step.blocked_s, step.gpu_s))
+        rows.append([str(index), *times, remark])
+    return _table("Steps", ["Step", "Host", "Waited", "GPU"], [""], rows)
+
+
+def starving(view: View, max_rows: int) -> Table:
+    rows = []
+    for statement in _largest(view.ranked, "starving_s", max_rows):
+        idle_s = statement.amount("starving_s")
+        if idle_s >= 0.03 * view.span_s:
+            rows.append([view.time(idle_s), view.where(statement), statement.text])
     return _table(
         "Lines that keep the GPU waiting" + _per_step(view),
-        ["GPU idle", " Where", " Source"],
+        ["GPU idle"],
+        ["Where", "Source"],
         rows,
     )
 
 
-def communication(view: View, most: int) -> Table:
+def communication(view: View, max_rows: int) -> Table:
     rows = []
-    for s in sorted(
-        view.ranked, key=lambda statement: -statement.amount("self_communication_s")
-    )[:most]:
-        if s.amount("self_communication_s"):
-            whole, exposed = s.amount("communication_s"), s.amount("exposed_s")
-            rows.append(
-                [
-                    duration(whole),
-                    duration(exposed),
-                    duration(whole - exposed),
-                    view.where(s),
-                ]
-            )
+    for statement in _largest(view.ranked, "self_communication_s", max_rows):
+        whole_s = statement.amount("communication_s")
+        exposed_s = statement.amount("exposed_s")
+        times = map(duration, (whole_s, exposed_s, whole_s - exposed_s))
+        rows.append([*times, view.where(statement)])
     return _table(
-        "Communication, whole run", ["Time", "Exposed", "Overlapped", " Where"], rows
+        "Communication, whole run", ["Time", "Exposed", "Overlapped"], ["Where"], rows
     )
 
 
-def memory(view: View, most: int) -> Table:
-    chosen = sorted(
-        view.timed, key=lambda statement: -statement.amount("allocated_bytes")
-    )[:most]
-    rows = [
-        [
-            size(int(s.amount("allocated_bytes"))),
-            size(max(row.peak_bytes or 0 for row in s.rows)),
-            view.where(s),
-            s.text,
-        ]
-        for s in chosen
-        if s.amount("allocated_bytes")
-    ]
-    return _table("GPU memory", ["Kept", "Peak", " Where", " Source"], rows)
-
-
-def stragglers(view: View, most: int) -> Table:
+def memory(view: View, max_rows: int) -> Table:
     rows = []
-    for straggler in view.profile.stragglers[:most]:
-        statement = view.at.get((straggler.file, straggler.line))
-        text = statement.text if statement and statement.line else ""
+    for statement in _largest(view.timed, "allocated_bytes", max_rows):
+        retained = size(int(statement.amount("allocated_bytes")))
+        peak = size(max(row.peak_bytes or 0 for row in statement.rows))
+        rows.append([retained, peak, view.where(statement), statement.text])
+    return _table("GPU memory", ["Kept", "Peak"], ["Where", "Source"], rows)
+
+
+def stragglers(view: View, max_rows: int) -> Table:
+    rows = []
+    for late in view.profile.stragglers[:max_rows]:
+        source = _source_of(view.at.get((late.file, late.line)))
         rows.append(
             [
-                str(straggler.rank),
-                duration(straggler.seconds),
-                view.place(straggler.file, straggler.line),
-                text,
+                str(late.rank),
+                duration(late.seconds),
+                view.place(late.file, late.line),
+                source,
             ]
         )
-    return _table("Stragglers", ["Rank", "Longer by", " Where", " Source"], rows)
+    return _table("Stragglers", ["Rank", "Longer by"], ["Where", "Source"], rows)
 
 
-def ranks(view: View, most: int) -> Table:
-    every = view.profile.ranks
-    # The rank that waits least for its peers is the one that they wait for.
-    chosen = (
-        every
-        if len(every) <= most
-        else sorted(every, key=lambda rank: (rank.peer_wait_s or 0, -rank.wall_s))[
-            :most
+def ranks(view: View, max_rows: int) -> Table:
+    chosen = view.profile.ranks
+    title = "Ranks"
+    if len(chosen) > max_rows:
+        title += f" ({max_rows} of {len(chosen)})"
+        # The rank that waits least for its peers is the one that they wait for.
+        chosen = sorted(chosen, key=lambda rank: (rank.peer_wait_s or 0, -rank.wall_s))[
+            :max_rows
         ]
-    )
-    rows = [
-        [
-            str(r.rank),
-            *map(duration, (r.wall_s, r.gpu_busy_s, r.transfer_s, r.peer_wait_s)),
-            clean(r.host or DASH),
-        ]
-        for r in chosen
-    ]
-    title = "Ranks" if chosen is every else f"Ranks ({most} of {len(every)})"
+    rows = []
+    for rank in chosen:
+        times = rank.wall_s, rank.gpu_busy_s, rank.transfer_s, rank.peer_wait_s
+        rows.append([str(rank.rank), *map(duration, times), clean(rank.host or DASH)])
     return _table(
         title,
-        ["Rank", "Time", "GPU busy", "Transfer", "Waiting for peers", " Host"],
+        ["Rank", "Time", "GPU busy", "Transfer", "Waiting for peers"],
+        ["Host"],
         rows,
     )
 
 
-def spread(view: View, most: int) -> Table:
-    rows = [
-        [
-            *map(duration, (across.least_s, across.median_s, across.most_s)),
-            str(across.worst_rank),
-            view.where(statement),
-        ]
-        for statement in view.ranked[:most]
-        if (across := statement.main_row.ranks)
-    ]
+def spread(view: View, max_rows: int) -> Table:
+    rows = []
+    for statement in view.ranked[:max_rows]:
+        across = statement.main_row.ranks
+        if across:
+            times = map(duration, (across.least_s, across.median_s, across.most_s))
+            rows.append([*times, str(across.worst_rank), view.where(statement)])
     return _table(
         "Top lines across ranks",
-        ["Least", "Median", "Most", "Worst rank", " Where"],
+        ["Least", "Median", "Most", "Worst rank"],
+        ["Where"],
         rows,
     )
 
@@ -431,4 +396,4 @@ def environment(view: View) -> Table:
     rows = [
         [clean(name), clean(value)] for name, value in view.profile.environment.items()
     ]
-    return Table("Environment", [" ", " "], rows, {})
+    return Table("Environment", columns_of([], ["", ""]), rows)

@@ -3,7 +3,6 @@
 import pytest
 
 from made_up import Trace, steps_of
-from syncprof.advice import advise_merged
 from syncprof.merge.ranks import merge
 
 CONVOLUTION, ALL_REDUCE = (
@@ -70,9 +69,7 @@ def test_straggler(tmp_path, late):
             ]
             ranks.append(steps_of(actions).profile(tmp_path))
             ranks[-1].rank = rank
-        merged = merge(ranks)
-        advise_merged(merged)
-        return merged
+        return merge(ranks)
 
     before = job(8000)
     check("straggler", 2, before, job(0))

@@ -14,7 +14,7 @@ from made_up import profile_of
 from syncprof.cli import main
 from syncprof.merge.ranks import merge
 from syncprof.profile import Kernel, Step, parse
-from syncprof.reports import render
+from syncprof.reports.formats import render
 from syncprof.runtime.environment import Rank
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "version1.json"

@@ -7,7 +7,9 @@ from msgspec.structs import replace
 
 from made_up import profile_of
 from syncprof import advice
-from syncprof.analysis.observations import Observations
+from syncprof.advice import registry
+from syncprof.advice.rules.garbage_collection import CollectorPauses
+from syncprof.analysis.observations import Observations, Saving
 from syncprof.analysis.runs import is_same_run
 from syncprof.cli import main
 from syncprof.files import write_atomically
@@ -15,7 +17,7 @@ from syncprof.importers.sources import SourceFinder
 from syncprof.merge.ranks import merge
 from syncprof.model.source import allows_sync, decode_source
 from syncprof.model.stacks import Location, Scope
-from syncprof.profile import Advice, Kernel, Loader, Notice, Run, Sync
+from syncprof.profile import Kernel, Loader, Notice, Run, Sync
 from syncprof.reports import csv as rows
 
 STEP = [("y = model(x)", 0.8), ("loss.item()", 0.2)]
@@ -115,11 +117,12 @@ def test_gates_never_pass_a_run_that_crashed_or_lost_records(tmp_path, fields):
 
 
 def test_a_rule_that_fails_costs_only_its_own_advice(monkeypatch):
-    item = Advice("sync", "a.py", 2, "", "", "", 0.5, 0.5)
-    monkeypatch.setattr(advice, "RULES", [lambda case: 1 / 0, lambda case: [item]])
-    profile = rank(None, budget={"compute": 1.0})
-    advice.advise(profile, Observations())
-    assert profile.advice == [item]
+    finding = CollectorPauses(place=("a.py", 2), saving=Saving(0.5, 0.5), idle_s=0.5)
+    monkeypatch.setattr(
+        registry, "RULES", [lambda context: 1 / 0, lambda context: [finding]]
+    )
+    profile, _ = advice.advise(rank(None, budget={"compute": 1.0}), Observations())
+    assert [(item.code, item.line) for item in profile.advice] == [("gc", 2)]
     assert [notice.code for notice in profile.warnings] == ["advice-failed"]
 
 

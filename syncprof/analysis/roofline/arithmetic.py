@@ -8,7 +8,8 @@ from math import prod
 from typing import Any
 
 Shape = tuple[int, ...]
-_PRODUCTS = {
+# The position of each one's first matrix.
+_MATMULS = {
     "aten::mm": 0,
     "aten::bmm": 0,
     "aten::_scaled_mm": 0,
@@ -38,7 +39,7 @@ def tensors(shapes: Any) -> list[Shape]:
 
 def has_formula(name: str) -> bool:
     return (
-        name in _PRODUCTS
+        name in _MATMULS
         or name in ("aten::convolution", "aten::convolution_backward")
         or bool(_ATTENTION.match(name))
     )
@@ -48,46 +49,51 @@ def _convolution(
     image: Shape, weight: Shape, following: Sequence[Shape]
 ) -> tuple[int, int]:
     """Strides are not on record, so the output's shape is taken from the operator that uses it."""
-    is_transposed = image[1] == weight[0] and image[1] % weight[1] != 0
+    batch, in_channels, *sizes = image
+    is_transposed = in_channels == weight[0] and in_channels % weight[1] != 0
     channels = weight[1] if is_transposed else weight[0]
-    output = next(
-        (
-            s
-            for s in following
-            if len(s) == len(image) and s[:2] == (image[0], channels)
-        ),
-        (image[0], channels, *image[2:]),
+    outputs = (
+        shape
+        for shape in following
+        if len(shape) == len(image) and shape[:2] == (batch, channels)
     )
-    return 2 * image[0] * prod(weight) * prod(
-        (image if is_transposed else output)[2:]
-    ), prod(image) + prod(weight) + prod(output)
+    output = next(outputs, (batch, channels, *sizes))
+    positions = prod(sizes if is_transposed else output[2:])
+    flops = 2 * batch * prod(weight) * positions
+    return flops, prod(image) + prod(weight) + prod(output)
+
+
+def _matmul(left: Shape, right: Shape) -> tuple[int, int]:
+    output_size = prod(left[:-1]) * right[-1]
+    return 2 * prod(left) * right[-1], prod(left) + prod(right) + output_size
+
+
+def _attention(shapes: list[Shape], *, is_backward: bool) -> tuple[int, int]:
+    """In backward, the output's gradient comes before the query."""
+    query, key, value = shapes[1:4] if is_backward else shapes[:3]
+    scores = prod(query[:-1]) * key[-2]
+    elements = 2 * prod(query) + prod(key) + prod(value)
+    if is_backward:
+        return 2 * scores * (3 * query[-1] + 2 * value[-1]), 2 * elements
+    return 2 * scores * (query[-1] + value[-1]), elements
 
 
 def by_formula(
     name: str, shapes: list[Shape], following: Sequence[Shape]
 ) -> tuple[int, int]:
-    """Operations, and elements read and written. `following` are the inputs of the next few operators."""
+    """Return the FLOPs, and the elements read and written. `following` are the next operators' inputs."""
     try:
-        if name in _PRODUCTS:
-            left, right = shapes[_PRODUCTS[name] : _PRODUCTS[name] + 2]
-            return 2 * prod(left) * right[-1], prod(left) + prod(right) + prod(
-                left[:-1]
-            ) * right[-1]
+        if name in _MATMULS:
+            first = _MATMULS[name]
+            return _matmul(shapes[first], shapes[first + 1])
         if name == "aten::convolution":
             return _convolution(shapes[0], shapes[1], following)
         if name == "aten::convolution_backward":
-            operations, elements = _convolution(shapes[1], shapes[2], shapes[:1])
-            passes = 1 + (shapes[1][1] > IMAGE_CHANNELS)
-            return passes * operations, passes * elements
-        is_backward = name.endswith("backward")
-        query, key, value = shapes[is_backward : is_backward + 3]
-        scores = 2 * prod(query[:-1]) * key[-2]
-        operations = scores * (
-            3 * query[-1] + 2 * value[-1] if is_backward else query[-1] + value[-1]
-        )
-        return operations, (1 + is_backward) * (
-            2 * prod(query) + prod(key) + prod(value)
-        )
+            gradient, image, weight = shapes[:3]
+            flops, elements = _convolution(image, weight, [gradient])
+            passes = 2 if image[1] > IMAGE_CHANNELS else 1
+            return passes * flops, passes * elements
+        return _attention(shapes, is_backward=name.endswith("backward"))
     except (IndexError, ValueError, ZeroDivisionError):  # its shapes were not recorded
         return 0, 0
 
@@ -98,13 +104,10 @@ def elements_moved(name: str, shapes: list[Shape]) -> int:
     if not sizes:
         return 0
     if _PICKS.match(name):
-        return (
-            2
-            * sizes[-1]
-            * (shapes[0][-1] if name != "aten::gather" and shapes[0] else 1)
-            if len(sizes) > 1
-            else 0
-        )
+        if len(sizes) < 2:
+            return 0
+        row_size = shapes[0][-1] if name != "aten::gather" and shapes[0] else 1
+        return 2 * sizes[-1] * row_size
     if _WRITES_ONLY.match(name) or _REDUCES.match(name) or name == "aten::copy_":
         return sum(sizes)
     return sum(sizes) + max(sizes)

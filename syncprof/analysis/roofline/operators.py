@@ -26,6 +26,10 @@ from syncprof.model.timeline import (
 )
 
 NODE_PREFIX = "autograd::engine::evaluate_function: "
+# A convolution's output is looked for among the inputs of the next few operators.
+FOLLOWING_OPERATORS = 6
+MAX_LOOKAHEAD = 200  # rows, most of which are inside the convolution
+_ELEMENT_BYTES = {"half": 2, "double": 8}
 
 
 def _makers(timeline: Timeline, top: Operators) -> Ints:
@@ -56,13 +60,14 @@ def _add_extent(sample: Sample, timeline: Timeline, work: Work) -> None:
     """How much of each line the sample saw, to scale by."""
     sampled = Coverage.of(timeline.sampled)
     for start, stack, count in timeline.sampled_hits:
-        sample.hits[stack] += count * (timeline.start <= start < timeline.end)
+        if timeline.start <= start < timeline.end:
+            sample.hits[stack] += count
     for spans in timeline.lines.values():
         times = np.append(spans.times, timeline.end)
         inside = np.diff(sampled.until(times))
         for stack, total, _ in sums(inside[inside > 0], spans.values[inside > 0]):
             sample.wall[stack] += total
-    is_sampled = sampled.within(work.launched, work.launched + 1) > 0
+    is_sampled = sampled.holds(work.launched)
     for stack, total, _ in sums(work.length[is_sampled], work.stack[is_sampled]):
         sample.gpu[stack] += total
 
@@ -74,10 +79,60 @@ def _innermost(operators: Operators, threads: Ints, times: Ints) -> Ints:
         level = remaining[tl.outermost(operators.take(remaining))]
         around = tl.enclosing(operators.take(level), threads, times)
         found[around != NONE] = level[around[around != NONE]]
-        remaining = (
-            np.setdiff1d(remaining, level) if (around != NONE).any() else remaining[:0]
-        )
+        if (around == NONE).all():
+            break
+        remaining = np.setdiff1d(remaining, level)
     return found
+
+
+class _Counter:
+    """Counts the FLOPs and the elements moved of a timeline's operators."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        order = np.lexsort((timeline.operators.start, timeline.operators.thread))
+        self._operators = timeline.operators.take(order)
+
+    def launchers(self, threads: Ints, times: Ints) -> Ints:
+        """Return the operator of each launch: the outermost with a formula, or else the innermost."""
+        operators = self._operators
+        distinct = np.unique(operators.name).tolist()
+        known = [
+            name
+            for name in distinct
+            if arithmetic.has_formula(self._timeline.names[name])
+        ]
+        rows = np.flatnonzero(np.isin(operators.name, known))
+        rows = rows[tl.outermost(operators.take(rows))]
+        with_formula = tl.pick(rows, tl.enclosing(operators.take(rows), threads, times))
+        return np.where(
+            with_formula != NONE, with_formula, _innermost(operators, threads, times)
+        )
+
+    def _inputs(self, row: int) -> list[arithmetic.Shape]:
+        position = self._operators.shapes[row]
+        if position == NONE:
+            return []
+        return arithmetic.tensors(self._timeline.shapes[position])
+
+    def _following_inputs(self, row: int) -> list[arithmetic.Shape]:
+        operators = self._operators
+        rows = range(row + 1, min(row + MAX_LOOKAHEAD, len(operators)))
+        later = (
+            other for other in rows if operators.start[other] >= operators.end[row]
+        )
+        return [
+            shape
+            for other in islice(later, FOLLOWING_OPERATORS)
+            for shape in self._inputs(other)
+        ]
+
+    def count(self, row: int) -> tuple[int, int]:
+        name = self._timeline.names[self._operators.name[row]]
+        if not arithmetic.has_formula(name):
+            return 0, arithmetic.elements_moved(name, self._inputs(row))
+        following = self._following_inputs(row) if "conv" in name else []
+        return arithmetic.by_formula(name, self._inputs(row), following)
 
 
 def _add_arithmetic(
@@ -88,156 +143,111 @@ def _add_arithmetic(
     owners: Ints,
     in_backward: Mask,
 ) -> None:
-    names, shapes = timeline.names, timeline.shapes
-    operators = timeline.operators.take(
-        np.lexsort((timeline.operators.start, timeline.operators.thread))
-    )
-    known = [
-        name
-        for name in np.unique(operators.name).tolist()
-        if arithmetic.has_formula(names[name])
-    ]
-    with_formula = np.flatnonzero(np.isin(operators.name, known))
-    with_formula = with_formula[tl.outermost(operators.take(with_formula))]
-    row = np.append(with_formula, NONE)[
-        tl.enclosing(operators.take(with_formula), threads, work.launched)
-    ]
-    row = np.where(row != NONE, row, _innermost(operators, threads, work.launched))
-
-    def inputs(row: int) -> list[arithmetic.Shape]:
-        return (
-            arithmetic.tensors(shapes[operators.shapes[row]])
-            if operators.shapes[row] != NONE
-            else []
-        )
-
-    for own, rows in tl.groups(row).items():
-        if own == NONE:
+    counter = _Counter(timeline)
+    lengths = work.length
+    for operator, rows in tl.groups(counter.launchers(threads, work.launched)).items():
+        if operator == NONE:
             continue
-        name, lengths = names[operators.name[own]], work.end[rows] - work.start[rows]
-        if arithmetic.has_formula(name):
-            later = (
-                n
-                for n in range(own + 1, min(own + 200, len(operators)))
-                if operators.start[n] >= operators.end[own]
-            )
-            following = (
-                [shape for n in islice(later, 6) for shape in inputs(n)]
-                if "conv" in name
-                else []
-            )
-            flops, elements = arithmetic.by_formula(name, inputs(own), following)
-        else:
-            flops, elements = 0, arithmetic.elements_moved(name, inputs(own))
-        longest = rows[np.argmax(lengths)]
-        key, precision = (
-            (int(owners[longest]), bool(in_backward[longest])),
-            precision_of(names[work.name[longest]]),
-        )
-        if elements and work.kind[longest] not in (
+        flops, elements = counter.count(operator)
+        longest = rows[np.argmax(lengths[rows])]
+        if not elements or work.kind[longest] in (
             tl.UPLOAD,
             tl.DOWNLOAD,
             tl.COLLECTIVE,
         ):
-            sample.flops[(*key, precision)] += flops
-            sample.bytes[key] += elements * {"half": 2, "double": 8}.get(precision, 4)
-            sample.known_gpu[key] += int(lengths.sum())
-            sample.known_launches[key] += len(rows)
+            continue
+        key = int(owners[longest]), bool(in_backward[longest])
+        precision = precision_of(timeline.names[work.name[longest]])
+        sample.flops[(*key, precision)] += flops
+        sample.bytes[key] += elements * _ELEMENT_BYTES.get(precision, 4)
+        sample.known_gpu[key] += int(lengths[rows].sum())
+        sample.known_launches[key] += len(rows)
+
+
+def _add_backward(
+    into: dict[tuple[int, int], float], lengths: Ints, stacks: Ints, makers: Ints
+) -> None:
+    is_placed = makers > 0
+    for stack, maker, total, _ in sums(
+        lengths[is_placed], stacks[is_placed], makers[is_placed]
+    ):
+        into[stack, maker] += total
 
 
 def measure_sample(timeline: Timeline, stacks: Stacks) -> Sample:
-    sample, operators, work = (
-        Sample(),
-        timeline.operators,
-        timeline.work.take(timeline.launched_here),
-    )
-    if not len(operators):
+    sample = Sample()
+    if not len(timeline.operators):
         return sample
+    work = timeline.work.take(timeline.launched_here)
     _add_extent(sample, timeline, work)
-    top = operators.take(tl.outermost(operators))
-    _, stack_of = callers(timeline, stacks, top.thread, top.start)
-    launcher = np.append(timeline.calls.thread, NONE)[
-        rows_by_correlation(timeline.calls, work.correlation)
-    ]
-    row, length = tl.enclosing(top, launcher, work.launched), work.length
-    gpu = np.bincount(row[row != NONE], length[row != NONE], len(top))
-    for into, values in (
-        (sample.operator_time, top.length),
-        (sample.operator_gpu, gpu),
-        (sample.operator_count, 1),
-    ):
-        for stack, name, total, _ in sums(values, stack_of, top.name):
-            into[stack, timeline.names[name].removeprefix(NODE_PREFIX)] += total
+
+    top = timeline.operators.take(tl.outermost(timeline.operators))
+    _, top_stacks = callers(timeline, stacks, top.thread, top.start)
+    threads = tl.pick(
+        timeline.calls.thread, rows_by_correlation(timeline.calls, work.correlation)
+    )
+    top_rows = tl.enclosing(top, threads, work.launched)
+    has_operator = top_rows != NONE
+    gpu = np.bincount(top_rows[has_operator], work.length[has_operator], len(top))
+    for stack, name, total, count in sums(top.length, top_stacks, top.name):
+        key = stack, timeline.names[name].removeprefix(NODE_PREFIX)
+        sample.operator_time[key] += total
+        sample.operator_count[key] += count
+    for stack, name, total, _ in sums(gpu, top_stacks, top.name):
+        sample.operator_gpu[stack, timeline.names[name].removeprefix(NODE_PREFIX)] += (
+            total
+        )
 
     makers = _makers(timeline, top)
-    for stack, maker, total, _ in sums(
-        top.length[makers > 0], stack_of[makers > 0], makers[makers > 0]
-    ):
-        sample.backward_wall[stack, maker] += total
-    maker_of_work = tl.pick(makers, row)
-    is_placed = maker_of_work > 0
-    for stack, maker, total, _ in sums(
-        length[is_placed], work.stack[is_placed], maker_of_work[is_placed]
-    ):
-        sample.backward_gpu[stack, maker] += total
+    work_makers = tl.pick(makers, top_rows)
+    _add_backward(sample.backward_wall, top.length, top_stacks, makers)
+    _add_backward(sample.backward_gpu, work.length, work.stack, work_makers)
     if timeline.shapes:
-        in_backward = tl.pick(top.is_backward, row, default=0) == 1
-        _add_arithmetic(
-            sample,
-            timeline,
-            work,
-            launcher,
-            np.where(is_placed, maker_of_work, work.stack),
-            in_backward,
-        )
+        owners = np.where(work_makers > 0, work_makers, work.stack)
+        in_backward = tl.pick(top.is_backward, top_rows) == 1
+        _add_arithmetic(sample, timeline, work, threads, owners, in_backward)
     return sample
 
 
-def to_forward_lines(
-    values: ByStack,
-    pairs: dict[tuple[int, int], float],
+def with_backward_on_forward_lines(
+    times: ByStack,
+    sampled_pairs: dict[tuple[int, int], float],
     sampled: ByStack,
     stacks: Stacks,
-) -> None:
-    """Hand on each backward() call's time as the sample divides it. A line of one's own that runs there keeps its."""
-    before = dict(values)
+) -> ByStack:
+    """Return the times with each backward() call's handed on as the sample divides it.
+
+    A profiled line that runs inside backward() keeps its time.
+    """
     placed: dict[int, float] = defaultdict(float)
-    for (stack, _), value in pairs.items():
-        placed[stack] += value
-    for (stack, maker), value in pairs.items():
-        if (
+    for (stack, _), time in sampled_pairs.items():
+        placed[stack] += time
+    result = defaultdict(float, times)
+    for (stack, maker), time in sampled_pairs.items():
+        is_callers_line = (
             stacks.leaves[stack] == stacks.leaves[stacks.origins.get(stack, stack)]
-            and before.get(stack, 0) > 0
-            and value
-        ):
-            moved = before[stack] * value / max(sampled.get(stack, 0), placed[stack])
-            values[stack] -= moved
-            values[maker] += moved
+        )
+        if is_callers_line and time and times.get(stack, 0) > 0:
+            moved = times[stack] * time / max(sampled.get(stack, 0), placed[stack])
+            result[stack] -= moved
+            result[maker] += moved
+    return result
 
 
 def with_compiled_backward(sample: Sample, gpu: ByStack, stacks: Stacks) -> Sample:
-    """A compiled backward kernel's forward lines are known for the whole run, and better than any sample tells."""
-    known = {
-        stack: stacks.backward_of[stacks.modules[stack]]
-        for stack in gpu
-        if stacks.modules[stack] in stacks.backward_of
-    }
-    if not known:
+    """Return the sample with the forward lines of compiled backward kernels, which are known for the whole run."""
+    compiled = [stack for stack in gpu if stacks.modules[stack] in stacks.backward_of]
+    if not compiled:
         return sample
     sample = sample.copy()
-    sample.backward_gpu = defaultdict(
-        float,
-        {
-            pair: value
-            for pair, value in sample.backward_gpu.items()
-            if pair[0] not in known
-        },
-    )
-    for stack, lines in known.items():
+    is_compiled = set(compiled).__contains__
+    for pair in [pair for pair in sample.backward_gpu if is_compiled(pair[0])]:
+        del sample.backward_gpu[pair]
+    for stack in compiled:
         sample.gpu[stack] = gpu[stack]
-        for makers in (
-            lines
-        ):  # the layers share a line's backward time as they do its forward time
+        lines = stacks.backward_of[stacks.modules[stack]]
+        for makers in lines:
+            # The layers share a line's backward time as they do its forward time.
             forward = sum(gpu.get(maker, 0) for maker in makers)
             for maker in makers:
                 share = gpu.get(maker, 0) / forward if forward else 1 / len(makers)

@@ -1,116 +1,123 @@
-"""How far each line and module is from the GPU's limits, by the sampled step."""
+"""How far each line and module is from the GPU's peaks, by the sampled step."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from syncprof.analysis.hardware import Device
-from syncprof.analysis.rollup import Rollup
+from syncprof.analysis.rollup import Rollup, Spread
 from syncprof.analysis.sums import Sample
-from syncprof.model.stacks import Location
-from syncprof.profile import Line, Module, Profile, Rate
+from syncprof.model.stacks import Level, Location
+from syncprof.profile import Rate
 
 TINY_KERNEL_S = 10e-6  # such a kernel is over in about the time that it takes to launch
-IMPOSSIBLE = 1.02
+MAX_POSSIBLE_SHARE = 1.02
 
 
-def _rate(
-    flops: float,
-    traffic: float,
-    seconds: float,
-    launches: float,
-    least_s: float | None,
-    peaks: dict[str, float],
-) -> Rate:
-    """`least_s` is the time that the arithmetic would take at the peak."""
-    rate = Rate(flops / seconds, traffic / seconds)
-    rate.of_arithmetic = None if least_s is None else least_s / seconds
-    rate.of_memory = rate.bytes_per_s / peaks["bytes"] if "bytes" in peaks else None
-    shares = {"arithmetic": rate.of_arithmetic or 0, "memory": rate.of_memory or 0}
-    rate.is_impossible = max(shares.values()) > IMPOSSIBLE
-    if launches and seconds / launches < TINY_KERNEL_S:
-        rate.bound = "launches"
-    elif rate.of_memory is not None and (rate.of_arithmetic is not None or not flops):
-        rate.bound = max(shares, key=shares.__getitem__)
-    return rate
+class RooflineFigures(NamedTuple):
+    """Its fields are those of Line and Module. The counts are for one hit."""
+
+    flops: float | None = None
+    bytes: float | None = None
+    backward_flops: float | None = None
+    backward_bytes: float | None = None
+    rate: Rate | None = None
 
 
-def add_limits(
-    profile: Profile,
-    sample: Sample,
-    device: Device,
-    rollup: Rollup,
-    rows: dict[Any, Line | Module],
-) -> None:
-    """`rows` are the lines by location, and the modules by number."""
-    if not sample.bytes:
-        return
-    peaks = profile.peaks = device.peaks()
+class _Usage(NamedTuple):
+    flops: float
+    bytes: float
+    seconds: float
+    launches: float
+    peak_s: float  # that the FLOPs would take at the peak
 
-    def spread(table: dict[Any, float], backward: bool | None = None) -> Any:
-        return rollup.spread(
-            (
-                (key[0], value)
-                for key, value in table.items()
-                if backward in (None, key[1])
-            ),
-            unit=1,
-        )
 
-    least = {
-        key: value / peaks.get(key[2] or "single", peaks.get("single", 1))
-        for key, value in sample.flops.items()
-    }
-    hits: dict[Any, float] = defaultdict(float)
-    for stack, count in sample.hits.items():
-        hits[rollup.stacks.modules[stack] or rollup.stacks.leaves[stack]] += count
-    per_hit = [
-        spread(table, backward).whole
-        for backward in (False, True)
-        for table in (sample.flops, sample.bytes)
-    ]
-    totals = [
-        spread(table)
-        for table in (
+class Roofline:
+    def __init__(self, sample: Sample, device: Device, rollup: Rollup) -> None:
+        self._sample = sample
+        self._rollup = rollup
+        self.peaks = device.peaks() if sample.bytes else {}
+        self._hits: dict[Level | None, float] = defaultdict(float)
+        for stack, count in sample.hits.items():
+            self._hits[rollup.stacks.level_of(stack)] += count
+        default_peak = self.peaks.get("single", 1)
+        self._peak_s = {
+            (stack, is_backward, precision): flops
+            / self.peaks.get(precision, default_peak)
+            for (stack, is_backward, precision), flops in sample.flops.items()
+        }
+        # In the order of the fields of RooflineFigures and of _Usage.
+        self._counts = [
+            self._spread(table, (is_backward,)).whole
+            for is_backward in (False, True)
+            for table in (sample.flops, sample.bytes)
+        ]
+        seconds = {key: time / 1e9 for key, time in sample.known_gpu.items()}
+        tables = (
             sample.flops,
             sample.bytes,
-            sample.known_gpu,
-            sample.known_launches,
-            least,
-        )
-    ]
-    for key, row in rows.items():
-        if hits[key]:
-            row.flops, row.bytes, row.backward_flops, row.backward_bytes = (
-                table[key] / hits[key] for table in per_hit
-            )
-        flops, traffic, gpu, launches, least_s = (
-            (t.own if isinstance(key, Location) else t.whole)[key] for t in totals
-        )
-        if gpu:
-            row.rate = _rate(
-                flops,
-                traffic,
-                gpu / 1e9,
-                launches,
-                least_s if "single" in peaks else None,
-                peaks,
-            )
-    # The sample's work, spread over the part of the loop in which the GPU works.
-    if (
-        profile.budget
-        and profile.loop
-        and (gpu_s := sum(sample.gpu.values()) / 1e9)
-        and profile.budget["compute"]
-    ):
-        seconds = gpu_s * profile.loop.seconds / profile.budget["compute"]
-        least_s = sum(least.values()) if "single" in peaks else None
-        profile.loop.rate = _rate(
-            sum(sample.flops.values()),
-            sum(sample.bytes.values()),
             seconds,
-            0,
-            least_s,
-            peaks,
+            sample.known_launches,
+            self._peak_s,
         )
+        self._usage = [self._spread(table, (False, True)) for table in tables]
+
+    def _spread(
+        self, table: Mapping[Any, float], directions: tuple[bool, ...]
+    ) -> Spread:
+        """The table's keys begin with a stack, and whether the work was in backward."""
+        by_stack = (
+            (key[0], value) for key, value in table.items() if key[1] in directions
+        )
+        return self._rollup.spread(by_stack, unit=1)
+
+    def _rate(self, usage: _Usage) -> Rate:
+        rate = Rate(usage.flops / usage.seconds, usage.bytes / usage.seconds)
+        if "single" in self.peaks:
+            rate.of_arithmetic = usage.peak_s / usage.seconds
+        if "bytes" in self.peaks:
+            rate.of_memory = rate.bytes_per_s / self.peaks["bytes"]
+        shares = {"arithmetic": rate.of_arithmetic or 0, "memory": rate.of_memory or 0}
+        rate.is_impossible = max(shares.values()) > MAX_POSSIBLE_SHARE
+        knows_arithmetic = rate.of_arithmetic is not None or not usage.flops
+        if usage.launches and usage.seconds / usage.launches < TINY_KERNEL_S:
+            rate.bound = "launches"
+        elif rate.of_memory is not None and knows_arithmetic:
+            rate.bound = max(shares, key=shares.__getitem__)
+        return rate
+
+    def figures_of(self, level: Level) -> RooflineFigures:
+        if not self._sample.bytes:
+            return RooflineFigures()
+        # A line's rate leaves out its callees, and a module's includes its children.
+        is_line = isinstance(level, Location)
+        usage = _Usage._make(
+            (each.own if is_line else each.whole)[level] for each in self._usage
+        )
+        rate = self._rate(usage) if usage.seconds else None
+        hits = self._hits[level]
+        if not hits:
+            return RooflineFigures(rate=rate)
+        flops, traffic, backward_flops, backward_traffic = (
+            table[level] / hits for table in self._counts
+        )
+        return RooflineFigures(flops, traffic, backward_flops, backward_traffic, rate)
+
+    def loop_rate(
+        self, loop_s: float, budget: Mapping[str, float] | None
+    ) -> Rate | None:
+        """Return the sample's rate, diluted by the part of the loop in which the GPU does not compute."""
+        sample = self._sample
+        gpu_s = sum(sample.gpu.values()) / 1e9
+        if not sample.bytes or not gpu_s or not budget or not budget["compute"]:
+            return None
+        usage = _Usage(
+            flops=sum(sample.flops.values()),
+            bytes=sum(sample.bytes.values()),
+            seconds=gpu_s * loop_s / budget["compute"],
+            launches=0,
+            peak_s=sum(self._peak_s.values()),
+        )
+        return self._rate(usage)

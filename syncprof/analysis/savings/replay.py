@@ -9,14 +9,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from syncprof.analysis.constants import GAP_NS, QUEUE_DEPTH, START_NS, WAKE_NS
 from syncprof.model import timeline as tl
-from syncprof.model.timeline import NONE, Ints, Waits, Work
+from syncprof.model.timeline import NONE, Ints, Timeline, Waits, Work
 
 BLOCK = 32  # launches replayed as one
 MAX_EVENTS = 30_000  # of a longer timeline only a stretch is replayed, and the rest is taken to be like it
@@ -29,7 +29,16 @@ class Outcome:
     waited: dict[int, Floats]  # sync group, or NONE for the queue: its wait by scenario
 
 
-def _blocks(work: Work, waits: Waits, marks: list[int]) -> Ints:
+class _Wait(NamedTuple):
+    target: int  # a block
+    group: int
+    start: int
+    wake: int  # from its target's end to its own
+    blocked: int
+    call_length: int
+
+
+def _first_rows(work: Work, waits: Waits, marks: list[int]) -> Ints:
     """The first row of each run of launches that nothing else looks into or interrupts."""
     rows = np.arange(len(work))
     era = np.searchsorted(
@@ -43,16 +52,71 @@ def _blocks(work: Work, waits: Waits, marks: list[int]) -> Ints:
     return np.flatnonzero(begins)
 
 
-def _block_costs(
-    work: Work, durations: Any, launched: Ints, firsts: Ints
-) -> tuple[Any, Any]:
-    """A block ends at max(previous end + length, host shift + earliest end)."""
-    total = np.cumsum(durations)
-    lasts = np.append(firsts[1:], len(work)) - 1
-    remaining = np.repeat(total[lasts], lasts - firsts + 1) - total + durations
-    return np.add.reduceat(durations, firsts), np.maximum.reduceat(
-        launched + START_NS + remaining, firsts
-    )
+def _queue_depth(work: Work, stall_count: int) -> int:
+    """Return how many launches can be pending. A queue that was full has shown its depth."""
+    depth = 1 if stall_count > 2 else QUEUE_DEPTH
+    for rows in tl.groups(work.stream_keys).values():
+        done = np.searchsorted(
+            np.maximum.accumulate(work.end[rows]), work.launched[rows]
+        )
+        depth = max(depth, int((np.arange(len(rows)) - done).max()))
+    return depth
+
+
+class _Blocks:
+    """Runs of launches that are replayed as one. Times count from the timeline's start."""
+
+    def __init__(
+        self, work: Work, waits: Waits, stalls: Waits, origin: int, marks: list[int]
+    ) -> None:
+        firsts = _first_rows(work, waits, marks)
+        lasts = np.append(firsts[1:], len(work)) - 1
+        self.firsts = firsts
+        self._lasts = lasts
+        self._of_rows = np.repeat(np.arange(len(firsts)), lasts - firsts + 1)
+        self._launched = _without_stalls(work.launched, work.thread, stalls) - origin
+        self.last_launch = self._launched[lasts].tolist()
+
+        previous_end = tl.pick(work.end, work.after, default=0)
+        was_queued = work.launched < previous_end
+        self._gap = np.where(
+            was_queued, np.clip(work.start - previous_end, 0, GAP_NS), 0
+        )
+        # Work that was under way when the timeline began counts from there.
+        self._length = np.maximum(work.end - np.maximum(work.start, origin), 0).astype(
+            float
+        )
+
+        stream_start = np.zeros(len(work), np.int64)
+        for rows in tl.groups(work.stream_keys).values():
+            stream_start[rows] = rows[0]
+        # For each block: the one before it on its stream, the one on another stream that it
+        # awaits, and the one whose end makes room in the queue for its last launch.
+        self.previous = self.of_rows(
+            np.where(firsts > stream_start[firsts], firsts - 1, NONE)
+        )
+        after = work.after[firsts]
+        self.awaited = self.of_rows(np.where(after != firsts - 1, after, NONE))
+        oldest = lasts - _queue_depth(work, len(stalls))
+        self.freeing = self.of_rows(
+            np.where(oldest >= stream_start[lasts], oldest, NONE)
+        )
+
+    def __len__(self) -> int:
+        return len(self.firsts)
+
+    def of_rows(self, rows: Ints) -> list[int]:
+        return tl.pick(self._of_rows, rows).tolist()
+
+    def costs(self, factor: Floats | float) -> tuple[Floats, Floats]:
+        """Return each block's length and its earliest end, with the work's lengths times `factor`."""
+        durations = self._length * factor + self._gap
+        total = np.cumsum(durations)
+        remaining = total[self._lasts][self._of_rows] - total + durations
+        earliest_ends = self._launched + START_NS + remaining
+        return np.add.reduceat(durations, self.firsts), np.maximum.reduceat(
+            earliest_ends, self.firsts
+        )
 
 
 def _without_stalls(times: Ints, threads: Ints, stalls: Waits) -> Ints:
@@ -66,152 +130,147 @@ def _without_stalls(times: Ints, threads: Ints, stalls: Waits) -> Ints:
     return times
 
 
+class _Replay:
+    """Its events are the blocks, followed by the waits. Each state is a vector, by scenario."""
+
+    def __init__(
+        self,
+        timeline: Timeline,
+        group: Ints,
+        removed: list[set[int]],
+        factors: list[Floats],
+        marks: list[int],
+    ) -> None:
+        work = timeline.work
+        self._origin = timeline.start
+        self._count = 1 + len(removed) + len(factors)
+        # Event brackets hold an unknown number of commands, so their stalls replay as plain waits.
+        has_kernels = bool((work.correlation != NONE).any())
+        is_stall = (timeline.waits.kind == tl.ON_QUEUE) & has_kernels
+        self._stalls = timeline.waits.take(is_stall)
+        waits = timeline.waits.take(~is_stall)
+
+        self._blocks = _Blocks(work, waits, self._stalls, self._origin, marks)
+        costs = [self._blocks.costs(1)] * (1 + len(removed))
+        costs += [self._blocks.costs(factor) for factor in factors]
+        self._lengths = np.stack([lengths for lengths, _ in costs], axis=1)
+        self._earliest_ends = np.stack([ends for _, ends in costs], axis=1)
+        self._waits = self._describe_waits(work, waits, group[~is_stall])
+        self._is_kept = {
+            each: np.array(
+                [True] + [each not in gone for gone in removed] + [True] * len(factors)
+            )
+            for each in {wait.group for wait in self._waits}
+        }
+
+        # A blocking copy launches its own target, so a wait is replayed once its call has returned.
+        firsts = self._blocks.firsts
+        self.times = np.concatenate([work.launched[firsts], waits.returned - 1])
+        self._threads = np.concatenate([work.thread[firsts], waits.thread]).tolist()
+        self._call_threads = np.concatenate([work.thread, waits.thread])
+        self._call_times = np.concatenate([work.launched, waits.returned])
+
+        # The last row answers for NONE.
+        self._ends = np.full((len(self._blocks) + 1, self._count), -np.inf)
+        self._shifts: dict[
+            int, Floats
+        ] = {}  # how much later each thread is than recorded
+        self._latest_shift = np.zeros(self._count)
+        self.waited: dict[int, Floats] = defaultdict(lambda: np.zeros(self._count))
+
+    def _describe_waits(self, work: Work, waits: Waits, group: Ints) -> list[_Wait]:
+        called = (
+            _without_stalls(waits.called, waits.thread, self._stalls) - self._origin
+        )
+        returned = (
+            _without_stalls(waits.returned, waits.thread, self._stalls) - self._origin
+        )
+        has_blocked = waits.length > 0
+        target_end = tl.pick(work.end, waits.target, default=0)
+        wake = np.where(has_blocked, np.maximum(waits.end - target_end, 0), WAKE_NS)
+        start = (
+            called + np.where(has_blocked, waits.start, waits.returned) - waits.called
+        )
+        columns = group, start, wake, waits.length, returned - called
+        targets = self._blocks.of_rows(waits.target)
+        return list(map(_Wait, targets, *(column.tolist() for column in columns)))
+
+    def _play_block(self, block: int, shift: Floats) -> Floats:
+        blocks = self._blocks
+        ends = self._ends
+        ready = ends[blocks.previous[block]]
+        if blocks.awaited[block] != NONE:
+            ready = np.maximum(ready, ends[blocks.awaited[block]])
+        ends[block] = np.maximum(
+            ready + self._lengths[block], shift + self._earliest_ends[block]
+        )
+        if blocks.freeing[block] == NONE:
+            return shift
+        stall = np.maximum(
+            ends[blocks.freeing[block]] - shift - blocks.last_launch[block], 0
+        )
+        self.waited[NONE] += stall
+        return shift + stall
+
+    def _play_wait(self, wait: _Wait, shift: Floats) -> Floats:
+        is_kept = self._is_kept[wait.group]
+        length = (
+            np.maximum(self._ends[wait.target] + (wait.wake - wait.start) - shift, 0)
+            * is_kept
+        )
+        self.waited[wait.group] += length
+        return shift + length - np.where(is_kept, wait.blocked, wait.call_length)
+
+    def play(self, event: int) -> None:
+        thread = self._threads[event]
+        shift = self._shifts.get(thread, self._latest_shift)
+        if event < len(self._blocks):
+            shift = self._play_block(event, shift)
+        else:
+            shift = self._play_wait(self._waits[event - len(self._blocks)], shift)
+        self._shifts[thread] = shift
+        self._latest_shift = shift
+
+    def saved_by(self, time: int) -> Floats:
+        """Return how much earlier each scenario has done all that was played, than the first."""
+        if not self._shifts:
+            return np.zeros(self._count)
+        last_calls = {}
+        for thread, rows in tl.groups(self._call_threads).items():
+            times = self._call_times[rows]
+            last_calls[thread] = int(times[times <= time].max(initial=self._origin))
+        rest = time - max(last_calls.values())
+        finish = self._ends.max(axis=0)
+        for thread, shift in self._shifts.items():
+            until = np.array([last_calls[thread] + rest])
+            (unstalled,) = _without_stalls(until, np.array([thread]), self._stalls)
+            finish = np.maximum(finish, shift + (unstalled - self._origin))
+        return np.maximum(finish[0] - finish, 0)
+
+
 def replay(
-    work: Work,
-    waits: Waits,
+    timeline: Timeline,
     group: Ints,
     removed: list[set[int]],
     factors: list[Floats],
-    origin: int,
     marks: list[int],
 ) -> Outcome:
-    """Scenarios: as recorded; without each set of wait groups; with the work's lengths times each of `factors`."""
-    count = 1 + len(removed) + len(factors)
-    # Event brackets hold an unknown number of commands, so their stalls replay as plain waits.
-    is_stall = (waits.kind == tl.ON_QUEUE) & bool((work.correlation != NONE).any())
-    stalls, waits, group = waits.take(is_stall), waits.take(~is_stall), group[~is_stall]
-    launched = _without_stalls(work.launched, work.thread, stalls) - origin
-    called, returned = (
-        _without_stalls(times, waits.thread, stalls) - origin
-        for times in (waits.called, waits.returned)
-    )
-
-    firsts = _blocks(work, waits, marks)
-    lasts = np.append(firsts[1:], len(work)) - 1
-    block_of = np.append(np.repeat(np.arange(len(firsts)), lasts - firsts + 1), NONE)
-    previous_end = tl.pick(work.end, work.after, default=0)
-    gap = np.clip(work.start - previous_end, 0, GAP_NS) * (work.launched < previous_end)
-    # Work that was under way when the timeline began counts from there.
-    length = np.maximum(work.end - np.maximum(work.start, origin), 0).astype(float)
-    costs = [_block_costs(work, length + gap, launched, firsts)] * (1 + len(removed))
-    costs += [
-        _block_costs(work, length * factor + gap, launched, firsts)
-        for factor in factors
-    ]
-    lengths, earliest = (np.stack(column, axis=1) for column in zip(*costs))
-
-    depth = (
-        1 if len(stalls) > 2 else QUEUE_DEPTH
-    )  # a queue that was full has shown its depth
-    stream_first = np.zeros(len(work), np.int64)
-    for rows in tl.groups(work.stream_keys).values():
-        stream_first[rows] = rows[0]
-        done = np.searchsorted(
-            np.maximum.accumulate(work.end[rows]), work.launched[rows]
-        )
-        depth = max(depth, int((np.arange(len(rows)) - done).max()))
-    freeing = block_of[
-        np.where(lasts - depth >= stream_first[lasts], lasts - depth, NONE)
-    ].tolist()
-    before = block_of[
-        np.where(firsts > stream_first[firsts], firsts - 1, NONE)
-    ].tolist()
-    awaited = block_of[
-        np.where(work.after[firsts] != firsts - 1, work.after[firsts], NONE)
-    ].tolist()
-
-    # A blocking copy launches its own target, so a wait is replayed once its call has returned.
-    times = np.concatenate([work.launched[firsts], waits.returned - 1])
-    order = np.argsort(times, kind="stable")
-    before_marks = np.searchsorted(times[order], marks).tolist()
-    before_marks[-1] = len(order)
-    threads = np.concatenate([work.thread[firsts], waits.thread]).tolist()
-    target_end = tl.pick(work.end, waits.target, default=0)
-    blocked = waits.length
-    tail = np.where(
-        blocked > 0, np.clip(waits.end - target_end, 0, None), WAKE_NS
-    ).tolist()
-    start = (
-        called + np.where(blocked > 0, waits.start, waits.returned) - waits.called
-    ).tolist()
-    blocked_list, call_length = blocked.tolist(), (returned - called).tolist()
-    targets, groups, last_launch = (
-        block_of[waits.target].tolist(),
-        group.tolist(),
-        launched[lasts].tolist(),
-    )
-    kept = {
-        g: np.array(
-            [True, *(g not in gone for gone in removed), *[True] * len(factors)]
-        )
-        for g in set(groups)
-    }
-
-    ends = np.full((len(firsts) + 1, count), -np.inf)  # the last row answers for NONE
-    shifts: dict[int, Any] = {}
-    shift = np.zeros(count)
-    waited: dict[int, Any] = defaultdict(lambda: np.zeros(count))
-
-    def play(event: int) -> None:
-        nonlocal shift
-        shift = shifts.get(threads[event], shift)
-        if event < len(firsts):
-            ready = ends[before[event]]
-            if awaited[event] != NONE:
-                ready = np.maximum(ready, ends[awaited[event]])
-            ends[event] = np.maximum(ready + lengths[event], shift + earliest[event])
-            if freeing[event] != NONE:
-                stall = np.maximum(ends[freeing[event]] - shift - last_launch[event], 0)
-                shift = shift + stall
-                waited[NONE] += stall
+    """Replay the scenarios: as recorded; without each set of groups of waits; with each of `factors`."""
+    state = _Replay(timeline, group, removed, factors, marks)
+    order = np.argsort(state.times, kind="stable")
+    counts_at_marks = np.searchsorted(state.times[order], marks).tolist()
+    counts_at_marks[-1] = len(order)
+    saved = []
+    played = 0
+    for mark, count in zip(marks, counts_at_marks):
+        until = min(count, MAX_EVENTS)
+        for event in order[played:until].tolist():
+            state.play(event)
+        played = until
+        if played == count:
+            saved.append(state.saved_by(mark))
         else:
-            row = event - len(firsts)
-            wait = (
-                np.maximum(ends[targets[row]] + (tail[row] - start[row]) - shift, 0)
-                * kept[groups[row]]
-            )
-            waited[groups[row]] += wait
-            shift = (
-                shift
-                + wait
-                - np.where(kept[groups[row]], blocked_list[row], call_length[row])
-            )
-        shifts[threads[event]] = shift
-
-    host_threads, host_times = (
-        np.concatenate([work.thread, waits.thread]),
-        np.concatenate([work.launched, waits.returned]),
-    )
-
-    def saved_by(cut: int) -> Floats:
-        finish = ends.max(axis=0)
-        last_active = {
-            thread: int(host_times[rows][host_times[rows] <= cut].max(initial=origin))
-            for thread, rows in tl.groups(host_threads).items()
-        }
-        for thread, shift in shifts.items():
-            until = last_active[thread] + cut - max(last_active.values())
-            finish = np.maximum(
-                finish,
-                shift
-                + (
-                    _without_stalls(np.array([until]), np.array([thread]), stalls)[0]
-                    - origin
-                ),
-            )
-        return np.maximum(finish[0] - finish, 0) if shifts else np.zeros(count)
-
-    saved, played = [], 0
-    for mark, events in zip(marks, before_marks):
-        for event in order[played : min(events, MAX_EVENTS)].tolist():
-            play(event)
-        played = min(events, MAX_EVENTS)
-        saved.append(
-            saved_by(mark)
-            if events == played
-            else saved_by(int(times[order[played - 1]])) * events / played
-        )
-    return Outcome(
-        np.array(saved),
-        {key: value * len(order) / played for key, value in waited.items()},
-    )
+            last_time = int(state.times[order[played - 1]])
+            saved.append(state.saved_by(last_time) * count / played)
+    waited = {key: time * len(order) / played for key, time in state.waited.items()}
+    return Outcome(np.array(saved), waited)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 
-from syncprof.analysis.savings.kernel_changes import Changes, touched_by
-from syncprof.analysis.savings.replay import Floats, replay
+from syncprof.analysis.hardware import Device
+from syncprof.analysis.savings.kernel_changes import factors_of_changes, touched_by
+from syncprof.analysis.savings.replay import Floats, Outcome, replay
 from syncprof.analysis.sums import Savings, SyncKey
 from syncprof.analysis.waits.sync_kinds import UNREMOVABLE, sync_groups
 from syncprof.model.stacks import Location, Stacks
-from syncprof.model.timeline import NONE, Timeline, sums
+from syncprof.model.timeline import NONE, Ints, Timeline, sums
 
 MAX_SYNCS = 48  # whose removal is replayed, longest wait first
 HALVED_LINES = 5
@@ -30,71 +33,88 @@ def _end_of_interest(timeline: Timeline) -> int:
     return min(max(ends), timeline.end)
 
 
-def _heaviest_lines(timeline: Timeline, stacks: Stacks) -> dict[Location, Floats]:
-    work, gpu_time, stacks_of = timeline.work, Counter[Location](), defaultdict(list)
+def _halving_factors(timeline: Timeline, stacks: Stacks) -> dict[Location, Floats]:
+    """Return the lines with the most GPU time, each with the factors that halve its work."""
+    work = timeline.work
+    gpu_time: Counter[Location] = Counter()
+    stacks_of = defaultdict(list)
     for stack, total, _ in sums(work.length, work.stack):
-        if leaf := stacks.leaves[stack]:
-            gpu_time[leaf] += total
-            stacks_of[leaf].append(stack)
+        line = stacks.leaves[stack]
+        if line:
+            gpu_time[line] += total
+            stacks_of[line].append(stack)
     return {
-        at: np.where(np.isin(work.stack, stacks_of[at]), 0.5, 1)
-        for at, _ in gpu_time.most_common(HALVED_LINES)
+        line: np.where(np.isin(work.stack, stacks_of[line]), 0.5, 1)
+        for line, _ in gpu_time.most_common(HALVED_LINES)
     }
 
 
-def find_savings(
-    timeline: Timeline, stacks: Stacks, cuts: list[int], changes: Changes
-) -> list[Savings]:
-    """One for each period between two neighbouring cuts. The last of the cuts is the timeline's end."""
-    periods, waits = [Savings() for _ in cuts[1:]], timeline.waits
-    if not len(timeline.work):
-        return periods
-    keys, group = sync_groups(timeline)
-    # A sync is removed from the source, so from every stack that reaches it.
-    members: dict[SyncKey, set[int]] = defaultdict(set)
-    weight: Counter[SyncKey] = Counter()
-    sync_keys = [
-        SyncKey.of(stacks.chosen_leaf(stack), kind, site) for stack, kind, site in keys
-    ]
+def _removable(
+    timeline: Timeline, keys: list[SyncKey], group: Ints
+) -> dict[SyncKey, set[int]]:
+    """Return the syncs with their groups of waits, the longest first.
+
+    A sync is removed from the source, so from every stack that reaches it.
+    """
+    waits = timeline.waits
+    groups: dict[SyncKey, set[int]] = defaultdict(set)
+    time: Counter[SyncKey] = Counter()
     for index, total, _ in sums(waits.returned - waits.called, group):
         if keys[index].kind not in UNREMOVABLE:
-            members[sync_keys[index]].add(index)
-            weight[sync_keys[index]] += total
-    chosen = [key for key, _ in weight.most_common(MAX_SYNCS)]
-    removed = [set().union(*members.values()), *(members[key] for key in chosen)]
-    halved, changed = _heaviest_lines(timeline, stacks), changes(timeline)
-    last = _end_of_interest(timeline)
-    marks = [min(cut, last) for cut in cuts[1:]]
+            groups[keys[index]].add(index)
+            time[keys[index]] += total
+    return {key: groups[key] for key, _ in time.most_common()}
+
+
+def _moved_waits(
+    outcome: Outcome, scenario: int, keys: list[SyncKey]
+) -> Iterator[tuple[SyncKey | None, float]]:
+    """Yield the syncs that wait longer in a scenario, and by how much. None is the launch queue."""
+    for index, waited in outcome.waited.items():
+        if waited[scenario] > waited[0]:
+            is_queue = index == NONE or keys[index].kind == "full-queue"
+            yield None if is_queue else keys[index], float(waited[scenario] - waited[0])
+
+
+def find_savings(
+    timeline: Timeline, stacks: Stacks, cuts: list[int], device: Device
+) -> list[Savings]:
+    """Return the savings between each two neighbouring cuts. The last cut is the timeline's end."""
+    periods = [Savings() for _ in cuts[1:]]
+    if not len(timeline.work):
+        return periods
+    syncs, group = sync_groups(timeline)
+    keys = [
+        SyncKey.of(stacks.chosen_leaf(stack), kind, site) for stack, kind, site in syncs
+    ]
+    removable = _removable(timeline, keys, group)
+    removed = list(removable)[:MAX_SYNCS]
+    halved = _halving_factors(timeline, stacks)
+    changed = factors_of_changes(timeline, device)
+
+    # The scenarios: as recorded, without any sync, without each one, and then the factors.
+    removals = [set().union(*removable.values()), *(removable[key] for key in removed)]
+    first_removed = 2
+    first_halved = first_removed + len(removed)
+    first_changed = first_halved + len(halved)
+    end = _end_of_interest(timeline)
+    marks = [min(cut, end) for cut in cuts[1:]]
     outcome = replay(
-        timeline.work,
-        waits,
-        group,
-        removed,
-        [*halved.values(), *changed.values()],
-        timeline.start,
-        marks,
+        timeline, group, removals, [*halved.values(), *changed.values()], marks
     )
 
-    for savings, saved in zip(
-        periods, np.diff(outcome.saved, axis=0, prepend=0).tolist()
+    saved_by_period = np.diff(outcome.saved, axis=0, prepend=0).tolist()
+    for savings, saved, (start, end) in zip(
+        periods, saved_by_period, itertools.pairwise(cuts)
     ):
         savings.of_all = saved[1]
-        for key, value in zip(chosen, saved[2:]):
-            if members[key] & outcome.waited.keys():
-                savings.of_sync[key] = value
-        savings.halved.update(zip(halved, saved[2 + len(chosen) :]))
-        savings.of_change.update(zip(changed, saved[2 + len(chosen) + len(halved) :]))
-    for savings, start, end in zip(periods, cuts, cuts[1:]):
+        for key, time in zip(removed, saved[first_removed:]):
+            if removable[key] & outcome.waited.keys():
+                savings.of_sync[key] = time
+        savings.halved.update(zip(halved, saved[first_halved:]))
+        savings.of_change.update(zip(changed, saved[first_changed:]))
         savings.touched.update(touched_by(timeline, changed, start, end))
-    for scenario, key in enumerate(chosen, 2):
-        for index, waited in outcome.waited.items():
-            if waited[scenario] > waited[0]:
-                next_waiter = (
-                    None
-                    if index == NONE or keys[index].kind == "full-queue"
-                    else sync_keys[index]
-                )
-                periods[0].moved[key, next_waiter] += float(
-                    waited[scenario] - waited[0]
-                )
+    for scenario, key in enumerate(removed, first_removed):
+        for next_waiter, time in _moved_waits(outcome, scenario, keys):
+            periods[0].moved[key, next_waiter] += time
     return periods

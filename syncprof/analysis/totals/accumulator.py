@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass, field, replace
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 import numpy as np
 
 from syncprof.analysis.hardware import Device
 from syncprof.analysis.roofline.operators import measure_sample
-from syncprof.analysis.savings.kernel_changes import Changes
 from syncprof.analysis.savings.scenarios import find_savings
-from syncprof.analysis.sums import Account, Figures, HostTime, Sums, number
+from syncprof.analysis.sums import Account, Figures, HostTime, Savings, Sums, number
 from syncprof.analysis.totals.budget import (
     account_of,
     account_of_queue,
@@ -28,14 +28,27 @@ from syncprof.analysis.totals.steps import Batch, StepFigures, count_warm_up
 from syncprof.model import timeline as tl
 from syncprof.model.stacks import Stacks
 from syncprof.model.steps import MARKED
-from syncprof.model.timeline import NONE, Coverage, Mask, Steps, Timeline
+from syncprof.model.timeline import Coverage, Mask, Steps, Timeline, Work
 
 MAX_COLLECTIVES = 4096
 REPEATS = 3
 BELIEVABLE_SHARE = 0.3  # of the GPU's work, that must lie in steps that nobody marked
-EVERYTHING, LAUNCHES, REPEATED_LAUNCHES, STEPS = range(
-    4
-)  # what the loop rests on, the best last
+
+
+class Basis(IntEnum):
+    """What the loop's bounds rest on, the best last."""
+
+    EVERYTHING = auto()
+    LAUNCHES = auto()
+    REPEATED_LAUNCHES = auto()
+    STEPS = auto()
+
+
+class _Loop(NamedTuple):
+    """The loop's part in one timeline."""
+
+    end: int
+    slow_steps: Coverage | None = None
 
 
 class Series(NamedTuple):
@@ -50,7 +63,7 @@ class Series(NamedTuple):
 
 
 @dataclass
-class Period(Sums):
+class PeriodTotals(Sums):
     figures: Figures = field(default_factory=Figures)
     account: Account = field(default_factory=Account)
     steps: float = number()
@@ -58,16 +71,15 @@ class Period(Sums):
 
 
 def _repeated(timeline: Timeline) -> Mask:
-    """The work of stacks that launch on several separate visits."""
-    work, visit = timeline.work, np.zeros(len(timeline.work), np.int64)
+    """Return the work of stacks that launch on several separate visits."""
+    work = timeline.work
+    visit = np.zeros(len(work), np.int64)
     for thread, rows in tl.groups(work.thread).items():
         if thread in timeline.lines:
-            visit[rows] = np.searchsorted(
-                timeline.lines[thread].times, work.launched[rows], side="right"
-            )
-    stacks, visits = np.unique(
-        np.unique(work.stack << 32 | visit) >> 32, return_counts=True
-    )
+            times = timeline.lines[thread].times
+            visit[rows] = np.searchsorted(times, work.launched[rows], side="right")
+    stacks_of_visits = np.unique(work.stack << 32 | visit) >> 32
+    stacks, visits = np.unique(stacks_of_visits, return_counts=True)
     return np.isin(work.stack, stacks[(visits >= REPEATS) & (stacks != 0)])
 
 
@@ -76,15 +88,15 @@ class Accumulator:
         self.stacks, self.device = stacks, Device()
         self.whole = Figures()
         self.set_up = HostTime()
-        self.loop, self.tail = Period(), Period()
+        self.loop, self.tail = PeriodTotals(), PeriodTotals()
         self.queued = Account()  # at the loop's end
         self.steps: StepFigures | None = None
         self.warm_up = 0
         self.collectives: list[int] = []
-        self.basis = EVERYTHING
+        self.basis = Basis.EVERYTHING
         self._key: object = None
-        self._began: int | None = None  # the loop, for the host
-        self._since = 0  # and for the GPU
+        self._began: int | None = None  # the loop, for the CPU
+        self._gpu_began: int | None = 0  # None until the next timeline tells
         self._work_in_steps = self._work_since_step = 0.0
 
     def copy(self) -> Accumulator:
@@ -100,177 +112,189 @@ class Accumulator:
     def resume(self, time: int) -> None:
         """After time that was left out, such as a schedule's waiting steps. What was queued before it stands."""
         self.loop.account.add(self.queued)
-        self.queued, self.tail = Account(), Period()
-        self._since = NONE if self._began is not None else 0
+        self.queued, self.tail = Account(), PeriodTotals()
+        self._gpu_began = 0 if self._began is None else None
         if self.steps:
             self.steps.resume(time)
 
-    def _rest_on(self, basis: int) -> None:
+    def _rest_on(self, basis: Basis) -> None:
         self.basis, self._began = basis, None
-        self.loop, self.tail, self.queued = Period(), Period(), Account()
+        self.loop, self.tail, self.queued = PeriodTotals(), PeriodTotals(), Account()
 
-    def _believes(self, timeline: Timeline, series: Series, batch: Batch) -> bool:
-        assert self.steps
-        work = timeline.work.take(timeline.launched_here)
-        length, is_stepped = work.length, work.launched < batch.edges[-1]
+    def _count_work_in_steps(self, work: Work, series: Series, batch: Batch) -> None:
+        is_in_steps = work.launched < batch.edges[-1]
         if len(batch.host):
-            self._work_in_steps += self._work_since_step + int(
-                length[is_stepped & (work.launched >= series.start)].sum()
+            in_these = int(
+                work.length[is_in_steps & (work.launched >= series.start)].sum()
             )
+            self._work_in_steps += self._work_since_step + in_these
             self._work_since_step = 0
-        self._work_since_step += int(length[~is_stepped].sum())
-        if self.steps.count < (
-            1 if series.starts_clean and series.source in MARKED else 2
-        ):
+        self._work_since_step += int(work.length[~is_in_steps].sum())
+
+    def _are_steps_believable(self, work: Work, series: Series, count: int) -> bool:
+        is_marked = series.source in MARKED
+        min_count = 1 if is_marked and series.starts_clean else 2
+        if count < min_count:
             return False
-        total = sum(self.whole.gpu.values()) + int(length.sum())
-        if series.source in MARKED or not total:
+        total = sum(self.whole.gpu.values()) + int(work.length.sum())
+        if is_marked or not total:
             return series.source != "calls"
         return self._work_in_steps >= BELIEVABLE_SHARE * total
 
-    def _bounds_by_steps(
-        self, timeline: Timeline, series: Series, batch: Batch
-    ) -> tuple[int, int]:
-        """The first of the batch's rows that is in the loop, and where the loop reaches."""
-        if self.basis != STEPS:
-            self._rest_on(STEPS)
-        first = 0
+    def _loop_by_steps(
+        self, timeline: Timeline, series: Series, batch: Batch, steps: StepFigures
+    ) -> _Loop:
+        if self.basis != Basis.STEPS:
+            self._rest_on(Basis.STEPS)
+        first = 0  # of the batch's rows that is in the loop
         if self._began is None:
-            first = count_warm_up(
-                timeline,
-                batch,
-                series.starts_clean and batch.edges[0] >= timeline.start,
-            )
+            starts_clean = series.starts_clean and batch.edges[0] >= timeline.start
+            first = count_warm_up(timeline, batch, starts_clean=starts_clean)
             if first < len(batch.edges) and len(batch.host):
-                self._began, self.warm_up = (
-                    int(batch.edges[first]),
-                    int(batch.numbers[first]),
-                )
-        return first, int(batch.edges[-1]) if len(batch.host) else timeline.start
+                self._began = int(batch.edges[first])
+                self.warm_up = int(batch.numbers[first])
 
-    def _bounds_by_work(self, timeline: Timeline) -> int:
-        """Where the loop reaches."""
-        work, waits, is_own = timeline.work, timeline.waits, timeline.launched_here
-        is_repeated, length = is_own & _repeated(timeline), work.length
-        is_mostly_repeated = (
-            is_repeated.any() and 2 * length[is_repeated].sum() >= length[is_own].sum()
-        )
-        basis = (
-            REPEATED_LAUNCHES
-            if is_mostly_repeated
-            else LAUNCHES
-            if is_own.any()
-            else EVERYTHING
-        )
-        if basis > self.basis or self.basis == STEPS:
+        is_slow = steps.find_slow(timeline, batch, first)
+        counts = series.steps.count[first:]
+        self.loop.steps += int(counts.sum())
+        self.loop.typical_steps += int(counts[~is_slow[first:]].sum())
+        if is_slow[:1].any():  # it may have begun in an earlier timeline
+            self.tail.figures.typical_count.clear()
+        end = int(batch.edges[-1]) if len(batch.host) else timeline.start
+        return _Loop(end, Coverage(batch.edges[:-1][is_slow], batch.edges[1:][is_slow]))
+
+    def _loop_by_work(self, timeline: Timeline) -> _Loop:
+        work = timeline.work
+        is_own = timeline.launched_here
+        is_repeated = is_own & _repeated(timeline)
+        if (
+            is_repeated.any()
+            and 2 * work.length[is_repeated].sum() >= work.length[is_own].sum()
+        ):
+            basis = Basis.REPEATED_LAUNCHES
+        elif is_own.any():
+            basis = Basis.LAUNCHES
+        else:
+            basis = Basis.EVERYTHING
+        if basis > self.basis or self.basis == Basis.STEPS:
             self._rest_on(basis)
-        is_chosen = is_repeated if self.basis == REPEATED_LAUNCHES else is_own
-        if self.basis == EVERYTHING:
-            self._began = timeline.start if self._began is None else self._began
-            return timeline.end
-        if not is_chosen.any():
-            return timeline.start
-        self._began = (
-            int(work.launched[is_chosen].min()) if self._began is None else self._began
+
+        if self.basis == Basis.EVERYTHING:
+            if self._began is None:
+                self._began = timeline.start
+            return _Loop(timeline.end)
+        work = work.take(
+            is_repeated if self.basis == Basis.REPEATED_LAUNCHES else is_own
         )
-        last = int(work.launched[is_chosen].max()) + 1
+        if not len(work):
+            return _Loop(timeline.start)
+        if self._began is None:
+            self._began = int(work.launched.min())
         # The first wait for the last of that work still belongs to it.
+        last_launch = int(work.launched.max())
+        waits = timeline.waits
         closing = waits.returned[
-            (waits.called >= last - 1) & (waits.start < work.end[is_chosen].max())
+            (waits.called >= last_launch) & (waits.start < work.end.max())
         ]
-        return min(int(closing.min()) if len(closing) else last, timeline.end)
+        end = int(closing.min()) if len(closing) else last_launch + 1
+        return _Loop(min(end, timeline.end))
+
+    def _steps_for(self, series: Series) -> StepFigures:
+        """Return the steps so far, which begin anew when better ones have turned up."""
+        if self.steps is None or series.key != self._key:
+            self._key = series.key
+            self.steps = StepFigures(series.start, series.first_number)
+            self.warm_up = 0
+            self._work_in_steps = 0
+            self._work_since_step = 0
+            if self.basis == Basis.STEPS:
+                self._rest_on(Basis.EVERYTHING)
+        return self.steps
+
+    def _add_steps(
+        self, timeline: Timeline, series: Series
+    ) -> tuple[Timeline, _Loop | None]:
+        """Return the timeline with its steps, and the loop if they make one."""
+        steps = self._steps_for(series)
+        batch = steps.add(timeline, series.steps)
+        if (series.steps.count == 1).all():
+            timeline = replace(
+                timeline, step_edges=batch.edges, first_step=int(batch.numbers[0])
+            )
+        work = timeline.work.take(timeline.launched_here)
+        self._count_work_in_steps(work, series, batch)
+        if not self._are_steps_believable(work, series, steps.count):
+            return timeline, None
+        return timeline, self._loop_by_steps(timeline, series, batch, steps)
 
     def add(self, timeline: Timeline, series: Series | None) -> Timeline:
-        """Returns the timeline with its steps."""
-        batch, slow, first, had_begun = None, None, 0, self._began
+        """Add a timeline to the totals, and return it with its steps."""
+        earlier_beginning = self._began
+        loop = None
         if series:
-            if series.key != self._key:
-                self._key, self.steps, self.warm_up = (
-                    series.key,
-                    StepFigures(series.start, series.first_number),
-                    0,
-                )
-                self._work_in_steps = self._work_since_step = 0
-                if self.basis == STEPS:
-                    self._rest_on(EVERYTHING)
-            assert self.steps
-            batch = self.steps.add(timeline, series.steps)
-            if (series.steps.count == 1).all():
-                timeline = replace(
-                    timeline, step_edges=batch.edges, first_step=int(batch.numbers[0])
-                )
-        if series and batch and self.steps and self._believes(timeline, series, batch):
-            first, reach = self._bounds_by_steps(timeline, series, batch)
-            is_slow = self.steps.find_slow(timeline, batch, first)
-            slow, counts = (
-                Coverage(batch.edges[:-1][is_slow], batch.edges[1:][is_slow]),
-                series.steps.count[first:],
-            )
-            self.loop.steps += int(counts.sum())
-            self.loop.typical_steps += int(counts[~is_slow[first:]].sum())
-            if is_slow[:1].any():  # it may have begun in an earlier timeline
-                self.tail.figures.typical_count.clear()
-        else:
-            reach = self._bounds_by_work(timeline)
-        begin = (
-            timeline.end
-            if self._began is None
-            else min(max(self._began, timeline.start), timeline.end)
-        )
-        if self._began is not None and (
-            self._began != had_begun or self._since == NONE
-        ):
-            self._since = int(
-                caught_up(
-                    timeline.work.take(main_stream(timeline.work)), np.array([begin])
-                )[0]
-            )
-        self._file(
-            timeline,
-            [timeline.start, begin, max(reach, begin), timeline.end],
-            slow,
-            self._began != had_begun,
-        )
+            timeline, loop = self._add_steps(timeline, series)
+        loop = loop or self._loop_by_work(timeline)
+
+        begins_here = self._began != earlier_beginning
+        start = timeline.end
+        if self._began is not None:
+            start = min(max(self._began, timeline.start), timeline.end)
+            if begins_here or self._gpu_began is None:
+                work = timeline.work.take(main_stream(timeline.work))
+                self._gpu_began = int(caught_up(work, np.array([start]))[0])
+        self._add_periods(timeline, start, loop, loop_begins=begins_here)
         self.whole.sample.add(measure_sample(timeline, self.stacks))
-        if (
-            not self.whole.unrecorded.span
-        ):  # ranks are matched by position, which a gap would break
-            work = timeline.work.take(
-                timeline.launched_here & (timeline.work.kind == tl.COLLECTIVE)
-            )
-            lengths = work.length[np.argsort(work.launched, kind="stable")]
-            self.collectives = (self.collectives + lengths.tolist())[:MAX_COLLECTIVES]
+        self._add_collectives(timeline)
         return timeline
 
-    def _file(
-        self,
-        timeline: Timeline,
-        cuts: list[int],
-        slow: Coverage | None,
-        loop_begins: bool,
+    def _add_collectives(self, timeline: Timeline) -> None:
+        if self.whole.unrecorded.span:
+            return  # ranks are matched by position, which a gap would break
+        work = timeline.work.take(
+            timeline.launched_here & (timeline.work.kind == tl.COLLECTIVE)
+        )
+        lengths = work.length[np.argsort(work.launched, kind="stable")]
+        self.collectives = (self.collectives + lengths.tolist())[:MAX_COLLECTIVES]
+
+    def _add_to_tail(
+        self, piece: Timeline, savings: Savings, slow_steps: Coverage | None
     ) -> None:
-        savings = find_savings(timeline, self.stacks, cuts, Changes(self.device))
-        self.whole.savings.add(savings[0])
-        for period, (start, end) in enumerate(zip(cuts, cuts[1:])):
-            if period == 1 and loop_begins:
-                self.set_up = self.whole.logged()
-            if start >= end:
-                continue
-            piece = timeline.between(start, end)
-            figures = measure(piece, self.stacks, slow)
-            if period:
-                figures.savings = savings[period]
-                since = self._since if self.basis != EVERYTHING else start
-                self.tail.add(
-                    Period(
-                        figures,
-                        account_of(piece, self.stacks, since, self.basis != STEPS),
-                    )
-                )
-            self.whole.add(figures)
-            if period == 1:  # so what seemed to be the tail was not
-                self.loop.add(self.tail)
-                self.tail, self.queued = (
-                    Period(),
-                    account_of_queue(piece, self._since, self._began or 0),
-                )
+        figures = measure(piece, self.stacks, slow_steps)
+        figures.savings = savings
+        since = piece.start if self.basis == Basis.EVERYTHING else self._gpu_began or 0
+        account = account_of(
+            piece, self.stacks, since, without_imports=self.basis != Basis.STEPS
+        )
+        self.tail.add(PeriodTotals(figures, account))
+        self.whole.add(figures)
+
+    def _add_periods(
+        self, timeline: Timeline, loop_start: int, loop: _Loop, *, loop_begins: bool
+    ) -> None:
+        loop_end = max(loop.end, loop_start)
+        cuts = [timeline.start, loop_start, loop_end, timeline.end]
+        in_set_up, in_loop, in_tail = find_savings(
+            timeline, self.stacks, cuts, self.device
+        )
+
+        self.whole.savings.add(in_set_up)
+        if timeline.start < loop_start:
+            piece = timeline.between(timeline.start, loop_start)
+            self.whole.add(measure(piece, self.stacks, loop.slow_steps))
+        if loop_begins:
+            self.set_up = self.whole.logged()
+
+        if loop_start < loop_end:
+            piece = timeline.between(loop_start, loop_end)
+            self._add_to_tail(piece, in_loop, loop.slow_steps)
+            # The loop has gone on, so what seemed to be the tail was part of it.
+            self.loop.add(self.tail)
+            self.tail = PeriodTotals()
+            self.queued = account_of_queue(
+                piece, self._gpu_began or 0, self._began or 0
+            )
+
+        if loop_end < timeline.end:
+            self._add_to_tail(
+                timeline.between(loop_end, timeline.end), in_tail, loop.slow_steps
+            )

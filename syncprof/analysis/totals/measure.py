@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from syncprof.analysis.kernel_names import readable
-from syncprof.analysis.sums import Blame, Figures
-from syncprof.analysis.waits.attribution import share_waits
+from syncprof.analysis.sums import Blame, ByStack, Figures
+from syncprof.analysis.waits.attribution import causing_stacks, share_waits
 from syncprof.analysis.waits.join import callers
 from syncprof.analysis.waits.sync_kinds import sync_groups
 from syncprof.model import timeline as tl
@@ -17,6 +17,7 @@ from syncprof.model.timeline import (
     NONE,
     Coverage,
     Ints,
+    Mask,
     Ranges,
     Timeline,
     Work,
@@ -30,12 +31,7 @@ def measure(
     figures = Figures()
     _add_host(figures, timeline)
     work = timeline.work.take(timeline.launched_here)
-    busy = Coverage(
-        *(
-            np.clip(times, timeline.start, timeline.end)
-            for times in (timeline.work.start, timeline.work.end)
-        )
-    )
+    busy = Coverage(*timeline.clipped_times(timeline.work))
     figures.busy, figures.lost_launches = busy.total, len(timeline.lost)
     if timeline.mode != tl.UNRECORDED:
         _add_work(figures, timeline, work)
@@ -64,90 +60,85 @@ def ours_in(timeline: Timeline, thread: int) -> Coverage:
     )
 
 
+def _add_by_stack(into: ByStack, values: Ints, stacks: Ints) -> None:
+    for stack, total, _ in sums(values, stacks):
+        into[stack] += total
+
+
+def _add_overhead(into: ByStack, timeline: Timeline, name: str) -> None:
+    overheads = timeline.named(timeline.overheads, name)
+    stacks = tl.look_up(timeline.lines, overheads.thread, overheads.end - 1)
+    _add_by_stack(into, overheads.length, stacks)
+
+
 def _add_host(figures: Figures, timeline: Timeline) -> None:
-    host = {tl.UNUSED: figures.before_cuda, tl.UNRECORDED: figures.unrecorded}.get(
-        timeline.mode, figures.recorded
-    )
-    host.span = timeline.end - timeline.start - Coverage.of(timeline.pauses).total
-    if host is figures.recorded:
-        figures.modes[timeline.mode] = host.span
-    elif host is figures.unrecorded and not timeline.lines:
-        figures.unlogged = host.span
+    span = timeline.end - timeline.start - Coverage.of(timeline.pauses).total
+    if timeline.mode == tl.UNUSED:
+        host = figures.before_cuda
+    elif timeline.mode == tl.UNRECORDED:
+        host = figures.unrecorded
+        figures.unlogged = 0 if timeline.lines else span
+    else:
+        host = figures.recorded
+        figures.modes[timeline.mode] = span
+    host.span = span
     for thread in timeline.lines:
-        stack_of, lengths = line_times(timeline, thread, ours_in(timeline, thread))
-        for stack, total, count in sums(lengths, stack_of):
+        stacks, lengths = line_times(timeline, thread, ours_in(timeline, thread))
+        for stack, total, count in sums(lengths, stacks):
             if stack:
                 host.wall[stack] += total
                 host.hits[stack] += count
-    for name, by_stack in (("gc", figures.gc), ("peer wait", figures.peer_wait)):
-        overheads = timeline.named(timeline.overheads, name)
-        for stack, total, _ in sums(
-            overheads.length,
-            tl.look_up(timeline.lines, overheads.thread, overheads.end - 1),
-        ):
-            by_stack[stack] += total
-    for ranges, by_stack in (
-        (timeline.held_up, figures.held_up),
-        (timeline.bounds, figures.gpu_bound),
-    ):
-        for stack, total, _ in sums(ranges.length, ranges.name):
-            by_stack[stack] += total
+    _add_overhead(figures.gc, timeline, "gc")
+    _add_overhead(figures.peer_wait, timeline, "peer wait")
+    _add_by_stack(figures.held_up, timeline.held_up.length, timeline.held_up.name)
+    _add_by_stack(figures.gpu_bound, timeline.bounds.length, timeline.bounds.name)
 
 
 def _add_work(figures: Figures, timeline: Timeline, work: Work) -> None:
     for stack, name, total, count in sums(work.length, work.stack, work.name):
         figures.gpu[stack] += total
         if name != NONE:
+            key = stack, readable(timeline.names[name])
             figures.launches[stack] += count
-            figures.kernel_time[stack, readable(timeline.names[name])] += total
-            figures.kernel_count[stack, readable(timeline.names[name])] += count
-    is_graph = np.array(["GraphLaunch" in text for text in [*timeline.names.texts, ""]])
-    figures.graph_launches = int(is_graph[timeline.calls.name].sum())
+            figures.kernel_time[key] += total
+            figures.kernel_count[key] += count
+    is_graph_launch = timeline.names.matching("GraphLaunch")[timeline.calls.name]
+    figures.graph_launches = int(is_graph_launch.sum())
+
     collectives = work.take(work.kind == tl.COLLECTIVE)
-    length = collectives.length
-    exposed = length.copy()
+    exposed = collectives.length
+    is_compute = timeline.work.kind != tl.COLLECTIVE
     for device, rows in tl.groups(collectives.device).items():
-        compute = timeline.work.take(
-            (timeline.work.device == device) & (timeline.work.kind != tl.COLLECTIVE)
+        compute = Coverage.of(
+            timeline.work.take(is_compute & (timeline.work.device == device))
         )
-        exposed[rows] -= Coverage.of(compute).within(
-            collectives.start[rows], collectives.end[rows]
-        )
-    for by_stack, values in (
-        (figures.communication, length),
-        (figures.exposed, exposed),
-    ):
-        for stack, total, _ in sums(values, collectives.stack):
-            by_stack[stack] += total
+        exposed[rows] -= compute.within(collectives.start[rows], collectives.end[rows])
+    _add_by_stack(figures.communication, collectives.length, collectives.stack)
+    _add_by_stack(figures.exposed, exposed, collectives.stack)
 
 
 def _add_waits(
     figures: Figures, timeline: Timeline, slow_steps: Coverage | None
 ) -> None:
-    waits, work = timeline.waits, timeline.work
-    keys, group = sync_groups(timeline)
+    waits = timeline.waits
+    syncs, group = sync_groups(timeline)
     for index, total, count in sums(waits.length, group):
-        figures.blocked[keys[index]] += total
-        figures.sync_count[keys[index]] += count
-    typical = (
-        group
-        if slow_steps is None
-        else group[slow_steps.within(waits.called, waits.called + 1) == 0]
-    )
+        figures.blocked[syncs[index]] += total
+        figures.sync_count[syncs[index]] += count
+    typical = group[~slow_steps.holds(waits.called)] if slow_steps else group
     for index, _, count in sums(0, typical):
-        figures.typical_count[keys[index]] += count
-    shares = share_waits(work, waits)
-    # A moment with no work behind it stays on the waiting line.
-    cause = np.where(
-        shares.work != NONE,
-        tl.pick(work.stack, shares.work, default=0),
-        waits.stack[shares.wait],
+        figures.typical_count[syncs[index]] += count
+
+    shares = share_waits(timeline.work, waits)
+    causes = causing_stacks(shares, timeline.work, waits)
+    on_collective = (tl.pick(timeline.work.kind, shares.work) == tl.COLLECTIVE).astype(
+        np.int64
     )
-    is_collective = (tl.pick(work.kind, shares.work) == tl.COLLECTIVE).astype(np.int64)
-    for index, stack, collective, total, _ in sums(
-        shares.duration, group[shares.wait], cause, is_collective
+    for index, cause, is_collective, total, _ in sums(
+        shares.duration, group[shares.wait], causes, on_collective
     ):
-        figures.waited_on[Blame._make((*keys[index], stack, bool(collective)))] += total
+        stack, kind, site = syncs[index]
+        figures.waited_on[Blame(stack, kind, site, cause, bool(is_collective))] += total
 
 
 def _add_idle(figures: Figures, timeline: Timeline, work: Work, busy: Coverage) -> None:
@@ -165,48 +156,54 @@ def _add_idle(figures: Figures, timeline: Timeline, work: Work, busy: Coverage) 
 def _within(
     ranges: Ranges, threads: Ints, times: Ints, values: Ints
 ) -> Iterator[tuple[int, int]]:
-    """For each range name, the sum of the values whose time lies in a range of that name."""
-    own_rows = tl.groups(threads)
-    for thread, rows in tl.groups(ranges.thread).items():
-        if thread in own_rows:
-            own = own_rows[thread][np.argsort(times[own_rows[thread]])]
-            own_times, running = (
-                times[own],
-                np.concatenate([[0], np.cumsum(values[own])]),
-            )
-            for name, named in tl.groups(ranges.name[rows]).items():
-                union = Coverage(ranges.start[rows[named]], ranges.end[rows[named]])
-                first, last = (
-                    np.searchsorted(own_times, union.starts),
-                    np.searchsorted(own_times, union.ends),
-                )
-                yield name, int((running[last] - running[first]).sum())
+    """Yield range names, each with a sum of the values whose time lies in a range of that name."""
+    rows_by_thread = tl.groups(threads)
+    for thread, range_rows in tl.groups(ranges.thread).items():
+        if thread not in rows_by_thread:
+            continue
+        rows = rows_by_thread[thread]
+        rows = rows[np.argsort(times[rows])]
+        own_times = times[rows]
+        running_sum = np.concatenate([[0], np.cumsum(values[rows])])
+        for name, named in tl.groups(ranges.name[range_rows]).items():
+            union = Coverage.of(ranges.take(range_rows[named]))
+            first = np.searchsorted(own_times, union.starts)
+            last = np.searchsorted(own_times, union.ends)
+            yield name, int((running_sum[last] - running_sum[first]).sum())
+
+
+def _add_named(
+    figures: Figures,
+    timeline: Timeline,
+    work: Work,
+    sort: str,
+    ranges: Ranges,
+    has_ended: Mask,
+) -> None:
+    names = timeline.names
+    waits = timeline.waits
+    start, end = timeline.clipped_times(ranges)
+    lengths = end - start - Coverage.of(timeline.pauses).within(start, end)
+    for name, total, _ in sums(lengths, ranges.name):
+        figures.range_wall[sort, names[name]] += total
+    for name, total, _ in sums(has_ended.astype(np.int64), ranges.name):
+        figures.range_count[sort, names[name]] += total
+    for name, total in _within(ranges, work.thread, work.launched, work.length):
+        figures.range_gpu[sort, names[name]] += total
+    for name, total in _within(ranges, waits.thread, waits.called, waits.length):
+        figures.range_blocked[sort, names[name]] += total
 
 
 def _add_ranges(
     figures: Figures, timeline: Timeline, work: Work, stacks: Stacks
 ) -> None:
-    waits, paused = timeline.waits, Coverage.of(timeline.pauses)
     # Autograd's work is filed under the thread that called backward(), so its ranges must be too.
-    ranges = Ranges.concatenate([timeline.ranges])
-    ranges.thread = callers(
+    ranges = timeline.ranges
+    threads, _ = callers(
         timeline, stacks, ranges.thread, (ranges.start + ranges.end) // 2
-    )[0]
-    has_ended = ranges.end <= timeline.end, timeline.phases.goes_on != 1
-    for sort, table, counts in zip(
-        ("range", "phase"), (ranges, timeline.phases), has_ended
-    ):
-        start, end = (
-            np.clip(times, timeline.start, timeline.end)
-            for times in (table.start, table.end)
-        )
-        for into, values in (
-            (figures.range_wall, end - start - paused.within(start, end)),
-            (figures.range_count, counts * 1),
-        ):
-            for name, total, _ in sums(values, table.name):
-                into[sort, timeline.names[name]] += total
-        for name, total in _within(table, work.thread, work.launched, work.length):
-            figures.range_gpu[sort, timeline.names[name]] += total
-        for name, total in _within(table, waits.thread, waits.called, waits.length):
-            figures.range_blocked[sort, timeline.names[name]] += total
+    )
+    ranges = Ranges(ranges.start, ranges.end, threads, ranges.name)
+    _add_named(figures, timeline, work, "range", ranges, ranges.end <= timeline.end)
+    _add_named(
+        figures, timeline, work, "phase", timeline.phases, timeline.phases.goes_on != 1
+    )

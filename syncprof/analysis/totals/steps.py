@@ -15,6 +15,8 @@ from syncprof.model.timeline import Coverage, Ints, Mask, Steps, Timeline, sums
 
 FIRST_ROWS = 100  # always kept, since warm-up shows there
 MAX_ROWS = 1000
+MAX_UNRECORDED_SHARE = 0.02  # of a step that still gets GPU figures
+MIN_PACES = 5  # before any step is called slow
 SLOW_START = 1.5  # times the median step's host work
 COMPILING_STEPS = (
     5  # a compile in one of the first few is warm-up, even after a quick step
@@ -69,88 +71,89 @@ class StepFigures:
             4, np.int64
         )  # of the step under way: paused, blocked, GPU and unrecorded time
 
-    def add(self, timeline: Timeline, steps: Steps) -> Batch:
-        work, waits = timeline.work.take(timeline.launched_here), timeline.waits
-        edges = np.maximum.accumulate(np.concatenate([[self.edge], steps.end]))
+    def _parts(self, timeline: Timeline, edges: Ints) -> Ints:
+        """Return each step's paused, blocked, GPU and unrecorded time, and keep the open step's."""
+        work = timeline.work.take(timeline.launched_here)
+        waits = timeline.waits
         bounds = np.clip(np.append(edges, timeline.end), timeline.start, timeline.end)
 
-        def started(times: Ints, values: Ints) -> Ints:
-            return np.bincount(
-                np.searchsorted(bounds, times, side="right"), values, len(bounds) + 1
-            )[1:-1]
+        def by_step(times: Ints, values: Ints) -> Ints:
+            steps = np.searchsorted(bounds, times, side="right")
+            return np.bincount(steps, values, len(bounds) + 1)[1:-1]
 
         paused = np.diff(Coverage.of(timeline.pauses).until(bounds))
-        unrecorded = (np.diff(bounds) - paused) * (timeline.mode == tl.UNRECORDED)
-        parts = [
-            paused,
-            started(waits.called, waits.length),
-            started(work.launched, work.length),
-            unrecorded,
-        ]
-        table = np.stack(parts, axis=1).astype(np.int64)
+        blocked = by_step(waits.called, waits.length)
+        gpu = by_step(work.launched, work.length)
+        unrecorded = np.zeros_like(paused)
+        if timeline.mode == tl.UNRECORDED:
+            unrecorded = np.diff(bounds) - paused
+        table = np.stack([paused, blocked, gpu, unrecorded], axis=1).astype(np.int64)
         table[0] += self._open
-        self._open, (paused, blocked, gpu, unrecorded) = (
-            table[-1],
-            table[:-1].T // steps.count,
-        )
-        gpu_edges = caught_up(timeline.work.take(main_stream(timeline.work)), edges)
-        gpu_edges[0] = max(gpu_edges[0], self._gpu_edge)
-        host, pace = (
-            np.maximum(np.diff(times) // steps.count - paused, 0)
-            for times in (edges, gpu_edges)
-        )
-        numbers = self.count + np.concatenate([[0], np.cumsum(steps.count)])
-        self.edge, self._gpu_edge, self.count = (
-            int(edges[-1]),
-            int(gpu_edges[-1]),
-            int(numbers[-1]),
-        )
-        while (self.count - FIRST_ROWS) // self._stride > MAX_ROWS - FIRST_ROWS - 1:
+        self._open = table[-1]
+        return table[:-1].T
+
+    def _thin_out_rows(self) -> None:
+        while (self.count - FIRST_ROWS) // self._stride >= MAX_ROWS - FIRST_ROWS:
             self._stride *= 2
             self.rows = {
-                n: row
-                for n, row in self.rows.items()
-                if n < FIRST_ROWS or n % self._stride == 0
+                number: row
+                for number, row in self.rows.items()
+                if number < FIRST_ROWS or number % self._stride == 0
             }
-        kept = -(-numbers[:-1] // self._stride) * self._stride
-        kept = np.where(numbers[:-1] < FIRST_ROWS, numbers[:-1], kept)
+
+    def add(self, timeline: Timeline, steps: Steps) -> Batch:
+        edges = np.maximum.accumulate(np.concatenate([[self.edge], steps.end]))
+        paused, blocked, gpu, unrecorded = self._parts(timeline, edges) // steps.count
+        gpu_edges = caught_up(timeline.work.take(main_stream(timeline.work)), edges)
+        gpu_edges[0] = max(gpu_edges[0], self._gpu_edge)
+        host = np.maximum(np.diff(edges) // steps.count - paused, 0)
+        pace = np.maximum(np.diff(gpu_edges) // steps.count - paused, 0)
+        numbers = self.count + np.concatenate([[0], np.cumsum(steps.count)])
+        self.edge = int(edges[-1])
+        self._gpu_edge = int(gpu_edges[-1])
+        self.count = int(numbers[-1])
+
+        self._thin_out_rows()
+        firsts = numbers[:-1]
+        next_multiples = (firsts + self._stride - 1) // self._stride * self._stride
+        kept = np.where(firsts < FIRST_ROWS, firsts, next_multiples)
         for row in np.flatnonzero(kept < numbers[1:]).tolist():
-            is_known = unrecorded[row] <= 0.02 * host[row]
-            self.rows[int(kept[row])] = StepRow(
-                int(host[row]),
-                *((int(blocked[row]), int(gpu[row])) if is_known else (None, None)),
-            )
+            if unrecorded[row] <= MAX_UNRECORDED_SHARE * host[row]:
+                figures = StepRow(int(host[row]), int(blocked[row]), int(gpu[row]))
+            else:
+                figures = StepRow(int(host[row]), blocked=None, gpu=None)
+            self.rows[int(kept[row])] = figures
         return Batch(edges, numbers, host, host - blocked, pace)
 
     def find_slow(self, timeline: Timeline, batch: Batch, first: int) -> Mask:
-        """Among the batch's rows from `first` on."""
-        self._paces = (self._paces + batch.pace[first:].tolist())[
-            -max(REMEMBERED_PACES, len(batch.pace)) :
-        ]
+        """Return which of the batch's rows from `first` on are slow, and note the line behind each."""
+        remembered = max(REMEMBERED_PACES, len(batch.pace))
+        self._paces = (self._paces + batch.pace[first:].tolist())[-remembered:]
         is_slow = np.zeros(len(batch.pace), bool)
-        if len(self._paces) < 5:
+        if len(self._paces) < MIN_PACES:
             return is_slow
         usual, upper = np.percentile(self._paces, (50, 75), method="lower")
         is_slow[first:] = batch.pace[first:] > max(
             SLOW_TIMES * upper, usual + SLOW_BY_NS
         )
-        if len(ordinary := np.flatnonzero(~is_slow[first:]) + first) and (
-            is_slow.any() or not self._usual
-        ):
-            row = ordinary[np.argmin(abs(batch.pace[ordinary] - usual))]
-            self._usual = _own_times(
+
+        def times_in(row: int) -> Counter[int]:
+            return _own_times(
                 timeline, int(batch.edges[row]), int(batch.edges[row + 1])
             )
-        slowest = np.flatnonzero(is_slow)
-        for row in slowest[np.argsort(-batch.pace[slowest])][:MAX_SLOW_STEPS].tolist():
-            excess = (
-                _own_times(timeline, int(batch.edges[row]), int(batch.edges[row + 1]))
-                - self._usual
+
+        ordinary = first + np.flatnonzero(~is_slow[first:])
+        if len(ordinary) and (is_slow.any() or not self._usual):
+            self._usual = times_in(
+                ordinary[np.argmin(abs(batch.pace[ordinary] - usual))]
             )
-            stack, length = (
-                max(excess, key=excess.__getitem__, default=0),
-                int(max(batch.pace[row], batch.host[row])),
-            )
+        slow_rows = np.flatnonzero(is_slow)
+        for row in slow_rows[np.argsort(-batch.pace[slow_rows])][
+            :MAX_SLOW_STEPS
+        ].tolist():
+            excess = times_in(row) - self._usual
+            stack = max(excess, key=excess.__getitem__, default=0)
+            length = int(max(batch.pace[row], batch.host[row]))
             self.slow.append(
                 Slow(length - usual, int(batch.numbers[row]), length, stack)
             )
@@ -174,20 +177,17 @@ def _own_times(timeline: Timeline, start: int, end: int) -> Counter[int]:
     return host | gpu
 
 
-def count_warm_up(timeline: Timeline, batch: Batch, starts_clean: bool) -> int:
-    """Leading rows that were slow on the host. Waits are left out: they say nothing of warm-up."""
-    rows, count = len(batch.host), int(not starts_clean)
-    if rows < 2:
+def count_warm_up(timeline: Timeline, batch: Batch, *, starts_clean: bool) -> int:
+    """Count the leading rows that were slow on the CPU. Waits say nothing of warm-up."""
+    count = 0 if starts_clean else 1
+    if len(batch.host) < 2:
         return count
-    limit = SLOW_START * np.median(batch.unblocked[1:]) + 0.05 * np.median(batch.pace)
-    most = min(rows // 2, FIRST_ROWS)
-    compiling = np.diff(
-        Coverage.of(timeline.named(timeline.overheads, "compile")).until(batch.edges)
-    )
-    compiled = np.flatnonzero(
-        (2 * compiling > batch.host)[: min(COMPILING_STEPS, most)]
-    )
+    max_count = min(len(batch.host) // 2, FIRST_ROWS)
+    compiles = Coverage.of(timeline.named(timeline.overheads, "compile"))
+    is_mostly_compiling = 2 * np.diff(compiles.until(batch.edges)) > batch.host
+    compiled = np.flatnonzero(is_mostly_compiling[: min(COMPILING_STEPS, max_count)])
     count = max(count, int(compiled.max(initial=-1)) + 1)
-    while count < most and batch.unblocked[count] > limit:
+    limit = SLOW_START * np.median(batch.unblocked[1:]) + 0.05 * np.median(batch.pace)
+    while count < max_count and batch.unblocked[count] > limit:
         count += 1
     return count

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from syncprof.model.timeline import NONE, Ints, Waits, Work, groups
+from syncprof.model.timeline import NONE, Ints, Waits, Work, groups, pick
 
 
 class Shares(NamedTuple):
@@ -27,9 +27,8 @@ def _expand(first: Ints, last: Ints) -> tuple[Ints, Ints]:
     """For inclusive ranges: which range each member is in, and the member."""
     sizes = np.maximum(last - first + 1, 0)
     owner = np.repeat(np.arange(len(first)), sizes)
-    return owner, first[owner] + np.arange(len(owner)) - np.repeat(
-        np.cumsum(sizes) - sizes, sizes
-    )
+    offset = np.arange(len(owner)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return owner, first[owner] + offset
 
 
 def share_waits(work: Work, waits: Waits) -> Shares:
@@ -72,7 +71,12 @@ def share_waits(work: Work, waits: Waits) -> Shares:
     shares = np.concatenate([np.zeros((3, 0), np.int64), *parts], axis=1)
     rest = waits.length
     np.subtract.at(rest, shares[0], shares[2])
-    unexplained = np.stack([np.arange(len(waits)), np.full(len(waits), NONE), rest])[
-        :, rest > 0
-    ]
+    unexplained = np.stack([np.arange(len(waits)), np.full(len(waits), NONE), rest])
+    unexplained = unexplained[:, rest > 0]
     return Shares(*np.concatenate([shares, unexplained], axis=1))
+
+
+def causing_stacks(shares: Shares, work: Work, waits: Waits) -> Ints:
+    """Return the stack behind each share. A moment with no work behind it stays on the waiting line."""
+    launchers = pick(work.stack, shares.work)
+    return np.where(shares.work != NONE, launchers, waits.stack[shares.wait])

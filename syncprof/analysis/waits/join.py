@@ -157,7 +157,7 @@ def _lost_launches(timeline: Timeline, call_rows: Ints) -> Calls:
     )
     is_lost[call_rows[call_rows != NONE]] = False
     captures = tl.Coverage.of(timeline.named(timeline.overheads, "capture"))
-    return calls.take(is_lost & (captures.within(calls.start, calls.start + 1) == 0))
+    return calls.take(is_lost & (~captures.holds(calls.start)))
 
 
 def join(timeline: Timeline, stacks: Stacks) -> Ints:

@@ -1,20 +1,25 @@
-"""Puts a recording's profile together from its totals and from what the program has told."""
+"""Makes a live session's profile from its totals and from what the program has told."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
-from syncprof.advice import advise
-from syncprof.analysis.build.builder import Builder
-from syncprof.analysis.build.excerpt import excerpt
-from syncprof.analysis.build.kept_source import Keep, trim_source
+from syncprof.advice.finding import Finding
+from syncprof.analysis.figures.kept_source import Keep
+from syncprof.analysis.observations import ObservedLoader, ObservedOptimizer
+from syncprof.analysis.rollup import MemoryByLine
+from syncprof.analysis.sums import Counters
+from syncprof.assembly import build_profile
+from syncprof.collector.ingest import notices
 from syncprof.collector.ingest.catalog import Catalog
 from syncprof.collector.ingest.program_facts import ProgramFacts
 from syncprof.collector.ingest.segments import GpuSegments
 from syncprof.collector.ingest.session_state import FOREVER, SessionState
+from syncprof.ipc import messages
 from syncprof.ipc.settings import SessionSettings
 from syncprof.model.stacks import Location, Stacks
 from syncprof.model.timeline import Ints, Timeline
@@ -22,8 +27,6 @@ from syncprof.profile import (
     Compile,
     Function,
     GraphBreak,
-    Line,
-    Loader,
     Notice,
     OutOfMemory,
     Place,
@@ -53,196 +56,168 @@ class Result(NamedTuple):
     profile: Profile
     timelines: list[Timeline]
     stacks: Stacks
-    matched: set[str] = set()
-    started: dict[int, str] = {}
+    findings: Sequence[Finding] = ()
+    matched: set[str] = set()  # patterns of -p
+    started: dict[int, str] = {}  # Pythons that ought to join the job
 
 
-def _add_memory(
-    profile: Profile, lines: dict[Location, Line], catalog: Catalog, facts: ProgramFacts
-) -> None:
-    assert facts.memory
-    *tables, out_of_memory = facts.memory
-    kept, peaks = Counter[Location](), Counter[Location]()
-    for into, table in zip((kept, peaks), tables):
-        for place, size in (
-            item for item in table.items() if item[0][0] in catalog.scopes
-        ):
-            into[catalog.location(*place)] = max(into[catalog.location(*place)], size)
-    for location, line in lines.items():
-        line.allocated_bytes, line.peak_bytes = kept[location], peaks[location]
-
-    def named(place: tuple[int, int] | None) -> Place:
-        location = place and catalog.location(*place)
-        return Place(location.scope.file, location.line) if location else Place("", 0)
-
-    if out_of_memory:
-        where, requested, holders = out_of_memory
-        profile.out_of_memory = OutOfMemory(
-            where and named(where),
-            requested,
-            [(named(at), size) for at, size in holders],
-        )
+def _bytes_by_line(
+    table: dict[messages.CodePlace, int], catalog: Catalog
+) -> dict[Location, int]:
+    sizes: dict[Location, int] = {}
+    for (code_id, line), size in table.items():
+        if code_id in catalog.scopes:
+            location = catalog.location(code_id, line)
+            sizes[location] = max(sizes.get(location, 0), size)
+    return sizes
 
 
-def _add_compiles(profile: Profile, facts: ProgramFacts) -> None:
-    compiles: dict[tuple[str, int], Compile] = {}
+def _out_of_memory(failure: messages.FailedAllocation, catalog: Catalog) -> OutOfMemory:
+    def named(place: messages.CodePlace | None) -> Place:
+        if place is None:
+            return Place("", 0)
+        scope, line = catalog.location(*place)
+        return Place(scope.file, line)
+
+    holders = [(named(place), size) for place, size in failure.holders]
+    return OutOfMemory(
+        named(failure.place) if failure.place else None,
+        failure.requested_bytes,
+        holders,
+    )
+
+
+def _compiles(facts: ProgramFacts) -> list[Compile]:
+    by_place: dict[tuple[str, int], Compile] = {}
     for file, line, reason, seconds, _ in facts.compiles:
-        entry = compiles.setdefault(
+        entry = by_place.setdefault(
             (file, line), Compile(file, line, 0, "first call", 0.0)
         )
-        entry.count, entry.seconds, entry.reason = (
-            entry.count + 1,
-            entry.seconds + seconds,
-            reason or entry.reason,
-        )
-    profile.compiles = sorted(compiles.values(), key=lambda entry: -entry.seconds)
-    profile.graph_breaks = [
-        GraphBreak(file, line, count, reason)
-        for (file, line, reason), count in Counter(facts.graph_breaks).most_common()
+        entry.count += 1
+        entry.seconds += seconds
+        entry.reason = reason or entry.reason
+    return sorted(by_place.values(), key=lambda entry: -entry.seconds)
+
+
+def _graph_breaks(facts: ProgramFacts) -> list[GraphBreak]:
+    counts = Counter(facts.graph_breaks).most_common()
+    return [
+        GraphBreak(file, line, count, reason) for (file, line, reason), count in counts
     ]
 
 
-def _outermost(catalog: Catalog, stack: int) -> int:
-    while catalog.stacks.parents[stack]:
-        stack = catalog.stacks.parents[stack]
-    return stack
+def _environment(inputs: ResultInputs, origin: Origin) -> dict[str, str]:
+    added = {
+        "script": origin.script,
+        "commit": origin.commit,
+        "gpu source": ", ".join(sorted(inputs.segments.backend_names)),
+    }
+    return inputs.facts.environment | {
+        name: value for name, value in added.items() if value
+    }
 
 
-def _notices(
-    recording: SessionState,
-    profile: Profile,
-    catalog: Catalog,
-    facts: ProgramFacts,
-    segments: GpuSegments,
-) -> dict[str, str]:
-    notices = {}
-    settings = recording.settings
-    if (
-        recording.first_step is None
-        and not settings.is_suspended
-        and settings.has_window
-    ):
-        notices["window-missed"] = (
-            f"the program ended after {settings.steps_seen} steps, before the window began; "
-            "lower --skip, or call syncprof.step() at the end of each step"
-        )
-    if segments.dropped_ns:
-        notices["records-dropped"] = (
-            f"the collector fell behind, and {segments.dropped_ns / 1e9:.1f} s of the timeline were dropped; "
-            "hits and host time are exact, and GPU figures are scaled"
-        )
-    elif segments.cupti.dropped:
-        notices["records-dropped"] = (
-            f"CUPTI dropped {segments.cupti.dropped:,} records, so some work and waits are missing"
-        )
-    if catalog.inductor.has_unplaced or catalog.has_unknown_wrapper:
-        notices["compiled-lines-unknown"] = (
-            "some compiled kernels stay on their region, since their lines are not known: the code was compiled "
-            "before recording began, its cache is from other source text, or this torch does not tell"
-        )
-    if facts.unmeasured_device:
-        notices["gpu-unmeasured"] = (
-            f"the model is on an {facts.unmeasured_device} device, whose work is not measured; "
-            "a line that waits for it gets all of that time"
-        )
-    if profile.gpu_busy_s and facts.environment.get(
-        "CUDA_LAUNCH_BLOCKING", "0"
-    ).strip() not in ("", "0"):
-        notices["launch-blocking"] = (
-            "CUDA_LAUNCH_BLOCKING makes each launch wait for its kernel, so the CPU and GPU never overlap; "
-            "unset it to profile the job as it really runs"
-        )
-    if segments.was_raced:
-        notices["stream-shared"] = (
-            "threads launch on one stream at once, so events may mix up their work"
-        )
-    shown = {function.file.partition(" (version ")[0] for function in profile.functions}
-    if changed := sorted(catalog.texts.changed & shown):
-        notices["source-changed"] = (
-            f"{', '.join(changed[:3])} changed during the run; each line has the text that ran, or none"
-        )
-    return notices
+def _warnings(
+    profile: Profile, inputs: ResultInputs, counters: Counters, cut_short: str
+) -> list[Notice]:
+    session, catalog, facts, segments, _ = inputs
+    found = [
+        *notices.about_window(session),
+        *notices.about_gpu(profile, segments, facts),
+        *notices.about_code(profile, catalog),
+        *(Notice(code, message) for code, message in session.warnings.items()),
+        *notices.about_paths(session.totals, counters),
+    ]
+    if cut_short:
+        found.append(Notice("incomplete", cut_short))
+    return list({notice.code: notice for notice in found}.values())
 
 
-def _run_of(settings: SessionSettings, facts: ProgramFacts) -> Run:
-    run_id = facts.rank.run_id or settings.run_id
-    return Run(run_id, settings.started, settings.ending, "")
+def _described(
+    profile: Profile, inputs: ResultInputs, origin: Origin, warnings: list[Notice]
+) -> Profile:
+    settings = inputs.session.settings
+    facts = inputs.facts
+    rank = facts.rank
+    is_rank = rank.world_size > 1
+    has_gpu = inputs.segments.cuda_since != FOREVER or facts.unmeasured_device
+    is_gpu_unmeasured = has_gpu and profile.gpu_mode == "off"
+    out_of_memory = None
+    if settings.tracks_memory and facts.memory and facts.memory.failure:
+        out_of_memory = _out_of_memory(facts.memory.failure, inputs.catalog)
+    return replace(
+        profile,
+        run=Run(
+            rank.run_id or settings.run_id,
+            settings.started,
+            settings.ending,
+            origin.time,
+        ),
+        verdict=None if is_gpu_unmeasured else profile.verdict,
+        rank=rank.rank if is_rank else None,
+        world_size=rank.world_size if is_rank else None,
+        host=origin.host if is_rank or settings.names_host else None,
+        has_subgroups=facts.has_subgroups,
+        environment=_environment(inputs, origin),
+        cells=dict(facts.cells),
+        compiles=_compiles(facts),
+        graph_breaks=_graph_breaks(facts),
+        out_of_memory=out_of_memory,
+        warnings=profile.warnings + warnings,
+    )
 
 
-def _trim_source(profile: Profile, settings: SessionSettings, catalog: Catalog) -> None:
-    selected = {scope[:3] for scope in catalog.selected_whole}
+def _source_policy(
+    settings: SessionSettings, catalog: Catalog
+) -> Callable[[Function], Keep]:
+    selected = {
+        (scope.file, scope.name, scope.first_line) for scope in catalog.selected_whole
+    }
 
     def policy(function: Function) -> Keep:
         if (function.file, function.name, function.first_line) in selected:
             return Keep.ALL
         # Under `syncprof run`, a script's lines before its block have been recorded too.
         is_block_alone = settings.owner or function.name != "<module>"
-        return (
-            Keep.WHAT_RAN
-            if function.is_chosen and is_block_alone
-            else Keep.WHAT_MATTERS
-        )
+        if function.is_chosen and is_block_alone:
+            return Keep.WHAT_RAN
+        return Keep.WHAT_MATTERS
 
-    trim_source(profile, policy)
+    return policy
 
 
 def build_result(inputs: ResultInputs, origin: Origin, cut_short: str) -> Result:
-    recording, catalog, facts, segments, nodes = inputs
-    settings = recording.settings
-    counters, calls = recording.counters(nodes)
-    context = recording.context(counters, calls)
-    builder = Builder(recording.totals, counters, context)
-    profile = builder.build()
-    profile.run = msgspec.structs.replace(_run_of(settings, facts), saved=origin.time)
-    profile.has_subgroups = facts.has_subgroups
-    if profile.gpu_mode == "off" and (
-        segments.cuda_since != FOREVER or facts.unmeasured_device
-    ):
-        profile.verdict = None
-    profile.excerpt = excerpt(
-        recording.timelines, catalog.stacks, profile, context.hidden, context.first_step
-    )
-    if facts.memory and settings.tracks_memory:
-        _add_memory(profile, builder.lines, catalog, facts)
-    profile.loaders = [Loader(*loader) for loader in sorted(facts.loaders)]
-    profile.environment, profile.cells = dict(facts.environment), dict(facts.cells)
-    profile.environment |= {
-        k: v for k, v in origin._asdict().items() if v and k in ("script", "commit")
-    }
-    if segments.backend_names:
-        profile.environment["gpu source"] = ", ".join(sorted(segments.backend_names))
-    if facts.rank.world_size > 1:
-        profile.rank, profile.world_size, profile.host = (
-            facts.rank.rank,
-            facts.rank.world_size,
-            origin.host,
+    session, catalog, facts, _, nodes = inputs
+    counters, calls = session.counters(nodes)
+    context = session.context(counters, calls)
+    context.loaders = [
+        ObservedLoader(each.num_workers, each.pin_memory, (each.file, each.line))
+        for each in facts.loaders.values()
+    ]
+    context.optimizers = [
+        ObservedOptimizer(each.name, each.is_fused, (each.file, each.line))
+        for each in facts.optimizers
+    ]
+    if session.settings.tracks_memory and facts.memory:
+        context.memory = MemoryByLine(
+            _bytes_by_line(facts.memory.retained, catalog),
+            _bytes_by_line(facts.memory.peaks, catalog),
         )
-    elif settings.names_host:
-        profile.host = origin.host
-    _add_compiles(profile, facts)
-    builder.observed.loaders, builder.observed.optimizers = (
-        {k: (v.file, v.line) for k, v in facts.loaders.items()},
-        list(facts.optimizers),
-    )
-    advise(profile, builder.observed)
-    notices = (
-        _notices(recording, profile, catalog, facts, segments) | recording.warnings
-    )
-    if any(
-        time and _outermost(catalog, stack) in counters.detached
-        for stack, time in builder.figures.gpu.items()
-    ):
-        notices["too-many-paths"] = (
-            "some functions are reached in too many ways, so not all their callers include their GPU figures"
+
+    def describe(profile: Profile) -> Profile:
+        return _described(
+            profile, inputs, origin, _warnings(profile, inputs, counters, cut_short)
         )
-    if cut_short:
-        notices["incomplete"] = cut_short
-    profile.warnings += [Notice(code, message) for code, message in notices.items()]
-    _trim_source(profile, settings, catalog)
+
+    policy = _source_policy(session.settings, catalog)
+    profile, findings = build_profile(
+        session.totals, counters, context, session.timelines, describe, policy
+    )
     return Result(
-        profile,
-        recording.timelines,
-        catalog.stacks,
-        set(facts.matched_patterns),
-        dict(facts.started_children),
+        profile=profile,
+        timelines=session.timelines,
+        stacks=catalog.stacks,
+        findings=findings,
+        matched=set(facts.matched_patterns),
+        started=dict(facts.started_children),
     )

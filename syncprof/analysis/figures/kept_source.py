@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from enum import Enum, auto
 
+from msgspec.structs import replace
+
 from syncprof.model.source import statements
 from syncprof.profile import Function, Line, Profile
 
@@ -89,11 +91,19 @@ def _only(function: Function, kept: set[int]) -> str:
     return text.rstrip("\n") + "\n" if text.strip() else ""
 
 
-def trim_source(profile: Profile, policy: Callable[[Function], Keep]) -> None:
+def with_trimmed_source(
+    profile: Profile, policy: Callable[[Function], Keep]
+) -> Profile:
     importance = _Importance(profile)
-    for function in profile.functions:
+
+    def trimmed(function: Function) -> Function:
         keep = policy(function)
+        if keep is Keep.ALL:
+            return function
         if keep is Keep.WHAT_RAN:
-            function.source = _only(function, {line.line for line in function.lines})
-        elif keep is Keep.WHAT_MATTERS:
-            function.source = _only(function, importance.kept_lines(function))
+            kept = {line.line for line in function.lines}
+        else:
+            kept = importance.kept_lines(function)
+        return replace(function, source=_only(function, kept))
+
+    return replace(profile, functions=list(map(trimmed, profile.functions)))

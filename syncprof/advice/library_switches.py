@@ -1,0 +1,153 @@
+"""The settings that turn off a library's own syncs."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from syncprof.model.timeline import Site
+
+
+class _Switch(NamedTuple):
+    """`file`, `function` and `expression` are patterns for a call on the way to the sync."""
+
+    file: str
+    fix: str
+    function: str = ""
+    expression: str = ""
+    kinds: tuple[str, ...] = ()  # of sync, if it is not for all
+    is_innermost: bool = False  # the sync must be in that very function
+    fix_under_trainer: str = ""  # if Transformers' Trainer makes that object
+
+    def fits(self, kind: str, site: Site) -> bool:
+        if self.kinds and kind not in self.kinds:
+            return False
+        if not re.search(self.expression, site.expression):
+            return False
+        # A trace tells only the innermost function.
+        callers = site.callers or [
+            (site.file.replace("\\", "/"), "".join(site.functions[:1]))
+        ]
+        if self.is_innermost:
+            callers = callers[:1]
+        return any(
+            re.search(self.file, file) and re.match(self.function, name)
+            for file, name in callers
+        )
+
+
+_PIN_FOR_TRAINER = (
+    'Pass TrainingArguments(accelerator_config={"non_blocking": True}), '
+    "with dataloader_pin_memory=True."
+)
+_LIGHTNING = "(lightning/pytorch|pytorch_lightning)/"
+# The first that fits is used.
+_SWITCHES = [
+    _Switch(
+        file=r"transformers/trainer\.py",
+        expression=r"isnan|isinf",
+        is_innermost=True,
+        fix="Pass TrainingArguments(logging_nan_inf_filter=False).",
+    ),
+    _Switch(
+        file=r"transformers/trainer\.py",
+        function=r"_maybe_log_save_evaluate",
+        fix="Log less often: raise TrainingArguments(logging_steps=...).",
+    ),
+    _Switch(
+        file=r"transformers/trainer\.py",
+        function=r"_prepare_input",
+        kinds=("upload", "pageable-copy"),
+        fix=_PIN_FOR_TRAINER,
+    ),
+    _Switch(
+        file=r"transformers/trainer\.py",
+        function=r"\w*(input_tokens|num_tokens)",
+        fix="Pass TrainingArguments(include_num_input_tokens_seen=False).",
+    ),
+    _Switch(
+        file=r"accelerate/utils/operations\.py",
+        function=r"send_to_device",
+        kinds=("upload", "pageable-copy"),
+        fix="Pass "
+        "Accelerator(dataloader_config=DataLoaderConfiguration(non_blocking=True)),"
+        " and pin_memory=True to the DataLoader.",
+        fix_under_trainer=_PIN_FOR_TRAINER,
+    ),
+    _Switch(
+        file=r"transformers/(masking_utils|modeling_attn_mask_utils)\.py",
+        function=r"\w*(packed|position)",
+        fix="Pass use_cache=True or an attention_mask, so that the model does not "
+        "look for packed sequences.",
+    ),
+    _Switch(
+        file=r"transformers/(masking_utils|modeling_attn_mask_utils)\.py",
+        fix='Load the model with attn_implementation="eager" or "flex_attention", '
+        "whose masks are built without a check.",
+    ),
+    _Switch(
+        file=r"transformers/generation/",
+        fix="generate() asks the GPU after each token whether it has finished, and "
+        "has no switch for that: generate larger batches.",
+    ),
+    _Switch(
+        file=_LIGHTNING + r"callbacks/progress/",
+        kinds=("read", "download"),
+        fix="Log with prog_bar=False, or pass TQDMProgressBar(refresh_rate=50).",
+    ),
+    _Switch(
+        file=_LIGHTNING + r"core/module\.py",
+        function=r"(log|__to_tensor)",
+        kinds=("upload",),
+        fix="Give self.log() a tensor that is on the GPU, not a Python number.",
+    ),
+    _Switch(
+        file=_LIGHTNING + r"trainer/connectors/logger_connector/result\.py",
+        fix="Log less: call self.log() only every N batches, with on_epoch=False.",
+    ),
+    _Switch(
+        file=_LIGHTNING + r"trainer/connectors/logger_connector/",
+        kinds=("read", "download"),
+        fix="Raise Trainer(log_every_n_steps=...).",
+    ),
+    _Switch(
+        file=r"lightning\w*/(fabric/)?utilities/apply_func\.py",
+        kinds=("upload", "pageable-copy"),
+        fix="Pass pin_memory=True to the DataLoader.",
+    ),
+    _Switch(
+        file=r"torch/amp/grad_scaler\.py",
+        fix="Use a fused optimizer (fused=True), or bfloat16 with no GradScaler.",
+    ),
+    _Switch(
+        file=r"torch/nn/utils/clip_grad\.py",
+        fix="Pass error_if_nonfinite=False to clip_grad_norm_.",
+    ),
+    _Switch(
+        file=r"torch/optim/\w+\.py",
+        kinds=("read", "branch"),
+        fix="Pass fused=True or capturable=True to the optimizer, so that it reads no"
+        " value back.",
+    ),
+    _Switch(
+        file=r"torch/nn/parallel/distributed\.py",
+        fix="Pass find_unused_parameters=False or static_graph=True to "
+        "DistributedDataParallel.",
+    ),
+    _Switch(
+        file=r"torch/serialization\.py",
+        function=r"_?(save|load)",
+        fix="Save or load less often, or in the background.",
+    ),
+]
+
+
+def switch_for(kind: str, site: Site, *, under_trainer: bool) -> str | None:
+    for switch in _SWITCHES:
+        if switch.fits(kind, site):
+            return (
+                switch.fix_under_trainer
+                if under_trainer and switch.fix_under_trainer
+                else switch.fix
+            )
+    return None

@@ -1,0 +1,1 @@
+"""One file for each code. Its `find` yields findings, and its docstring says when."""

@@ -1,0 +1,89 @@
+"""Chooses each sync's fix: a rewrite of the user's code, a library's switch, or the usual one for its kind."""
+
+from __future__ import annotations
+
+import re
+
+from msgspec.structs import replace
+
+from syncprof.advice.context import AdviceContext
+from syncprof.advice.library_switches import switch_for
+from syncprof.advice.rewrites import Fix, rewrite
+from syncprof.analysis.observations import ObservedSync
+from syncprof.analysis.waits.sync_kinds import library_check_at
+from syncprof.model.ownership import USER, owner_of
+from syncprof.model.source import unversioned_name
+from syncprof.model.timeline import Site
+
+# A kind that is missing here cannot or should not be removed.
+_BY_KIND = {
+    "explicit": Fix("Remove it, or make a stream wait instead."),
+    "read": Fix("Accumulate on the device and read every N steps."),
+    "branch": Fix("Use torch.where, or torch._assert_async for a check."),
+    "download": Fix(
+        "Copy to a pinned buffer with non_blocking=True, and wait on an event before reading."
+    ),
+    "upload": Fix(
+        "Pin the source and pass non_blocking=True, or create it on the device."
+    ),
+    "pageable-copy": Fix(
+        "Pin the host memory: non_blocking=True cannot help a pageable copy.",
+        needs_pinned_memory=True,
+    ),
+    "data-dependent-shape": Fix(
+        "Use three-argument torch.where, or pass output_size or num_classes."
+    ),
+    "tensor-as-number": Fix("Keep it a Python int."),
+    "library-check": Fix("Turn the library's check off, or call it less often."),
+    "allocator": Fix(
+        "Keep empty_cache() out of loops; near out-of-memory, try expandable segments."
+    ),
+    "distributed": Fix("Take it out of the step."),
+}
+_BY_LIBRARY_CHECK: dict[str | None, Fix] = {
+    "distribution": Fix("Pass validate_args=False."),
+    "linalg": Fix("Use the _ex variant."),
+    "grad-scaler": Fix("Use a fused optimizer, or bf16 with no GradScaler."),
+    "causal-mask": Fix("Pass is_causal."),
+}
+# The usual fix for these is made by the library's caller.
+_FIXED_FROM_OUTSIDE = "library-check", "distributed", "allocator"
+
+
+def _library_of(file: str) -> str:
+    inside_site_packages = re.split(r"-packages[/\\]", file)[-1]
+    return re.split(r"[/\\]", inside_site_packages)[0] or "a library"
+
+
+def _fix_for(kind: str, site: Site, context: AdviceContext) -> Fix | None:
+    usual = _BY_KIND.get(kind)
+    if kind == "library-check":
+        usual = _BY_LIBRARY_CHECK.get(library_check_at(site), usual)
+    if usual is None or not site.file:
+        return usual
+    if owner_of(unversioned_name(site.file)) == USER:
+        statement = context.statement_at((site.file, site.line))
+        return rewrite(kind, site.expression, statement) or usual
+    switch = switch_for(kind, site, under_trainer=context.under_transformers)
+    if switch:
+        return Fix(switch)
+    if kind in _FIXED_FROM_OUTSIDE:
+        return usual
+    return Fix(
+        f"It is inside {_library_of(site.file)}, where syncprof knows no switch for it: "
+        "make the call that leads there less often."
+    )
+
+
+def with_fixes(context: AdviceContext) -> list[ObservedSync]:
+    has_unpinned_loader = any(
+        loader.pin_memory is False for loader in context.observed.loaders
+    )
+    syncs = []
+    for observed in context.observed.syncs:
+        fix = _fix_for(observed.sync.kind, observed.site, context)
+        text = fix.text if fix else None
+        if fix and fix.needs_pinned_memory and has_unpinned_loader:
+            text = f"{fix.text} For a batch, pass pin_memory=True to the DataLoader."
+        syncs.append(observed._replace(sync=replace(observed.sync, fix=text)))
+    return syncs

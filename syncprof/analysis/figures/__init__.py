@@ -1,0 +1,1 @@
+"""Turns a recording's totals into a profile."""
