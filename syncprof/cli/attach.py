@@ -22,7 +22,7 @@ from syncprof.multiprocess.attach_client import AttachClient, check_process
 from syncprof.options import Files, Options
 from syncprof.runtime import console
 from syncprof.runtime.job_spec import JobSpec
-from syncprof.runtime.tracing.selection import resolved
+from syncprof.runtime.tracing.patterns import resolved
 
 DEFAULT_S = 10.0
 ANSWER_S = 5.0  # for the first process to answer

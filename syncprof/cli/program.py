@@ -19,7 +19,7 @@ from syncprof.cli import command
 from syncprof.errors import SyncprofError
 from syncprof.importing import make_way_for
 from syncprof.model.ownership import COMMAND_FILE, PACKAGE
-from syncprof.runtime import native
+from syncprof.runtime import extensions
 from syncprof.runtime.controller import controller
 
 _PYTHON_ENDINGS = (".py", ".pyc", ".pyz", ".zip")
@@ -170,7 +170,7 @@ class Program(NamedTuple):
         )  # execute(), and its call of exec()
         while frame:
             frame, depth = frame.f_back, depth + 1  # type: ignore[assignment]
-        lend_frames = getattr(native.extension("tracing._recorder"), "lend_frames", int)
+        lend_frames = getattr(extensions.load("tracing._recorder"), "lend_frames", int)
         lend_frames(
             depth
         )  # the program gets the recursion that it would have without us

@@ -24,7 +24,8 @@ from syncprof.runtime.job_spec import JobSpec
 from syncprof.runtime.kernprof_builtin import provide_profile
 from syncprof.runtime.process_session import process_session
 from syncprof.runtime.session import Session
-from syncprof.runtime.tracing.selection import Wanted, resolved
+from syncprof.runtime.tracing.patterns import resolved
+from syncprof.runtime.tracing.selection import Wanted
 
 
 def files_for(program: Program, options: Options, paths: tuple[str, ...]) -> Files:

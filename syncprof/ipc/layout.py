@@ -1,12 +1,12 @@
 """What lies where in the shared memory, and what its rows mean. Every number is a 64-bit integer.
 
-The C files repeat the numbers that they need; tests/unit/test_layout.py holds the two together.
+After a change, run tests/layout_header.py, which writes layout.h for the C files.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
-from functools import partial
 
 from syncprof.ipc.ring import CONTROL_BYTES, Ring
 
@@ -39,32 +39,60 @@ AWAITS_SAVE = (
     18  # it will not exit until the job's collector has saved, and cleared this
 )
 JOB_COLLECTOR_PID = 19
+
+# Values of DISMISSED.
 ASKED_TO_FINISH, IS_FINISHING = 1, 2
 
 # A node is one line under one chain of calling lines, run for one block or for none.
 # Its counters only ever grow.
 NODE_WORDS = 9
 MAX_NODES = 1 << 19
-PARENT, CODE, LINE, OWNER, HITS, WALL, CPU, CPU_WALL, DETACHED = range(NODE_WORDS)
+PARENT = 0
+CODE = 1
+LINE = 2
+OWNER = 3
+HITS = 4
+WALL = 5
+CPU = 6
+CPU_WALL = 7
+DETACHED = 8
 # In place of a parent, once there are too many paths. The time of such a line is in its caller's DETACHED.
-NO_PATH, NO_PATH_REPEATED = (
-    -1,
-    -2,
-)  # the second: this line is also among its own callers
+NO_PATH = -1
+NO_PATH_REPEATED = -2  # the line is also among its own callers
 CALLS = -1  # in place of a line: the node counts its code's calls
 MODULE_CODE = 0  # in place of a code id: the line is the number of an nn.Module
 
 # Where each thread is now. A line is logged when it ends, so this is all that is known of the present one.
 THREAD_WORDS, MAX_THREADS = 8, 4096
-IDENT, NODE, LINE_START, CHARGED_UNTIL, IN_CALLBACK = range(5)
+IDENT = 0
+NODE = 1
+LINE_START = 2
+CHARGED_UNTIL = 3
+IN_CALLBACK = 4
 
 # Rows of `lines`: start, thread << 32 | node.
 # Rows of `marks`: time, thread, one of these activities, and a value: 0 where it ends, and a name's number or 1.
-OURS, GC, IMPORT, RANGE, FORWARD, BACKWARD, DATA, OPTIMIZER, CLOSURE = range(9)
-CAPTURE, COLLECTIVE, CHECKPOINT, COMPILE, PEER_WAIT, SYNC_SITE, PAUSE = range(9, 16)
+OURS = 0
+GC = 1
+IMPORT = 2
+RANGE = 3
+FORWARD = 4
+BACKWARD = 5
+DATA = 6
+OPTIMIZER = 7
+CLOSURE = 8
+CAPTURE = 9
+COLLECTIVE = 10
+CHECKPOINT = 11
+COMPILE = 12
+PEER_WAIT = 13
+SYNC_SITE = 14
+PAUSE = 15
+
 # Rows of `steps`: key << 32 | how many steps, the first one's start, the last one's end, the time in them,
 # and their owner.
 STEP_WORDS = 5
+
 # Rows of `device`: one of these, start, end, correlation, and four more that go by the kind.
 DEVICE_WORDS = 8
 CALL_ROW = 1  # thread, name
@@ -77,13 +105,13 @@ COMPLETE_ROW = 7  # all records made before its start have been sent; then the n
 NODE_ROW = 8  # thread, a graph node that it captured
 CLONE_ROW = 9  # a graph node, the one that it is a copy of
 
-_TABLES = {
+_TABLE_BYTES = {
     "header": CONTROL_BYTES,
     "final_report": MIB,
     "threads": MAX_THREADS * THREAD_WORDS * 8,
     "nodes": MAX_NODES * NODE_WORDS * 8,
 }
-_RINGS = {
+_RING_MIB = {
     "lines": 32,
     "marks": 16,
     "steps": 8,
@@ -91,10 +119,11 @@ _RINGS = {
     "names": 8,
     "messages": 16,
     "replies": 4,
-}  # MiB
-SIZE = sum(_TABLES.values()) + sum(
-    CONTROL_BYTES + size * MIB for size in _RINGS.values()
-)
+}
+_PART_BYTES = _TABLE_BYTES | {
+    name: CONTROL_BYTES + size * MIB for name, size in _RING_MIB.items()
+}
+SIZE = sum(_PART_BYTES.values())
 
 
 class Shared:
@@ -103,26 +132,32 @@ class Shared:
     def __init__(
         self, memory: memoryview, release: Callable[[int, int], None] | None = None
     ) -> None:
-        views, rings, at = {}, {}, 0
-        for name, size in _TABLES.items():
-            views[name], at = memory[at : at + size], at + size
-        for name, size in _RINGS.items():
-            size = CONTROL_BYTES + size * MIB
-            shifted = release and partial(
-                lambda base, start, length: release(base + start, length), at
+        """`release` gives a stretch of `memory` back to the system."""
+        starts = dict(
+            zip(_PART_BYTES, itertools.accumulate(_PART_BYTES.values(), initial=0))
+        )
+
+        def part(name: str) -> memoryview:
+            return memory[starts[name] : starts[name] + _PART_BYTES[name]]
+
+        def ring(name: str) -> Ring:
+            if release is None:
+                return Ring(part(name))
+            return Ring(
+                part(name), lambda start, length: release(starts[name] + start, length)
             )
-            rings[name], at = Ring(memory[at : at + size], shifted), at + size
-        self.header, self.threads, self.nodes = (
-            views[name].cast("q") for name in ("header", "threads", "nodes")
-        )
-        self.final_report = views["final_report"]
-        self.lines, self.marks, self.steps = (
-            rings["lines"],
-            rings["marks"],
-            rings["steps"],
-        )
-        self.device, self.names = rings["device"], rings["names"]
-        self.messages, self.replies = rings["messages"], rings["replies"]
+
+        self.header = part("header").cast("q")
+        self.threads = part("threads").cast("q")
+        self.nodes = part("nodes").cast("q")
+        self.final_report = part("final_report")
+        self.lines = ring("lines")
+        self.marks = ring("marks")
+        self.steps = ring("steps")
+        self.device = ring("device")
+        self.names = ring("names")
+        self.messages = ring("messages")
+        self.replies = ring("replies")
 
     def counters(self) -> bytes:
         return self.nodes[: self.header[NODE_COUNT] * NODE_WORDS].tobytes()

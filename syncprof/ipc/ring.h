@@ -1,31 +1,40 @@
-/* The writing end of a ring. ring.py has the other end, and the same layout. */
+/* The writing end of a ring. ring.py has the other end. */
+#pragma once
+
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
-#define RING_CONTROL_BYTES 65536
-enum { RING_HEAD = 0, RING_DROPPED = 1, RING_TAIL = 16 };
+#include "layout.h"
 
-#ifdef _MSC_VER /* which gives volatile these semantics by default */
-#define LOAD(word) (*(volatile int64_t *)&(word))
-#define STORE(word, value) (*(volatile int64_t *)&(word) = (value))
-#else
+/* For words that another thread or process reads or writes. */
 #define LOAD(word) __atomic_load_n(&(word), __ATOMIC_ACQUIRE)
 #define STORE(word, value) __atomic_store_n(&(word), (value), __ATOMIC_RELEASE)
-#endif
 
-typedef struct { int64_t *control; char *data; int64_t size; } Ring;
+typedef struct {
+    int64_t *control;
+    char *data;
+    int64_t size; /* a power of two */
+} Ring;
 
 static inline Ring ring_at(void *memory, int64_t bytes) {
-    return (Ring){memory, (char *)memory + RING_CONTROL_BYTES, bytes - RING_CONTROL_BYTES};
+    return (Ring){
+        .control = memory,
+        .data = (char *)memory + RING_CONTROL_BYTES,
+        .size = bytes - RING_CONTROL_BYTES,
+    };
 }
 
-/* All of it or nothing. It never waits: what does not fit is counted and dropped. */
-static inline int ring_put(const Ring *ring, const void *record, int64_t bytes) {
-    int64_t head = ring->control[RING_HEAD], at = head & (ring->size - 1), before_end = ring->size - at;
+/* Writes all of a record or nothing. It never waits: what does not fit is counted and
+ * dropped. */
+static inline bool ring_put(const Ring *ring, const void *record, int64_t bytes) {
+    int64_t head = ring->control[RING_HEAD];
     if (head + bytes - LOAD(ring->control[RING_TAIL]) > ring->size) {
         STORE(ring->control[RING_DROPPED], ring->control[RING_DROPPED] + 1);
-        return 0;
+        return false;
     }
+    int64_t at = head & (ring->size - 1);
+    int64_t before_end = ring->size - at;
     if (bytes <= before_end) {
         memcpy(ring->data + at, record, bytes);
     } else {
@@ -33,5 +42,5 @@ static inline int ring_put(const Ring *ring, const void *record, int64_t bytes) 
         memcpy(ring->data, (const char *)record + before_end, bytes - before_end);
     }
     STORE(ring->control[RING_HEAD], head + bytes);
-    return 1;
+    return true;
 }

@@ -6,7 +6,7 @@ import os
 import sys
 
 from syncprof.ipc.messages import DeviceProperties
-from syncprof.runtime import native, torch_internals
+from syncprof.runtime import extensions, torch_internals
 
 # torchrun, srun, Open MPI, MPICH and Intel MPI, MVAPICH. A batch script has SLURM_NTASKS too, but is no rank.
 _RANK_VARIABLES = (
@@ -64,7 +64,7 @@ def describe(is_final: bool = True) -> dict[str, str]:
     system = os.uname() if hasattr(os, "uname") else None
     facts = {
         "syncprof": sys.modules["syncprof"].__version__,
-        "recorder": "c" if native.extension("tracing._recorder") else "python",
+        "recorder": "c" if extensions.load("tracing._recorder") else "python",
         "python": sys.version.split()[0],
         "platform": f"{system.sysname} {system.release} {system.machine}"
         if system

@@ -15,8 +15,8 @@ from syncprof.model import steps
 from syncprof.model.ownership import KNOWN_LIBRARIES
 from syncprof.runtime import (
     environment,
+    extensions,
     job_spec,
-    native,
     run_identity,
     torch_internals,
 )
@@ -35,7 +35,7 @@ from syncprof.unpatched import monotonic_ns, system
 
 TICK_NS = 20_000_000
 POLL_NS = 500_000_000
-_signals = native.extension("_signals")
+_signals = extensions.load("_signals")
 
 
 class InstrumentsController(ChildController, Protocol):

@@ -10,7 +10,7 @@ import pytest
 from support import TESTS
 
 CUDA_13 = Path(sysconfig.get_path("purelib"), "nvidia/cu13/include")
-LAYOUT = TESTS.parent / "syncprof/runtime/gpu/cupti_layout.h"
+LAYOUT = TESTS.parent / "syncprof/runtime/gpu/native/cupti_layout.h"
 # The structure that each release of CUPTI hands out, for kernels, copies, syncs, events and overheads.
 RECORDS = {
     "12.1": ("Kernel9", "Memcpy5", "Synchronization", "CudaEvent", "Overhead"),

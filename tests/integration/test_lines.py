@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from support import python, run, write
-from syncprof.runtime import native
+from syncprof.runtime import extensions
 
 
 @pytest.fixture(params=["c", "python"])
@@ -18,7 +18,7 @@ def recorder(request, monkeypatch):
 def test_the_c_extensions_were_built():
     assert all(
         map(
-            native.extension,
+            extensions.load,
             ("tracing._recorder", "_signals", "gpu._relay", "gpu._cupti"),
         )
     )

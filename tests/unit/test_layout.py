@@ -1,34 +1,15 @@
 """The shared memory: C and Python agree on it, and its queues lose nothing unnoticed."""
 
 import random
-import re
 
 import pytest
 
-from support import TESTS
-from syncprof.ipc import layout, ring
-from syncprof.model import steps
-from syncprof.runtime.tracing import kinds
+import layout_header
+from syncprof.ipc import ring
 
 
-def test_c_and_python_agree_on_every_shared_number():
-    source = "".join(
-        path.read_text() for path in (TESTS.parent / "syncprof").rglob("*.[ch]")
-    )
-    in_c = re.findall(
-        r"\b([A-Z_]+) = (-?\d+)\b", "".join(re.findall(r"enum \{.*?\}", source))
-    )
-    in_python = (
-        vars(layout)
-        | vars(kinds)
-        | {f"RING_{name}": value for name, value in vars(ring).items()}
-    )
-    in_python["FIRST_CALL_KEY"] = steps.FIRST_CALL_KEY
-    shared = [(name, int(value)) for name, value in in_c if name in in_python]
-    assert len(shared) > 30 and shared == [
-        (name, in_python[name]) for name, _ in shared
-    ]
-    assert f"#define RING_CONTROL_BYTES {ring.CONTROL_BYTES}\n" in source
+def test_the_c_header_is_up_to_date():
+    assert layout_header.PATH.read_text() == layout_header.text()
 
 
 def small_ring(size, release=None):

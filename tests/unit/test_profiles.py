@@ -13,6 +13,7 @@ import syncprof
 from made_up import profile_of
 from syncprof.cli import main
 from syncprof.merge.ranks import merge
+from syncprof.options import Files
 from syncprof.profile import Kernel, Step, parse
 from syncprof.reports.formats import render
 from syncprof.runtime.environment import Rank
@@ -95,7 +96,7 @@ def test_a_fuzzed_profile_is_refused_or_reported(seed):
         assert "p.json" in str(error)
     else:
         assert all(
-            render(each, f"a.{kind}", True)
+            render(each, f"a.{kind}", Files(details=True))
             for kind in ("txt", "md", "html")
             for each in (profile, merge([profile]))
         )
@@ -106,7 +107,8 @@ def test_users_text_stays_text():
     profile = profile_of([(hostile, 1.0)], file="/a/[blink]\x07.py")
     profile.functions[0].lines[0].kernels = [Kernel(hostile, 1, 1.0)]
     text, markdown, page = (
-        render(profile, f"a.{kind}", True).decode() for kind in ("txt", "md", "html")
+        render(profile, f"a.{kind}", Files(details=True)).decode()
+        for kind in ("txt", "md", "html")
     )
     assert r"[bold red]\x1b[2J" in text and not {"\x1b", "\x07"} & set(
         text + markdown + page
@@ -124,7 +126,7 @@ def test_lprof_holds_either_time():
         next(
             iter(
                 pickle.loads(
-                    render(profile, "a.lprof", lprof_times=times)
+                    render(profile, "a.lprof", Files(lprof_times=times))
                 ).timings.values()
             )
         )[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from syncprof.ipc import backends
-from syncprof.runtime import native, torch_internals
+from syncprof.runtime import extensions, torch_internals
 from syncprof.runtime.gpu.backend import (
     CuptiHeld,
     GpuBackend,
@@ -26,7 +26,7 @@ _OTHER_TOOLS = (
     "NSYS_PROFILING_SESSION_ID",
     "NV_COMPUTE_PROFILER_PERFWORKS_DIR",
 )
-_reader = native.extension("gpu._cupti")
+_reader = extensions.load("gpu._cupti")
 
 
 class Cupti(GpuBackend):

@@ -21,13 +21,13 @@ from array import array
 from collections.abc import Callable
 from typing import Any
 
-from syncprof.runtime import native, torch_internals
+from syncprof.runtime import extensions, torch_internals
 from syncprof.runtime.torch_internals import Unavailable
 from syncprof.unpatched import RLock, get_ident
 
 Callbacks = dict[str, Callable[..., None]]
 NEWEST_TORCH = 2, 14
-_relay = native.extension("gpu._relay")
+_relay = extensions.load("gpu._relay")
 SLOTS = 128  # as in relay.c; torch 2.14 has 44
 _SIGNATURE = None, ctypes.c_void_p, ctypes.c_int8, ctypes.c_size_t, ctypes.c_size_t
 _ARGUMENT_COUNTS = {

@@ -7,17 +7,17 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from syncprof.errors import Warn
-from syncprof.runtime.tracing.kinds import IGNORED, REGION, CodeClass
+from syncprof.runtime.tracing.kinds import IGNORED, WITH_LINES, CodeClass
+from syncprof.runtime.tracing.recorder import Recorder
 from syncprof.runtime.tracing.weak import ByIdentity
-
-if TYPE_CHECKING:
-    from syncprof.runtime.tracing.python_recorder import Recorder
 
 monitoring: Any = getattr(sys, "monitoring", None)
 DISABLE = monitoring.DISABLE if monitoring else None
+# In order of preference. 0 to 2 are meant for debuggers, coverage and cProfile, which may start after us.
+TOOL_IDS = 4, 3, 5, 2
 
 
 class MonitoringHook:
@@ -31,10 +31,8 @@ class MonitoringHook:
         self._watched: ByIdentity[bool] = ByIdentity()
 
     def attach(self) -> None:
-        # 0 to 2 are meant for debuggers, coverage and cProfile, which may start after us.
-        self._tool = next(
-            (tool for tool in (4, 3, 5, 2) if monitoring.get_tool(tool) is None), None
-        )
+        free = (tool for tool in TOOL_IDS if monitoring.get_tool(tool) is None)
+        self._tool = next(free, None)
         if self._tool is None:
             self._warn(
                 "tracer-conflict",
@@ -64,18 +62,17 @@ class MonitoringHook:
         }
 
     def watch(self, code: CodeType, found: CodeClass) -> None:
-        """Asks for the events that this code needs.
+        """Ask for the events that this code needs.
 
         It never takes events away, since `found` may be stale by now. The recorder
         disables the lines that it does not want.
         """
-        kind, _, probe, _ = found
         tool = self._tool
-        if tool is None or not (kind or probe):
+        if tool is None or not found.is_watched:
             return
         events = monitoring.events
         wanted = events.PY_RETURN | events.PY_YIELD
-        if IGNORED < kind < REGION and not self._recorder.counting_only:
+        if found.kind in WITH_LINES and not self._recorder.counting_only:
             wanted |= events.LINE
         self._watched.set(code, True)
         try:
@@ -127,11 +124,10 @@ class TraceHook:
         self._is_suspended = False
 
     def attach(self) -> None:
-        other = sys.gettrace()
         # A debugger sets and clears the trace function as it goes, which no chain survives.
-        self._recorder.install(
-            not hasattr(getattr(other, "__self__", None), "set_continue")
-        )
+        other_tool = getattr(sys.gettrace(), "__self__", None)
+        is_debugger = hasattr(other_tool, "set_continue")
+        self._recorder.install(not is_debugger)
         if sys.gettrace() is self._recorder:
             self._thread = threading.current_thread()
         else:
@@ -151,13 +147,12 @@ class TraceHook:
         """The recorder switches line events on and off as each frame starts."""
 
     def watch_running(self, frame: FrameType, found: CodeClass) -> None:
-        if found[0] != IGNORED:
-            frame.f_trace_lines = found[0] < REGION or frame.f_trace_lines
-            if (
-                type(self._recorder).__module__.endswith("python_recorder")
-                and frame.f_trace is None
-            ):
-                frame.f_trace = self._recorder
+        if found.kind == IGNORED:
+            return
+        if found.kind in WITH_LINES:
+            frame.f_trace_lines = True
+        if not self._recorder.is_native and frame.f_trace is None:
+            frame.f_trace = self._recorder
 
     def reconsider(self) -> None:
         """Every call reaches the recorder anyway."""
@@ -173,16 +168,17 @@ class TraceHook:
     @contextmanager
     def suspended(self) -> Iterator[None]:
         is_alone = len(sys._current_frames()) == 1  # uninstalling reaches all threads
-        is_ours = is_alone and sys.gettrace() is self._recorder
-        if is_ours:
-            self._is_suspended = True
-            self._recorder.uninstall()
+        is_ours = sys.gettrace() is self._recorder
+        if not is_alone or not is_ours:
+            yield
+            return
+        self._is_suspended = True
+        self._recorder.uninstall()
         try:
             yield
         finally:
-            if is_ours:
-                self._is_suspended = False
-            if is_ours and self._recorder.active:
+            self._is_suspended = False
+            if self._recorder.active:
                 self._recorder.install(True)
 
     def check(self) -> None:

@@ -7,7 +7,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 from syncprof.model.ownership import LIBRARY, USER
-from syncprof.runtime.tracing.selection import ANONYMOUS, IS_FUNCTION, Selection
+from syncprof.runtime.tracing.code_ids import ANONYMOUS
+from syncprof.runtime.tracing.selection import CO_OPTIMIZED, Selection
 from syncprof.runtime.tracing.targets import (
     absolute,
     functions_of,
@@ -74,7 +75,7 @@ class Libraries:
             code, owner = frame.f_code, owner_of_file(frame.f_code.co_filename)
             if (
                 owner == LIBRARY
-                and code.co_flags & IS_FUNCTION
+                and code.co_flags & CO_OPTIMIZED
                 and code.co_name not in ANONYMOUS
             ):
                 between.append(frame)

@@ -9,14 +9,13 @@ from contextvars import ContextVar
 from functools import partial
 from opcode import opname
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from syncprof.errors import Warn
-from syncprof.importing import import_ours
 from syncprof.ipc import layout
 from syncprof.ipc.layout import MODULE_CODE, Shared
 from syncprof.ipc.messages import Send
-from syncprof.runtime import native, torch_internals
+from syncprof.runtime import torch_internals
 from syncprof.runtime.error_guard import ErrorGuard
 from syncprof.runtime.tracing.hook import DISABLE, hook_for
 from syncprof.runtime.tracing.kinds import (
@@ -29,12 +28,14 @@ from syncprof.runtime.tracing.kinds import (
 )
 from syncprof.runtime.tracing.libraries import Libraries
 from syncprof.runtime.tracing.modules import Modules
+from syncprof.runtime.tracing.recorder import (
+    Callbacks,
+    RunningFrame,
+    create_recorder,
+)
 from syncprof.runtime.tracing.selection import Selection, first_offset
 from syncprof.runtime.tracing.weak import ByIdentity
 from syncprof.unpatched import get_ident
-
-if TYPE_CHECKING:
-    from syncprof.runtime.tracing.python_recorder import Recorder
 
 
 class Listeners(NamedTuple):
@@ -49,11 +50,14 @@ class Listeners(NamedTuple):
 
 
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    """In a child that multiprocessing has forked, the frames beyond its launch are the parent's, and never go on."""
-    while frame and not (
-        frame.f_code.co_name == "_launch"
-        and frame.f_code.co_filename.endswith("popen_fork.py")
-    ):
+    """Yield a frame and its callers.
+
+    In a child that multiprocessing has forked, those beyond its launch are the parent's, and never go on.
+    """
+    while frame:
+        code = frame.f_code
+        if code.co_name == "_launch" and code.co_filename.endswith("popen_fork.py"):
+            return
         yield frame
         frame = frame.f_back
 
@@ -66,12 +70,10 @@ def modules_being_called(frame: FrameType | None) -> list[Any]:
 
 def _is_starting_or_ending(frame: FrameType) -> bool:
     """Only the frame for which the recorder has called us can be at its first instruction, or at a return."""
-    code, offset = frame.f_code, frame.f_lasti
-    return offset < 0 or opname[code.co_code[offset]] in (
-        "RESUME",
-        "RETURN_VALUE",
-        "RETURN_CONST",
-    )
+    if frame.f_lasti < 0:
+        return True
+    instruction = opname[frame.f_code.co_code[frame.f_lasti]]
+    return instruction in ("RESUME", "RETURN_VALUE", "RETURN_CONST")
 
 
 class Tracer:
@@ -81,54 +83,48 @@ class Tracer:
         send: Send,
         guard: ErrorGuard,
         warn: Warn,
-        to: Listeners,
+        listeners: Listeners,
     ) -> None:
-        self.selection, self.modules = Selection(send), Modules(send)
-        self._libraries, self._probe_number = Libraries(self.selection), to.probe_number
-        self._may_learn = to.may_learn
-        self._shared = shared
-        callbacks = (
-            guard(self._classify, UNRECORDED),
-            guard(to.on_probe),
-            guard(to.on_tick),
-            guard(to.on_boundary),
-            guard(to.on_call),
-            guard(self._on_module, 0),
-            guard(to.owner_number, 0),
-        )
-        views = (
-            shared.header,
-            shared.threads,
-            shared.nodes,
-            shared.lines.view,
-            shared.marks.view,
-            shared.steps.view,
-        )
-        twin = native.extension("tracing._recorder") or import_ours(
-            "syncprof.runtime.tracing.python_recorder"
-        )
-        self.recorder: Recorder = twin.Recorder(
-            (*callbacks, self.modules.numbers, to.owner_variable, DISABLE), views
-        )
-        self.hook = hook_for(self.recorder, warn)
+        self.selection = Selection(send)
+        self.modules = Modules(send)
         self.is_attached = False
+        self._shared = shared
+        self._listeners = listeners
+        self._libraries = Libraries(self.selection)
         self._records_modules = True
         self._around_steps: ByIdentity[bool] = ByIdentity()
-        # The twin has none: a Ctrl-C that lands in a Python callback of the collector is lost.
+        callbacks = Callbacks(
+            classify=guard(self._classify, UNRECORDED),
+            on_probe=guard(listeners.on_probe),
+            on_tick=guard(listeners.on_tick),
+            on_boundary=guard(listeners.on_boundary),
+            on_call=guard(listeners.on_call),
+            on_module=guard(self._on_module, 0),
+            owner_number=guard(listeners.owner_number, 0),
+            module_numbers=self.modules.numbers,
+            owner_variable=listeners.owner_variable,
+            disable=DISABLE,
+        )
+        self.recorder = create_recorder(callbacks, shared)
+        self.hook = hook_for(self.recorder, warn)
+        # Only C has this: a Ctrl-C that lands in a Python callback of the garbage collector is lost.
         self._on_gc = getattr(self.recorder, "on_gc", None)
 
     def attach(self, counting_only: bool) -> None:
         recorder = self.recorder
-        if recorder.failed_at or (
-            self.is_attached and counting_only == recorder.counting_only
-        ):
+        is_unchanged = self.is_attached and counting_only == recorder.counting_only
+        if recorder.failed_at or is_unchanged:
             return
         recorder.counting_only = counting_only
         recorder.forget_codes()
-        self.hook.reconsider() if self.is_attached else self.hook.attach()
-        if self._on_gc and not self.is_attached:
-            gc.callbacks.append(self._on_gc)
-        self.is_attached = recorder.active = True
+        if self.is_attached:
+            self.hook.reconsider()
+        else:
+            self.hook.attach()
+            if self._on_gc:
+                gc.callbacks.append(self._on_gc)
+        self.is_attached = True
+        recorder.active = True
         recorder.reset()
         self.adopt_running_frames()
         self._reach_running_threads()
@@ -143,7 +139,7 @@ class Tracer:
                 gc.callbacks.remove(self._on_gc)
 
     def reselect(self, codes: list[CodeType] | None = None) -> None:
-        """Something else was chosen: these, or anything."""
+        """Classify these codes again, or without any, all."""
         if not self.recorder.active or codes == []:
             return
         if codes is None:
@@ -163,23 +159,24 @@ class Tracer:
             self.selection.left_out.set(frame.f_code, True)
 
     def look_for_steps_inside_callers(self) -> None:
-        """In a job that is under way, a call that has begun already cannot be a step, and must not hide those in it."""
+        """Keep the running calls from hiding the steps in them, in a job that is under way."""
         for frame in _outwards(sys._getframe()):
             self._around_steps.set(frame.f_code, True)
 
+    def _is_module_call(self, code: CodeType) -> bool:
+        if code.co_name != "_call_impl" or not self._records_modules:
+            return False
+        return code is torch_internals.module_call_code()
+
     def _class_of(self, code: CodeType, frame: FrameType) -> CodeClass:
         kind, code_id = self.selection.classify(code, frame)
-        if (
-            kind == IGNORED
-            and code.co_name == "_call_impl"
-            and self._records_modules
-            and code is torch_internals.module_call_code()
-        ):
-            kind, code_id = MODULE, MODULE_CODE
-        probe = self._probe_number(code, frame)
-        return (
-            (kind, code_id, probe, first_offset(code)) if kind or probe else UNRECORDED
-        )
+        if kind == IGNORED and self._is_module_call(code):
+            kind = MODULE
+            code_id = MODULE_CODE
+        probe = self._listeners.probe_number(code, frame)
+        if kind == IGNORED and not probe:
+            return UNRECORDED
+        return CodeClass(kind, code_id, probe, first_offset(code))
 
     def _classify(self, code: CodeType, frame: FrameType) -> CodeClass:
         found = self._class_of(code, frame)
@@ -206,7 +203,7 @@ class Tracer:
 
     def is_inside_python_recorder(self) -> bool:
         """Whether a signal handler has interrupted it. No line is traced there."""
-        if not type(self.recorder).__module__.endswith("python_recorder"):
+        if self.recorder.is_native:
             return False
         for frame in _outwards(sys._getframe()):
             code = frame.f_code
@@ -221,9 +218,19 @@ class Tracer:
         Returns what undoes that.
         """
         depths = self.recorder.swap_depths(0, 0)
-        return (
-            partial(self.recorder.swap_depths, *depths) if depths[0] else lambda: None
-        )
+        callback_depth, _ = depths
+        if not callback_depth:
+            return lambda: None
+        return partial(self.recorder.swap_depths, *depths)
+
+    def _as_running(self, frame: FrameType, found: CodeClass) -> RunningFrame:
+        kind = found.kind
+        if kind == FUNCTION and self._around_steps.get(frame.f_code):
+            kind = BODY
+        line = frame.f_lineno or 0
+        if kind == MODULE:
+            line = self.modules.numbers.get(id(frame.f_locals["self"]), 0)
+        return RunningFrame(frame.f_code, kind, found.code_id, line)
 
     def adopt_running_frames(self) -> None:
         """Record this thread's frames as they are selected and owned now."""
@@ -232,20 +239,10 @@ class Tracer:
         self.hook.reach_new_threads()
         adopted = []
         for frame in reversed(list(_outwards(sys._getframe()))):
-            kind, code_id, _, _ = found = self._class_of(frame.f_code, frame)
+            found = self._class_of(frame.f_code, frame)
             self.hook.watch_running(frame, found)
-            if kind != IGNORED and not _is_starting_or_ending(frame):
-                line = (
-                    self.modules.numbers.get(id(frame.f_locals["self"]), 0)
-                    if kind == MODULE
-                    else frame.f_lineno
-                )
-                kind = (
-                    BODY
-                    if kind == FUNCTION and self._around_steps.get(frame.f_code)
-                    else kind
-                )
-                adopted.append((frame.f_code, kind, code_id, int(line or 0)))
+            if found.kind != IGNORED and not _is_starting_or_ending(frame):
+                adopted.append(self._as_running(frame, found))
         self.recorder.adopt(adopted)
 
     def _reach_running_threads(self) -> None:
@@ -256,7 +253,7 @@ class Tracer:
 
     def _on_module(self, module: Any, frame: FrameType) -> int:
         callers = modules_being_called(frame.f_back)
-        if not self._may_learn() or not hasattr(module, "_modules"):
+        if not self._listeners.may_learn() or not hasattr(module, "_modules"):
             return 0
         added = self.modules.add(module, callers)
         if self.selection.follows_libraries:
@@ -264,11 +261,11 @@ class Tracer:
         return self.modules.numbers[id(module)]
 
     def learn_the_way_to(self, frame: FrameType, is_new: bool = False) -> None:
-        if (
-            self.selection.follows_libraries
-            and (is_new or self._libraries.is_time_to_look())
-            and self._may_learn()
-        ):
+        """Record the library code between the user's line and this frame."""
+        if not self.selection.follows_libraries:
+            return
+        is_due = is_new or self._libraries.is_time_to_look()
+        if is_due and self._listeners.may_learn():
             self.reselect(self._libraries.on_the_way_to(frame))
 
     def follow_dataset(self, dataset: Any, frame: FrameType) -> None:

@@ -1,18 +1,28 @@
 /* CUPTI's numbers and offsets, so that no CUDA header is needed to build.
-   tests/gpu/test_cupti_layout.py compiles each line against NVIDIA's headers, by the name beside it. */
+   tests/gpu/test_cupti_layout.py compiles each line against NVIDIA's headers, by the
+   name beside it. */
+#pragma once
+
 #define CONSTANT(ours, theirs, value) enum { ours = value };
 #define OFFSET(ours, type, field, value) enum { ours = value };
 #ifdef CHECK_AGAINST_HEADERS
 #undef CONSTANT
 #undef OFFSET
 #define CONSTANT(ours, theirs, value) _Static_assert(theirs == value, #theirs);
-#define OFFSET(ours, type, field, value) _Static_assert(offsetof(type, field) == value, #type "." #field);
+#define OFFSET(ours, type, field, value) \
+    _Static_assert(offsetof(type, field) == value, #type "." #field);
 #define SINCE(version) (CUPTI_API_VERSION >= version)
 #else
 #define SINCE(version) 1
 #endif
 
-enum { CUDA_12_1 = 18, CUDA_12_4 = 22, CUDA_12_8 = 26, CUDA_13_0 = 130000, CUDA_14_0 = 140000 };
+enum {
+    CUDA_12_1 = 18,
+    CUDA_12_4 = 22,
+    CUDA_12_8 = 26,
+    CUDA_13_0 = 130000,
+    CUDA_14_0 = 140000
+};
 
 CONSTANT(MEMCPY, CUPTI_ACTIVITY_KIND_MEMCPY, 1)
 CONSTANT(MEMSET, CUPTI_ACTIVITY_KIND_MEMSET, 2)
@@ -93,7 +103,8 @@ OFFSET(GRAPH_NODE, CUpti_GraphData, node, 16)
 OFFSET(GRAPH_ORIGINAL_NODE, CUpti_GraphData, originalNode, 24)
 
 #if SINCE(22)
-CONSTANT(MODULE_LOADING, CUPTI_ACTIVITY_OVERHEAD_RUNTIME_TRIGGERED_MODULE_LOADING, 4 << 16)
+CONSTANT(MODULE_LOADING, CUPTI_ACTIVITY_OVERHEAD_RUNTIME_TRIGGERED_MODULE_LOADING,
+         4 << 16)
 CONSTANT(FUNCTION_LOADING, CUPTI_ACTIVITY_OVERHEAD_LAZY_FUNCTION_LOADING, 5 << 16)
 CONSTANT(QUEUE_FULL, CUPTI_ACTIVITY_OVERHEAD_COMMAND_BUFFER_FULL, 6 << 16)
 OFFSET(OVERHEAD_CORRELATION, OverheadRecord, correlationId, 40)

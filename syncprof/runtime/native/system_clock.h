@@ -1,4 +1,6 @@
 /* time.monotonic_ns() and time.process_time_ns(), for C. */
+#pragma once
+
 #include <stdint.h>
 #include <time.h>
 
@@ -8,9 +10,14 @@ static inline int64_t read_clock(clockid_t clock) {
     return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
+static inline int64_t monotonic_ns(void) {
 #ifdef __APPLE__
-#define monotonic_ns() read_clock(CLOCK_UPTIME_RAW)
+    return read_clock(CLOCK_UPTIME_RAW);
 #else
-#define monotonic_ns() read_clock(CLOCK_MONOTONIC)
+    return read_clock(CLOCK_MONOTONIC);
 #endif
-#define process_time_ns() read_clock(CLOCK_PROCESS_CPUTIME_ID)
+}
+
+static inline int64_t process_time_ns(void) {
+    return read_clock(CLOCK_PROCESS_CPUTIME_ID);
+}

@@ -7,9 +7,13 @@ import os
 from typing import Any
 
 
-def extension(name: str) -> Any:
-    """By its name under this package, or None."""
-    if os.environ.get("SYNCPROF_RECORDER") == "python":
+def are_turned_off() -> bool:
+    return os.environ.get("SYNCPROF_RECORDER") == "python"
+
+
+def load(name: str) -> Any:
+    """Import an extension by its name under this package. Return None if it cannot be used."""
+    if are_turned_off():
         return None
     try:
         return importlib.import_module(f"{__package__}.{name}")
