@@ -23,9 +23,8 @@ def check_writable(path: str | os.PathLike[str]) -> None:
                 f"cannot write {path}: {folder} is not a writable folder"
             )
         with contextlib.suppress(FileNotFoundError):
-            os.stat(
-                os.path.join(folder, os.path.basename(target))
-            )  # says whether the name is too long
+            # Says whether the name is too long.
+            os.stat(os.path.join(folder, os.path.basename(target)))
     except (OSError, ValueError) as error:
         if isinstance(error, SyncprofError):
             raise

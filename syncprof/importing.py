@@ -66,7 +66,8 @@ class AsideFromProgram:
         folder = sys.path[0] if sys.path and isinstance(sys.path[0], str) else None
         self._shadowed = set() if folder is None else shadowed_by(folder)
         if self._shadowed:
-            self._programs, self._path = forget(self._shadowed), sys.path
+            self._programs = forget(self._shadowed)
+            self._path = sys.path
             sys.path = [entry for entry in self._path if entry != folder]
 
     def __exit__(self, *_: object) -> None:
@@ -77,7 +78,8 @@ class AsideFromProgram:
 
 
 def import_ours(name: str) -> ModuleType:
-    if module := sys.modules.get(name):
+    module = sys.modules.get(name)
+    if module:
         if not getattr(module.__spec__, "_initializing", False):
             return module
     with sys.modules["syncprof"]._import_lock, AsideFromProgram():

@@ -160,7 +160,8 @@ class Options(NamedTuple):
     @classmethod
     def checked(cls, **given: Any) -> Options:
         names = cls._fields
-        if unknown := given.keys() - set(names):
+        unknown = given.keys() - set(names)
+        if unknown:
             raise SyncprofError(
                 f"syncprof has no option {min(unknown)!r}; it has {', '.join(names)}"
             )

@@ -20,7 +20,8 @@ class Trace:
     """Builds what torch.profiler would write, a line of a pretend program at a time."""
 
     def __init__(self):
-        self.events, self.correlation = [], 0
+        self.events = []
+        self.correlation = 0
 
     def add(self, category, name, start, end, pid=1, tid=1, **args):
         self.events.append(
@@ -105,7 +106,9 @@ def hotspot():
 
 def steps_of(actions, count=12, slow=()):
     """`actions` are (line, kind, µs), done in each step by a host that runs ahead of one stream."""
-    trace, now, free_at = Trace(), 100, 0
+    trace = Trace()
+    now = 100
+    free_at = 0
     for step in range(count):
         began = now
         for line, kind, length in [*actions, *[(9, "host", 50_000)] * (step in slow)]:
@@ -172,12 +175,11 @@ def profile_of(rows, steps=10, waits=(), file="/work/train.py", **fields):
 
 def check_account(profile):
     """What holds for every profile with a loop."""
-    span, budget, slack = (
-        profile.loop.seconds,
-        profile.budget,
-        1e-6 + profile.loop.seconds * 1e-3,
-    )
-    assert abs(sum(budget.values()) - span) <= slack and min(budget.values()) >= 0
+    span = profile.loop.seconds
+    budget = profile.budget
+    slack = 1e-6 + profile.loop.seconds * 1e-3
+    assert abs(sum(budget.values()) - span) <= slack
+    assert min(budget.values()) >= 0
     assert abs(profile.evidence.span_s - span) <= slack
     assert all(
         -slack <= (line.loop_s or 0) <= span + slack for _, line in profile.all_lines()

@@ -44,7 +44,9 @@ def _definitions(body, prefix):
 
 
 def surface(checkout):
-    package, names, flags = Path(checkout, "syncprof"), {}, {}
+    package = Path(checkout, "syncprof")
+    names = {}
+    flags = {}
     for path in sorted(path for pattern in MODULES for path in package.glob(pattern)):
         names |= _definitions(
             ast.parse(path.read_text()).body,

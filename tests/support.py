@@ -20,7 +20,8 @@ FAULTS = TESTS / "faults"
 EXAMPLES = TESTS.parent / "examples"
 
 _spec = importlib.util.spec_from_file_location("truth", TESTS / "simgpu" / "truth.py")
-truth = sys.modules["truth"] = importlib.util.module_from_spec(_spec)
+truth = importlib.util.module_from_spec(_spec)
+sys.modules["truth"] = truth
 _spec.loader.exec_module(truth)
 
 

@@ -13,7 +13,8 @@ EARLY_NS = 10_000
 # Traces: work that awaited another stream starts within this time of that stream's end.
 HANDOVER_NS = 30_000
 # Traces: from a launch to its start on an idle GPU, and the usual gap between queued kernels.
-START_NS, GAP_NS = 6_000, 5_000
+START_NS = 6_000
+GAP_NS = 5_000
 # Traces: a launch call takes 3 to 17 µs, typically 6.
 LAUNCH_NS = 6_000
 # Traces: launches block at about 1,022 commands on NVIDIA, and an MI300X held 1,839. Measured in the run.
@@ -27,4 +28,5 @@ MAX_SKEW_NS = 2_000_000
 # Traces: eager PyTorch takes 10 to 100 µs from one launch to the next. A longer gap is other host work.
 LAUNCH_GAP_NS = 200_000
 # For event brackets. Traces: an event takes 2 µs to record, and no command is shorter than 1.5 µs on the device.
-EMPTY_BRACKET_NS, COMMAND_NS = 2_600, 1_500
+EMPTY_BRACKET_NS = 2_600
+COMMAND_NS = 1_500

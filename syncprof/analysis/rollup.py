@@ -34,9 +34,8 @@ class Context:
     hidden: set[Scope] = field(default_factory=set)
     chosen: set[Scope] = field(default_factory=set)
     reached_from: Mapping[Scope, tuple[str, int]] = field(default_factory=dict)
-    modules: Mapping[int, tuple[str, str, str]] = field(
-        default_factory=dict
-    )  # root, name and type
+    # root, name and type.
+    modules: Mapping[int, tuple[str, str, str]] = field(default_factory=dict)
     loaders: list[ObservedLoader] = field(default_factory=list)
     optimizers: list[ObservedOptimizer] = field(default_factory=list)
     memory: MemoryByLine | None = None
@@ -59,7 +58,8 @@ class Spread(NamedTuple):
 
 class Rollup:
     def __init__(self, stacks: Stacks, hidden: set[Scope]) -> None:
-        self.stacks, self._hidden = stacks, hidden
+        self.stacks = stacks
+        self._hidden = hidden
         self.levels = functools.lru_cache(50_000)(self._levels)
 
     def _is_shown(self, level: Level) -> bool:

@@ -18,7 +18,10 @@ S = TypeVar("S", bound="Sums")
 ByStack = defaultdict[int, float]
 ByStackAndName = defaultdict[tuple[int, str], float]
 ByName = defaultdict[str, float]
-PER_HIT, PER_SECOND, PER_SPAN, EXACT = "hit", "second", "span", "exact"
+PER_HIT = "hit"
+PER_SECOND = "second"
+PER_SPAN = "span"
+EXACT = "exact"
 
 
 def table(scaling: str = EXACT) -> Any:
@@ -111,13 +114,11 @@ class Savings(Sums):
 
     of_all: float = number(PER_SPAN)
     of_sync: defaultdict[SyncKey, float] = table(PER_SPAN)
-    moved: defaultdict[tuple[SyncKey, SyncKey | None], float] = table(
-        PER_SPAN
-    )  # None is the launch queue
+    # None is the launch queue.
+    moved: defaultdict[tuple[SyncKey, SyncKey | None], float] = table(PER_SPAN)
     halved: defaultdict[Location, float] = table(PER_SPAN)
-    of_change: defaultdict[tuple[str, bool], float] = table(
-        PER_SPAN
-    )  # by its code, and whether at its best
+    # By its code, and whether at its best.
+    of_change: defaultdict[tuple[str, bool], float] = table(PER_SPAN)
     touched: ByStackAndName = table(PER_SPAN)  # the GPU time that each change is about
 
 
@@ -147,16 +148,14 @@ class Figures(Sums):
     before_cuda: HostTime = field(default_factory=HostTime)
     recorded: HostTime = field(default_factory=HostTime)
     unrecorded: HostTime = field(default_factory=HostTime)
-    unlogged: float = (
-        number()
-    )  # the part of unrecorded.span in which not even lines are known
+    # The part of unrecorded.span in which not even lines are known.
+    unlogged: float = number()
     modes: ByName = table()
     gc: ByStack = table()
     peer_wait: ByStack = table()
     held_up: ByStack = table()
-    range_count: defaultdict[tuple[str, str], float] = (
-        table()
-    )  # by "range" or "phase", and name
+    # By "range" or "phase", and name.
+    range_count: defaultdict[tuple[str, str], float] = table()
     range_wall: defaultdict[tuple[str, str], float] = table()
     range_gpu: defaultdict[tuple[str, str], float] = table(PER_SPAN)
     range_blocked: defaultdict[tuple[str, str], float] = table(PER_SPAN)
@@ -224,15 +223,12 @@ class Account(Sums):
 
     span: float = number()
     ours: float = number()  # in syncprof's callbacks
-    budget: ByName = (
-        table()
-    )  # of the part in which the GPU was recorded, with `sync` still inside `host`
-    idle_at: ByStackAndName = (
-        table()
-    )  # the GPU's idle time, by line and by the budget's key
+    # Of the part in which the GPU was recorded, with `sync` still inside `host`.
+    budget: ByName = table()
+    # The GPU's idle time, by line and by the budget's key.
+    idle_at: ByStackAndName = table()
     wall: ByStack = table()
     beside: ByStack = table()  # the part of `wall` in threads that launch nothing
-    waited: defaultdict[tuple[int, int], float] = table(
-        PER_SECOND
-    )  # by the waiting stack and the causing one
+    # By the waiting stack and the causing one.
+    waited: defaultdict[tuple[int, int], float] = table(PER_SECOND)
     queued: ByStack = table()  # work that ran after the host had left the span

@@ -38,10 +38,8 @@ def main(arguments: list[str] | None = None) -> int:
         return 0
     try:
         if first in COMMANDS:
-            command, arguments = (
-                import_ours(f"syncprof.cli.{COMMANDS[first]}"),
-                arguments[1:],
-            )
+            command = import_ours(f"syncprof.cli.{COMMANDS[first]}")
+            arguments = arguments[1:]
         elif first.startswith("-"):
             command = import_ours("syncprof.cli.kernprof")
         else:
@@ -92,9 +90,8 @@ class _Stdout(io.TextIOBase):
             self.real.write(text.encode(self.encoding, "replace").decode(self.encoding))
             self.real.flush()
         except OSError as error:
-            os.dup2(
-                os.open(os.devnull, os.O_WRONLY), self.real.fileno()
-            )  # or Python fails again at exit
+            # Or Python fails again at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.real.fileno())
             if not isinstance(error, BrokenPipeError):
                 raise SyncprofError(
                     f"cannot write to stdout: {error.strerror}"
@@ -103,7 +100,8 @@ class _Stdout(io.TextIOBase):
 
 
 def _as_a_tool(start: Callable[[], int]) -> int:
-    sys.stdout = stdout = _Stdout()
+    stdout = _Stdout()
+    sys.stdout = stdout
     try:
         return start()
     finally:

@@ -191,7 +191,6 @@ def expand_folders(
 
 
 def protect_inputs(inputs: Iterable[str], outputs: Iterable[str]) -> None:
-    if clash := set(map(os.path.realpath, inputs)) & set(
-        map(os.path.realpath, outputs)
-    ):
+    clash = set(map(os.path.realpath, inputs)) & set(map(os.path.realpath, outputs))
+    if clash:
         raise SyncprofError(f"{clash.pop()} is an input, so it cannot be an output too")

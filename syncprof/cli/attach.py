@@ -28,7 +28,8 @@ DEFAULT_S = 10.0
 ANSWER_S = 5.0  # for the first process to answer
 SILENCE_S = 10.0  # without a line or a step in any of them
 OVERDUE_S = 3.0  # after the steps are there, for a window that waits to see whether better steps turn up
-ROUND_S, ASK_S = 0.05, 0.4
+ROUND_S = 0.05
+ASK_S = 0.4
 
 
 class _Recording:
@@ -149,11 +150,9 @@ def _record(recording: _Recording, parsed: argparse.Namespace) -> None:
 
 
 def _attach(parsed: argparse.Namespace, options: Options) -> int:
-    pid, name, patterns = (
-        parsed.pid,
-        handoff.new_address(),
-        split_patterns(parsed.prof_mod),
-    )
+    pid = parsed.pid
+    name = handoff.new_address()
+    patterns = split_patterns(parsed.prof_mod)
     # The outputs only tell the children's collectors whether to keep a timeline. They write no file.
     job = JobSpec(
         address=name,
@@ -163,10 +162,8 @@ def _attach(parsed: argparse.Namespace, options: Options) -> int:
         is_attach=True,
         pid=pid,
     )
-    children, client = (
-        ChildRegistry(handoff.listen(name)),
-        AttachClient(pid, job, options.children),
-    )
+    children = ChildRegistry(handoff.listen(name))
+    client = AttachClient(pid, job, options.children)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:

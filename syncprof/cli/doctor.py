@@ -120,7 +120,8 @@ def _self_test() -> dict[str, dict[str, Any]]:
 
 
 def doctor(output: str | None = None) -> int:
-    reason, facts = _why_no_gpu(), environment.describe()
+    reason = _why_no_gpu()
+    facts = environment.describe()
     facts["recorder"] = (
         "C"
         if facts["recorder"] == "c"

@@ -137,10 +137,8 @@ def prepare(arguments: list[str]) -> Start:
         raise SyncprofError("-u and -i take a positive number of seconds")
     if parsed.setup and not os.path.isfile(parsed.setup):
         raise SyncprofError(f"cannot read {parsed.setup}: no such file")
-    options, path = (
-        Options.checked(**recording_options(parsed)),
-        parsed.outfile or f"{program.name}.lprof",
-    )
+    options = Options.checked(**recording_options(parsed))
+    path = parsed.outfile or f"{program.name}.lprof"
     check_writable(path)
     session = Session(options, Role.RUN)
     session.files = files_for(program, options, (os.path.abspath(path),))

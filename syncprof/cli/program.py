@@ -122,7 +122,8 @@ class Program(NamedTuple):
 
     def execute(self) -> None:
         # It stays in place afterwards: threads and exit handlers may still pickle its classes.
-        main = sys.modules["__main__"] = ModuleType("__main__")
+        main = ModuleType("__main__")
+        sys.modules["__main__"] = main
         vars(main)["__builtins__"] = builtins
         if sys.version_info < (3, 14):
             vars(main)["__annotations__"] = {}
@@ -164,16 +165,15 @@ class Program(NamedTuple):
     def run(self) -> int:
         if self.kind == "command":
             return command.become(self.target, [self.as_typed, *self.arguments])
-        frame, depth = (
-            sys._getframe(),
-            1 + (sys.version_info < (3, 12)),
-        )  # execute(), and its call of exec()
+        # execute(), and its call of exec().
+        frame = sys._getframe()
+        depth = 1 + (sys.version_info < (3, 12))
         while frame:
-            frame, depth = frame.f_back, depth + 1  # type: ignore[assignment]
+            frame = frame.f_back
+            depth = depth + 1  # type: ignore[assignment]
         lend_frames = getattr(extensions.load("tracing._recorder"), "lend_frames", int)
-        lend_frames(
-            depth
-        )  # the program gets the recursion that it would have without us
+        # The program gets the recursion that it would have without us.
+        lend_frames(depth)
         try:
             self.execute()
         except SystemExit as error:

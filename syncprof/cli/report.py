@@ -137,8 +137,10 @@ def _watch(parsed: argparse.Namespace) -> int:
         )
     shown = None
     while True:
-        if (versions := _versions(parsed.profiles)) not in (None, shown):
-            shown, profile = versions, load_all(parsed.profiles)
+        versions = _versions(parsed.profiles)
+        if versions not in (None, shown):
+            shown = versions
+            profile = load_all(parsed.profiles)
             if sys.stdout.isatty():
                 sys.stdout.write("\x1b[H\x1b[2J")
             if not profile.is_snapshot:

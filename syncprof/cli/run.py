@@ -93,9 +93,8 @@ def prepare(arguments: list[str]) -> Start:
     ours, words = parser.split_at_program(arguments)
     parsed = parser.parse_args(ours)
     program = Program.parse(words)
-    if (
-        parsed.standby or "syncprof.multiprocess.standby" in sys.modules
-    ):  # the variable has put it there
+    if parsed.standby or "syncprof.multiprocess.standby" in sys.modules:
+        # The variable has put it there.
         defaults = {
             **vars(parser.parse_args([])),
             "standby": parsed.standby,

@@ -16,14 +16,13 @@ from syncprof.runtime.session import Session
 from syncprof.runtime.tracing.selection import Wanted
 
 ROUNDS = 15
-LONG_S, SHORT_S = 0.012, 0.004
+LONG_S = 0.012
+SHORT_S = 0.004
 
 
 def _kernel_seconds(cycles: int) -> float:
-    start, end = (
-        torch.cuda.Event(enable_timing=True),
-        torch.cuda.Event(enable_timing=True),
-    )
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
     torch.cuda._sleep(cycles)  # so that the first event does not wait for the host
     start.record()
     torch.cuda._sleep(cycles)

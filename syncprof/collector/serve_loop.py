@@ -105,6 +105,5 @@ def report_for_program(
     words = report.encode(errors="replace")[: len(shared.final_report)]
     shared.final_report[: len(words)] = words
     header[layout.FINAL_REPORT_LENGTH] = len(words) + 1
-    time.sleep(
-        5 * NAP_S
-    )  # or the program could take us for dead before it has seen that
+    # Or the program could take us for dead before it has seen that.
+    time.sleep(5 * NAP_S)

@@ -108,9 +108,8 @@ class CollectorServer:
         chunk.nodes = as_table(shared.nodes[:used], layout.NODE_WORDS)
         chunk.messages = self._receive()
         if self._tape:
-            chunk.nodes = (
-                chunk.nodes.copy()
-            )  # the program goes on counting in the table
+            # The program goes on counting in the table.
+            chunk.nodes = chunk.nodes.copy()
             self._tape.add_chunk(chunk)
         self._attempt(self._collector.take, chunk)
 

@@ -78,7 +78,8 @@ def _mend_numbers(event: Event | None) -> bool:
 class _Columns:
     def __init__(self, trace: RawTrace) -> None:
         self.trace = trace
-        self.times, self.numbers = array("d"), array("q")
+        self.times = array("d")
+        self.numbers = array("q")
         self.skipped = 0
         self.threads: dict[tuple[Any, Any], int] = {}
         self._origin: Any = None
@@ -96,7 +97,9 @@ class _Columns:
         return None
 
     def add(self, events: list[Event | None], is_retry: bool = False) -> None:
-        add_name, threads, categories = self.trace.names.add, self.threads, _CATEGORIES
+        add_name = self.trace.names.add
+        threads = self.threads
+        categories = _CATEGORIES
         for event in events:
             try:
                 if event is not None and event.ph != "X":
@@ -104,7 +107,8 @@ class _Columns:
                 if event is None or (sort := categories.get(event.cat)) is None:
                     continue
                 args = event.args if type(event.args) is Arguments else _NO_ARGUMENTS
-                track, extra = event.tid, (NONE, NONE, NONE, NONE)
+                track = event.tid
+                extra = (NONE, NONE, NONE, NONE)
                 if sort == FRAME:
                     extra = (
                         add_name(args.call_from) if args.call_from else NONE,
@@ -128,10 +132,8 @@ class _Columns:
                             NONE,
                         )
                     if args.ranges_of or args.phases_of:
-                        track, sort = (
-                            args.ranges_of or args.phases_of,
-                            PHASE if args.phases_of else sort,
-                        )
+                        track = args.ranges_of or args.phases_of
+                        sort = PHASE if args.phases_of else sort
                 elif sort in (CALL, OVERHEAD, CALLBACK):
                     extra = args.correlation, NONE, NONE, NONE
                 else:
@@ -150,11 +152,11 @@ class _Columns:
                     extra = args.correlation, device & 0xFFFF, stream, awaited
                 thread = threads.get((event.pid, track))
                 if thread is None:
-                    thread = threads[event.pid, track] = self._new_thread(
-                        event.pid, track
-                    )
+                    thread = self._new_thread(event.pid, track)
+                    threads[event.pid, track] = thread
                 row = array("q", (sort, thread, add_name(event.name), *extra))
-                start, length = event.ts, float(event.dur)
+                start = event.ts
+                length = float(event.dur)
                 if (
                     self._origin is None
                     and math.isfinite(float(start))
@@ -190,7 +192,8 @@ class _Columns:
         )
 
     def finish(self) -> None:
-        trace, texts = self.trace, self.trace.names.texts
+        trace = self.trace
+        texts = self.trace.names.texts
         texts[:] = map(str, texts)
         trace.shapes = [
             shapes if isinstance(shapes := json.loads(text), list) else []
@@ -245,10 +248,8 @@ class _Columns:
         columns, extra = rows(FRAME)
         trace.frames = Frames.of(**columns, origin=extra[3])
         trace.phases = Ranges.of(**rows(PHASE)[0])
-        trace.callbacks, overhead = (
-            Ranges.of(**rows(CALLBACK)[0]),
-            Ranges.of(**rows(OVERHEAD)[0]),
-        )
+        trace.callbacks = Ranges.of(**rows(CALLBACK)[0])
+        overhead = Ranges.of(**rows(OVERHEAD)[0])
         trace.loading = overhead.take(
             by_name(lambda text: "Loading" in text or "Compil" in text, overhead.name)
             > 0
@@ -287,8 +288,10 @@ class _Columns:
         rows = rows_by_correlation(calls, records[3])
         _, _, _, _, device, stream, awaited = records[:, rows != NONE]
         rows = rows[rows != NONE]
-        calls.device[rows], calls.stream[rows] = device, stream
-        rows, awaited = rows[awaited > 0], awaited[awaited > 0]
+        calls.device[rows] = device
+        calls.stream[rows] = stream
+        rows = rows[awaited > 0]
+        awaited = awaited[awaited > 0]
         calls.awaited[rows] = awaited >> 24
         recorders = rows_by_correlation(calls, awaited >> 24)
         calls.stream[recorders[recorders != NONE]] = (
@@ -297,18 +300,21 @@ class _Columns:
 
 
 def _read_header(trace: RawTrace, text: str) -> None:
-    if distributed := re.search(r'"distributedInfo"\s*:\s*\{([^\[\]{}]*)', text):
+    distributed = re.search(r'"distributedInfo"\s*:\s*\{([^\[\]{}]*)', text)
+    if distributed:
         fields = {
             name: int(value)
             for name, value in re.findall(r'"(\w+)"\s*:\s*(\d{1,6})\b', distributed[1])
         }
         if fields.get("world_size", 2) > 1:
-            trace.rank, trace.world_size = fields.get("rank"), fields.get("world_size")
+            trace.rank = fields.get("rank")
+            trace.world_size = fields.get("world_size")
     sizes = re.findall(r'"pg_size"\s*:\s*(\d{1,6})', text)
     trace.has_subgroups |= len(set(sizes)) > 1
-    if device := re.search(
+    device = re.search(
         r'"deviceProperties"\s*:\s*\[\s*\{[^{}]*?"name"\s*:\s*"([^"\\]{1,80})"', text
-    ):
+    )
+    if device:
         trace.environment["gpu"] = device[1]
         first = text[device.start() :].partition("}")[0]
         numbers = {
@@ -321,7 +327,8 @@ def _read_header(trace: RawTrace, text: str) -> None:
 
 
 def read(stream: InputFile) -> RawTrace:
-    trace, reader = RawTrace(stream.path), EventReader(stream)
+    trace = RawTrace(stream.path)
+    reader = EventReader(stream)
     columns = _Columns(trace)
     for events in reader.batches():
         columns.add(events)

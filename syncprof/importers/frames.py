@@ -81,7 +81,9 @@ def _named(name: str, kind: str) -> Location:
 
 class Attributor:
     def __init__(self, trace: RawTrace, stacks: Stacks, library_frames: bool) -> None:
-        self._trace, self._stacks, self._texts = trace, stacks, trace.names.texts
+        self._trace = trace
+        self._stacks = stacks
+        self._texts = trace.names.texts
         self._least_reach = LIBRARY if library_frames else USER
 
     def attribute(self) -> Attribution:
@@ -95,7 +97,8 @@ class Attributor:
     def _nest(
         self, level: str, ranges: Ranges, location_of: Callable[[int], Location | None]
     ) -> Attribution:
-        result, stacks = Attribution(level), self._stacks
+        result = Attribution(level)
+        stacks = self._stacks
         locations = {
             name: location_of(name) for name in np.unique(ranges.name).tolist()
         }
@@ -171,7 +174,8 @@ class Attributor:
                         Location(Scope(file, name, first_lines[file, name]), line),
                     )
             stack_of[origin] = stack
-        result, origins = Attribution("lines (Call stack)"), stacked.origin.tolist()
+        result = Attribution("lines (Call stack)")
+        origins = stacked.origin.tolist()
         result.lines = sweep(
             stacked, lambda outer, row: stack_of[origins[row]] or outer, result.hits
         )
@@ -207,10 +211,8 @@ class Attributor:
 
     def _by_call_sites(self, frames: Frames, scopes: dict[int, Scope]) -> Attribution:
         """A call says which line of its caller it came from. Between calls, only the function is known."""
-        result, stacks = (
-            Attribution("lines (CallFrom), else Python functions"),
-            self._stacks,
-        )
+        result = Attribution("lines (CallFrom), else Python functions")
+        stacks = self._stacks
         sites = {
             n: re.fullmatch(r"(.+?)[:(](\d{1,9})\)?", self._texts[n])
             for n in np.unique(frames.origin).tolist()
@@ -219,20 +221,24 @@ class Attributor:
 
         @functools.cache
         def inside(outer: int, name: int, origin: int) -> tuple[int, int]:
-            caller, site, moved = stacks.leaves[outer], sites.get(origin), 0
+            caller = stacks.leaves[outer]
+            site = sites.get(origin)
+            moved = 0
             # A caller that is already on a line is further out than this call's own.
             if caller and site and caller.line == caller.scope.first_line:
                 if site[1].endswith(caller.scope.file) or caller.scope.file.endswith(
                     site[1]
                 ):
-                    outer = moved = stacks.child(
+                    outer = stacks.child(
                         stacks.parents[outer], Location(caller.scope, int(site[2]))
                     )
+                    moved = outer
             return stacks.child(
                 outer, Location(scopes[name], scopes[name].first_line)
             ) if name in scopes else outer, moved
 
-        names, origins = frames.name.tolist(), frames.origin.tolist()
+        names = frames.name.tolist()
+        origins = frames.origin.tolist()
 
         def enter(outer: int, row: int) -> int:
             stack, moved = inside(outer, names[row], origins[row])
@@ -277,9 +283,10 @@ class Attributor:
         found = {}
         for key in np.unique(keys).tolist():
             frames = (parse_frame(text.strip()) for text in self._texts[key].split(";"))
-            if frame := next(
+            frame = next(
                 (f for f in frames if f and not WRAPPERS.search(f"/{f[0]}")), None
-            ):
+            )
+            if frame:
                 found[key + 1] = frame
         # Only the frames around one of the moments need nesting.
         ordered = np.sort(times)

@@ -30,7 +30,8 @@ class InputFile:
         )
         try:
             self._check_size(os.fstat(self._file.fileno()).st_size)
-            self.head = self._unread = self._read_block()
+            self.head = self._read_block()
+            self._unread = self.head
             if not self.head:
                 raise SyncprofError(
                     f"{path} is empty; the job may have ended before the trace was written"
@@ -52,7 +53,8 @@ class InputFile:
             )
 
     def _read_block(self) -> bytes:
-        parts, size = [], 0
+        parts = []
+        size = 0
         try:
             # In small reads, so that a cut-off gzip stream still gives all that it holds.
             while (
@@ -80,5 +82,6 @@ class InputFile:
 
     def read(self) -> bytes:
         """The next block, or nothing at the end."""
-        block, self._unread = self._unread or self._read_block(), b""
+        block = self._unread or self._read_block()
+        self._unread = b""
         return block

@@ -85,7 +85,8 @@ def _repaired(text: bytes, quotes: bool) -> bytes:
 
 class EventReader:
     def __init__(self, stream: InputFile) -> None:
-        self._stream, self._path = stream, stream.path
+        self._stream = stream
+        self._path = stream.path
         self.outside = b""  # the text before and after the events
         self.is_truncated = False
         self._problem = ""
@@ -104,11 +105,13 @@ class EventReader:
             return text[1:]
         searched = 0
         while text.startswith(b"{") and len(text) < MAX_EVENT_BYTES:
-            if opening := _OPENING.search(text, searched):
+            opening = _OPENING.search(text, searched)
+            if opening:
                 self.outside = text[: opening.start()]
                 return text[opening.end() :]
             searched = max(len(text) - 100, 0)
-            if not (block := self._read()):
+            block = self._read()
+            if not block:
                 break
             text += block
         if re.search(rb'"format"\s*:\s*"syncprof"', text[:4096]):
@@ -132,11 +135,10 @@ class EventReader:
                 try:
                     return _decode(text), None
                 except msgspec.DecodeError as error:
-                    if not (
-                        trailing := re.search(
-                            r"trailing characters \(byte (\d+)", str(error)
-                        )
-                    ):
+                    trailing = re.search(
+                        r"trailing characters \(byte (\d+)", str(error)
+                    )
+                    if not trailing:
                         raise
                     end = text.rindex(b"]", 0, int(trailing[1]) - 1) + 1
                     return _decode(text[:end]), text[end:]
@@ -157,7 +159,8 @@ class EventReader:
             for separator in reversed(
                 separators[-2:] if reach == 4096 else separators[:-4:-1][::-1]
             ):
-                if found := self._attempt(b"[" + text[: separator.start() + 1] + b"]"):
+                found = self._attempt(b"[" + text[: separator.start() + 1] + b"]")
+                if found:
                     return *found, text[separator.end() :]
         return None
 
@@ -168,7 +171,8 @@ class EventReader:
         )
 
     def batches(self) -> Iterator[list[Event | None]]:
-        text, retry_at = self._open(), 0
+        text = self._open()
+        retry_at = 0
         while block := self._read():
             if len(text) >= retry_at and (found := self._whole_events(text)):
                 events, after, text = found
@@ -183,12 +187,14 @@ class EventReader:
                 retry_at = 2 * len(text)
             text += block
         text = text.rstrip(b"\0 \t\r\n")
-        if whole := self._attempt(b"[" + text):
+        whole = self._attempt(b"[" + text)
+        if whole:
             self.outside += whole[1] or b""
             yield whole[0]
             return
         self.is_truncated = True
-        if whole := self._attempt(b"[" + text.removesuffix(b",") + b"]"):
+        whole = self._attempt(b"[" + text.removesuffix(b",") + b"]")
+        if whole:
             yield whole[0]
         elif found := self._whole_events(text):
             yield found[0]

@@ -22,7 +22,8 @@ from syncprof.importers.raw import RawTrace
 from syncprof.model.timeline import NONE, Calls, Ints, Operators, Ranges, Work
 
 _KIND = "CUPTI_ACTIVITY_KIND_"
-_PUSH_POP, _START_END = 59, 60
+_PUSH_POP = 59
+_START_END = 60
 _PAGEABLE = 0
 _COPIES = {1: "HtoD", 2: "DtoH", 8: "DtoD", 10: "PtoP"}
 _LONGEST_NS = 3 * 10**15
@@ -30,11 +31,11 @@ _LONGEST_NS = 3 * 10**15
 
 class _Export:
     def __init__(self, connection: sqlite3.Connection, trace: RawTrace) -> None:
-        self._connection, self._trace = connection, trace
+        self._connection = connection
+        self._trace = trace
         connection.text_factory = lambda text: text.decode(errors="replace")
-        connection.execute(
-            "PRAGMA writable_schema=ON"
-        )  # lets a cut-off file be read as far as it goes
+        # Lets a cut-off file be read as far as it goes.
+        connection.execute("PRAGMA writable_schema=ON")
         self._tables = {
             row[0]
             for row in connection.execute(
@@ -107,9 +108,8 @@ class _Export:
         name = self._names(
             name, lambda n: re.sub(r"_v\d+$", "", str(self._strings.get(n, "unnamed")))
         )
-        calls = self._trace.calls = Calls.of(
-            start=start, end=end, thread=thread, name=name
-        )
+        calls = Calls.of(start=start, end=end, thread=thread, name=name)
+        self._trace.calls = calls
         self._trace.processes = {
             ident: str(ident >> 24 & 0xFFFFFF) for ident in np.unique(thread).tolist()
         }
@@ -129,10 +129,8 @@ class _Export:
         stream = np.where(
             np.isin(stream, (NONE, 0xFFFFFFFF)), NONE, process << 20 | stream & 0xFFFFF
         )
-        calls.device[rows[rows != NONE]], calls.stream[rows[rows != NONE]] = (
-            device[rows != NONE],
-            stream[rows != NONE],
-        )
+        calls.device[rows[rows != NONE]] = device[rows != NONE]
+        calls.stream[rows[rows != NONE]] = stream[rows != NONE]
 
     def read_work(self) -> None:
         def copy_name(key: int) -> str:
@@ -184,13 +182,16 @@ class _Export:
             )
             work.correlation = process << 32 | correlation
             parts.append(work)
-        work = self._trace.work = Work.concatenate(parts)
+        work = Work.concatenate(parts)
+        self._trace.work = work
         work.kind = np.array(
             [work_kind(text) for text in self._trace.names.texts], np.int64
         )[work.name]
 
     def read_ranges(self) -> None:
-        ranges, operators, names = array("q"), array("q"), self._trace.names
+        ranges = array("q")
+        operators = array("q")
+        names = self._trace.names
         for start, end, kind, text, text_id, thread in self._rows(
             "NVTX_EVENTS", "start", "end", "eventType", "text", "textId", "globalTid"
         ):
@@ -227,10 +228,8 @@ class _Export:
             ident: str(ident >> 24 & 0xFFFFFF)
             for ident in {*ranges[2::4], *operators[2::7]}
         }
-        self._trace.annotations, self._trace.operators = (
-            Ranges.from_rows(ranges),
-            Operators.from_rows(operators),
-        )
+        self._trace.annotations = Ranges.from_rows(ranges)
+        self._trace.operators = Operators.from_rows(operators)
         for name, *_ in self._rows("TARGET_INFO_GPU", "name"):
             self._trace.environment.setdefault("gpu", str(name))
 

@@ -151,7 +151,8 @@ class Analysis:
     def __init__(self, *, library_frames: bool = False) -> None:
         self._library_frames = library_frames
         self._stacks = Stacks()
-        self._totals, self._counters = Accumulator(self._stacks), Counters()
+        self._totals = Accumulator(self._stacks)
+        self._counters = Counters()
         self._calls: Counter[Scope] = Counter()
         self._step_source: str | None = None
         self._loads_in_process = False

@@ -14,9 +14,8 @@ from syncprof.model.text import counted
 from syncprof.model.timeline import NONE
 
 TOO_EARLY_NS = 1_000_000_000  # before its own launch; clocks are never that far apart
-TOO_LONG_NS = (
-    1_000_000  # past the end of the next on its stream; neighbours may overlap a little
-)
+# Past the end of the next on its stream; neighbours may overlap a little.
+TOO_LONG_NS = 1_000_000
 _BY_THREAD = (
     "calls",
     "operators",
@@ -29,12 +28,14 @@ _BY_THREAD = (
 
 
 def repair_work(trace: RawTrace) -> None:
-    work, calls = trace.work, trace.calls
+    work = trace.work
+    calls = trace.calls
     launched = np.append(calls.start, np.iinfo(np.int64).min // 2)[
         rows_by_correlation(calls, work.correlation)
     ]
     is_impossible = work.start < launched - TOO_EARLY_NS
-    work = trace.work = work.take(~is_impossible)
+    work = work.take(~is_impossible)
+    trace.work = work
     clipped = 0
     for rows in tl.groups(work.device << 32 | work.stream & 0xFFFFFFFF).values():
         rows = rows[np.argsort(work.start[rows], kind="stable")]
@@ -63,7 +64,8 @@ def repair_work(trace: RawTrace) -> None:
 
 def by_process(trace: RawTrace) -> list[RawTrace]:
     """Several processes that launch work are ranks, in the order of their ids."""
-    calls, work = trace.calls, trace.work
+    calls = trace.calls
+    work = trace.work
     names = sorted(
         {
             trace.processes.get(t, "")
@@ -82,18 +84,17 @@ def by_process(trace: RawTrace) -> list[RawTrace]:
         )[inverse]
 
     # Each process counts its calls from 1, so a kernel goes to the latest launch of its number, and then by device.
-    call_ranks, work_ranks, lead = (
-        ranks_of(calls.thread),
-        np.zeros(len(work), np.int64),
-        np.full(len(work), np.inf),
-    )
+    call_ranks = ranks_of(calls.thread)
+    work_ranks = np.zeros(len(work), np.int64)
+    lead = np.full(len(work), np.inf)
     for rank in range(len(names)):
         own = calls.take(call_ranks == rank)
         rows = rows_by_correlation(own, work.correlation)
         gap = np.where(
             rows != NONE, abs(work.start - tl.pick(own.start, rows, default=0)), np.inf
         )
-        work_ranks, lead = np.where(gap < lead, rank, work_ranks), np.minimum(gap, lead)
+        work_ranks = np.where(gap < lead, rank, work_ranks)
+        lead = np.minimum(gap, lead)
     streams = tl.groups(work.device << 32 | work.stream & 0xFFFFFFFF)
     majorities = {
         key: int(np.bincount(work_ranks[rows]).argmax())

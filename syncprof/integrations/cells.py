@@ -28,7 +28,8 @@ class _Report:
     """A notebook shows the page, and a terminal the text."""
 
     def __init__(self, profile: Profile, details: bool) -> None:
-        self._profile, self._details = profile, details
+        self._profile = profile
+        self._details = details
 
     def __repr__(self) -> str:
         return import_ours("syncprof.reports.terminal").plain(
@@ -82,9 +83,8 @@ class PlugIn(plugins.PlugIn):
         self._has_own_report = False  # this cell, from a block or a magic
 
     def on_decorated(self, function: FunctionType, options: Options) -> None:
-        if (
-            running_cell() is None or options.has_window or options.quiet
-        ):  # a window reports when it ends
+        if running_cell() is None or options.has_window or options.quiet:
+            # A window reports when it ends.
             return
         if self._options is None:
             _shell().events.register("pre_run_cell", self._before_cell)
@@ -100,16 +100,16 @@ class PlugIn(plugins.PlugIn):
             return
         is_at_exit = session.role is Role.DECORATORS and not session.options.has_window
         if not is_at_exit:
-            self._has_own_report = (
-                self._options is not None
-            )  # until then, no cell's end resets it
+            # Until then, no cell's end resets it.
+            self._has_own_report = self._options is not None
         if hasattr(_shell(), "kernel") and not is_at_exit and not session.options.quiet:
             session.is_printed = False
             session.after_finish.append(display)
 
     def _open(self) -> None:
         assert self._options
-        self._cell, self._hits_before = Session(self._options), _hits()
+        self._cell = Session(self._options)
+        self._hits_before = _hits()
         self._cell.is_private = True
         open_session(self._cell)
 
@@ -117,16 +117,16 @@ class PlugIn(plugins.PlugIn):
         if controller.instruments and not self._cell:
             self._open()
         elif self._cell and (self._has_own_report or _hits() == self._hits_before):
-            controller.reconfigure(
-                self._cell, discards=True
-            )  # the time since the last cell is nobody's
+            # The time since the last cell is nobody's.
+            controller.reconfigure(self._cell, discards=True)
             self._hits_before = _hits()
         self._has_own_report = False
 
     def _after_cell(self, result: object = None) -> None:
         # Closing waits for the GPU, so a cell that has nothing to report leaves it open for the next.
         if self._cell and not self._has_own_report and _hits() != self._hits_before:
-            cell, self._cell = self._cell, None
+            cell = self._cell
+            self._cell = None
             cell.finish()
             if cell.profile and cell.profile.functions:
                 display(cell)

@@ -91,7 +91,8 @@ class SyncprofMagics(Magics):
         Without -f, all of your own code that runs is profiled. -r returns the profile, in place
         of a cell's own value. The other options are those of `syncprof run`.
         """
-        shell, parser = self.shell, _parser()
+        shell = self.shell
+        parser = _parser()
         namespaces = (
             shell.user_global_ns,
             shell.user_ns if local_ns is None else local_ns,

@@ -21,7 +21,8 @@ def _ours(name: str) -> Any:
 
 
 def _targets(item: pytest.Item) -> list[object]:
-    return [function] if callable(function := getattr(item, "obj", None)) else []
+    function = getattr(item, "obj", None)
+    return [function] if callable(function) else []
 
 
 def file_name(test: str) -> str:
@@ -108,7 +109,8 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(hookwrapper=True, trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     """Fixtures may sync: only the test itself is guarded."""
-    if not (marker := item.get_closest_marker("no_syncs")):
+    marker = item.get_closest_marker("no_syncs")
+    if not marker:
         yield
         return
     decorator = _ours("runtime.decorator")

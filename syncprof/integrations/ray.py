@@ -32,7 +32,9 @@ class Tag:
     """Sits in a decorated function's __dict__. Unpickling it in a Ray worker decorates the copy there."""
 
     def __init__(self, code: CodeType, name: str, options: Options) -> None:
-        self.code, self.name, self.options = code, name, options
+        self.code = code
+        self.name = name
+        self.options = options
 
     def __reduce__(self) -> tuple[Any, ...]:
         import linecache
@@ -83,7 +85,8 @@ class _Sender:
         self._key = (
             _prefix() + f"{socket.gethostname()}-{os.getpid()}-{id(session)}".encode()
         )
-        self._began, self._spent = time.monotonic_ns(), 0
+        self._began = time.monotonic_ns()
+        self._spent = 0
         self._called_at = 0.0
         self._is_owed = False
 
@@ -140,7 +143,8 @@ def serve_driver(session: Session) -> None:
 def _take_sent(warn: Callable[[str, str], None]) -> Iterator[bytes]:
     if _worker() is None or is_worker():
         return
-    store, deadline = _store(), time.monotonic() + COLLECT_S
+    store = _store()
+    deadline = time.monotonic() + COLLECT_S
     while any(
         key.endswith(b"/owed")
         for key in store._internal_kv_list(_prefix(), namespace=NAMESPACE)

@@ -47,10 +47,8 @@ class TrainerWindow:
         **options: Any,
     ) -> None:
         window = {} if options.get("schedule") else {"skip": skip, "steps": steps}
-        self._options, self._targets = (
-            Options.checked(**window, **options),
-            list(targets),
-        )
+        self._options = Options.checked(**window, **options)
+        self._targets = list(targets)
         self._session: Session | None = None
 
     @property

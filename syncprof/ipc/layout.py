@@ -19,29 +19,29 @@ HEARTBEAT = 1  # the collector's clock, when it last showed that it is alive
 FATAL_SIGNAL = 2  # the program is in our handler, and about to die of it
 SIGNALLED_AT = 3
 DEVICE_FLUSHED = 4  # the GPU reader has answered that signal
-FINAL_REPORT_LENGTH = (
-    5  # one more than the length of the report that answers it; 0 until there is one
-)
+# One more than the length of the report that answers it; 0 until there is one.
+FINAL_REPORT_LENGTH = 5
 NODE_COUNT = 6
 THREAD_COUNT = 7
 IS_ASKED = 8  # the program waits for an answer
 # The rest are for a child: a process whose memory is read by the collector of its job.
-NEEDS_ANALYSIS = (
-    9  # it has GPU work, a rank or training steps, so its counters alone will not do
-)
+# It has GPU work, a rank or training steps, so its counters alone will not do.
+NEEDS_ANALYSIS = 9
 DISMISSED = 10  # the collector wants it to finish: ASKED_TO_FINISH, and then its own IS_FINISHING
 HAS_LEFT = 11  # it will write nothing more
 STEPS_SEEN = 12
 TICKED_AT = 13
-IS_LOADER_WORKER, SAMPLES, LOADING_NS = 14, 15, 16
+IS_LOADER_WORKER = 14
+SAMPLES = 15
+LOADING_NS = 16
 HAS_STOPPED = 17  # it has ended itself, for --stop
-AWAITS_SAVE = (
-    18  # it will not exit until the job's collector has saved, and cleared this
-)
+# It will not exit until the job's collector has saved, and cleared this.
+AWAITS_SAVE = 18
 JOB_COLLECTOR_PID = 19
 
 # Values of DISMISSED.
-ASKED_TO_FINISH, IS_FINISHING = 1, 2
+ASKED_TO_FINISH = 1
+IS_FINISHING = 2
 
 # A node is one line under one chain of calling lines, run for one block or for none.
 # Its counters only ever grow.
@@ -63,7 +63,8 @@ CALLS = -1  # in place of a line: the node counts its code's calls
 MODULE_CODE = 0  # in place of a code id: the line is the number of an nn.Module
 
 # Where each thread is now. A line is logged when it ends, so this is all that is known of the present one.
-THREAD_WORDS, MAX_THREADS = 8, 4096
+THREAD_WORDS = 8
+MAX_THREADS = 4096
 IDENT = 0
 NODE = 1
 LINE_START = 2

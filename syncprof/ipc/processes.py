@@ -47,7 +47,8 @@ def has_replaced_itself(pid: int) -> bool:
 def with_descendants(pid: int) -> list[int]:
     children: dict[int, list[int]] = {}
     for other in map(int, filter(str.isdecimal, os.listdir("/proc"))):
-        if fields := read(other, "stat").rpartition(b")")[2].split():
+        fields = read(other, "stat").rpartition(b")")[2].split()
+        if fields:
             children.setdefault(int(fields[1]), []).append(other)
     found = [pid]
     for parent in found:

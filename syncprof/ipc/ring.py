@@ -9,10 +9,11 @@ from typing import Any
 
 from syncprof.unpatched import Lock, get_ident
 
-CONTROL_BYTES = (
-    65536  # the largest page size, so that the data can be given back page by page
-)
-HEAD, DROPPED, TAIL = 0, 1, 16
+# The largest page size, so that the data can be given back page by page.
+CONTROL_BYTES = 65536
+HEAD = 0
+DROPPED = 1
+TAIL = 16
 PIECE_BYTES = 1 << 16
 
 Packet = tuple[Any, ...]  # a message or a reply, as plain data
@@ -36,8 +37,10 @@ class Ring:
         self, view: memoryview, release: Callable[[int, int], None] | None = None
     ) -> None:
         """`release` gives a stretch of `view` back to the system, so that only the backlog takes memory."""
-        self.view, self._release = view, release
-        self._control, self._data = view[:CONTROL_BYTES].cast("q"), view[CONTROL_BYTES:]
+        self.view = view
+        self._release = release
+        self._control = view[:CONTROL_BYTES].cast("q")
+        self._data = view[CONTROL_BYTES:]
         self._read_until = 0
 
     @property
@@ -50,12 +53,15 @@ class Ring:
 
     def _copy_in(self, record: bytes) -> int | None:
         """Returns the new head, which is still to be published."""
-        head, size = self._control[HEAD], len(self._data)
+        head = self._control[HEAD]
+        size = len(self._data)
         if self.backlog + len(record) > size:
             return None
         at = head % size
-        first, rest = record[: size - at], record[size - at :]
-        self._data[at : at + len(first)], self._data[: len(rest)] = first, rest
+        first = record[: size - at]
+        rest = record[size - at :]
+        self._data[at : at + len(first)] = first
+        self._data[: len(rest)] = rest
         _memory_barrier()
         return head + len(record)
 
@@ -81,7 +87,9 @@ class Ring:
         return True
 
     def take(self) -> bytes:
-        head, tail, size = self._control[HEAD], self._read_until, len(self._data)
+        head = self._control[HEAD]
+        tail = self._read_until
+        size = len(self._data)
         _memory_barrier()
         at = tail % size
         taken = bytes(self._data[at : at + head - tail])
@@ -89,7 +97,8 @@ class Ring:
             taken += bytes(self._data[: head - tail - len(taken)])
         _memory_barrier()
         # The tail moves by whole pages, so that the writer is never on one that is being given back.
-        tail, self._read_until = self._control[TAIL], head
+        tail = self._control[TAIL]
+        self._read_until = head
         if self._release:
             head -= head % CONTROL_BYTES
             for page in range(tail, head, CONTROL_BYTES):

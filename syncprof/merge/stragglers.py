@@ -20,9 +20,8 @@ def find_stragglers(
     """`working` is each rank's time on the line, without the time that it waited in collectives."""
     if len(working) < 2:
         return []
-    is_in_steps = (
-        merged.step_count > 1 and line.hits > 1
-    )  # set-up is measured against the whole run
+    # set-up is measured against the whole run.
+    is_in_steps = merged.step_count > 1 and line.hits > 1
     run_s = (merged.step_s or 0) * merged.step_count if is_in_steps else merged.wall_s
     typical = float(np.sort(working)[(len(working) - 1) // 2])
     found = []

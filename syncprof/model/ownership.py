@@ -7,9 +7,8 @@ import os
 import re
 import sys
 
-USER, LIBRARY, RUNTIME = range(
-    3
-)  # RUNTIME is Python, torch, their generated code and syncprof itself
+# RUNTIME is Python, torch, their generated code and syncprof itself.
+USER, LIBRARY, RUNTIME = range(3)
 
 COMMAND_FILE = "<syncprof-command>"  # the name of code that was given with -c
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep

@@ -94,7 +94,8 @@ def function_source(file_lines: list[str], first_line: int, last_recorded: int) 
 @functools.lru_cache(64)
 def statements(source: str) -> list[tuple[int, int]]:
     """The first and last line of each statement that spans lines, counted from 1."""
-    found, first = [], 0
+    found = []
+    first = 0
     for token in _tokens(source):
         if token.type == tokenize.NEWLINE:
             if 0 < first < token.start[0]:

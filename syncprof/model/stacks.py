@@ -15,9 +15,8 @@ class Scope(NamedTuple):
     file: str
     name: str
     first_line: int
-    kind: str = (
-        "lines"  # or "compiled", "function", "annotation", "operator": timed as a whole
-    )
+    # Or "compiled", "function", "annotation", "operator": timed as a whole.
+    kind: str = "lines"
     is_followed: bool = False  # a library's, which nobody chose
 
 
@@ -33,9 +32,8 @@ class Stacks:
     def __init__(self) -> None:
         self.parents = [0]
         self.leaves: list[Location | None] = [None]
-        self.modules = [
-            0
-        ]  # where a stack is the call of an nn.Module, its number; its leaf is then its parent's
+        # Where a stack is the call of an nn.Module, its number; its leaf is then its parent's.
+        self.modules = [0]
         self._children: dict[tuple[int, Level], int] = {}
         # A grafted stack has no host time of its own: it runs as often as the caller that it was put under.
         self.origins: dict[int, int] = {}
@@ -51,7 +49,8 @@ class Stacks:
     def child(self, parent: int, level: Level) -> int:
         stack = self._children.get((parent, level))
         if stack is None:
-            stack = self._children[parent, level] = len(self.parents)
+            stack = len(self.parents)
+            self._children[parent, level] = stack
             self.parents.append(parent)
             self.leaves.append(self.leaves[parent] if isinstance(level, int) else level)
             self.modules.append(level if isinstance(level, int) else 0)
@@ -103,12 +102,14 @@ class Stacks:
         """`stack`, as if `caller` had called it: an autograd thread's under the backward() line."""
         grafted = self.under(caller, self.levels(stack))
         if stack and caller:
-            self.origins[grafted], self.own_stacks[grafted] = caller, stack
+            self.origins[grafted] = caller
+            self.own_stacks[grafted] = stack
         return grafted
 
     def graft_rest(self, caller: int, stack: int) -> int:
         """The same without the callers that the two have in common: a graph's captured lines under its replay."""
-        ours, theirs = self.levels(caller), self.levels(stack)
+        ours = self.levels(caller)
+        theirs = self.levels(stack)
         while ours and theirs and ours[0] == theirs[0]:
             del ours[0], theirs[0]
         grafted = caller

@@ -28,12 +28,12 @@ class StepChoice:
 
     def __init__(self, sources: Collection[str], least_passes: int = 2) -> None:
         """`least_passes` is how often backward() or a module must be called to count."""
-        self.sources, self._least_passes = sources, least_passes
+        self.sources = sources
+        self._least_passes = least_passes
         self.counts: Counter[int] = Counter()
         self._times: Counter[int] = Counter()
-        self._leaders: dict[
-            str, int
-        ] = {}  # of each class of candidates, the one that the time goes to
+        # Of each class of candidates, the one that the time goes to.
+        self._leaders: dict[str, int] = {}
 
     def add(
         self, key: int, count: int, nanoseconds: int, is_chosen: bool = False

@@ -18,7 +18,8 @@ Mask = NDArray[np.bool_]
 T = TypeVar("T", bound="Table")
 NONE = -1
 # In place of a mode: CUDA had not started; or it had, and nothing recorded it.
-UNUSED, UNRECORDED = "unused", "unrecorded"
+UNUSED = "unused"
+UNRECORDED = "unrecorded"
 
 # Kinds of runtime call.
 (
@@ -217,7 +218,8 @@ class Names:
     def add(self, text: str) -> int:
         number = self.ids.get(text)
         if number is None:
-            number = self.ids[text] = len(self.texts)
+            number = len(self.texts)
+            self.ids[text] = number
             self.texts.append(text)
         return number
 
@@ -243,20 +245,16 @@ class Timeline:
     nodes: dict[int, Spans] = field(default_factory=dict)
     ranges: Ranges = field(default_factory=Ranges.of)  # record_function and NVTX
     phases: Phases = field(default_factory=Phases.of)
-    overheads: Ranges = field(
-        default_factory=Ranges.of
-    )  # gc, import, checkpoint, compile, loading, capture, peer wait
-    pauses: Pauses = field(
-        default_factory=Pauses.of
-    )  # the profiler's, which are no part of the span
-    callbacks: Ranges = field(
-        default_factory=Ranges.of
-    )  # the profiler's, which are no line's time
+    # gc, import, checkpoint, compile, loading, capture, peer wait.
+    overheads: Ranges = field(default_factory=Ranges.of)
+    # The profiler's, which are no part of the span.
+    pauses: Pauses = field(default_factory=Pauses.of)
+    # The profiler's, which are no line's time.
+    callbacks: Ranges = field(default_factory=Ranges.of)
     operators: Operators = field(default_factory=Operators.of)
     sampled: Ranges = field(default_factory=Ranges.of)  # when operators were logged
-    sampled_hits: list[tuple[int, int, int]] = field(
-        default_factory=list
-    )  # in a sample, a stack, and its hits
+    # In a sample, a stack, and its hits.
+    sampled_hits: list[tuple[int, int, int]] = field(default_factory=list)
     shapes: list[Any] = field(default_factory=list)
     calls: Calls = field(default_factory=Calls.of)
     stalls: Calls | None = None  # on a full queue, where the source itself reports them
@@ -265,12 +263,10 @@ class Timeline:
     waits: Waits = field(default_factory=Waits.of)
     sites: list[Site] = field(default_factory=list)
     # From events. The name of each row is a stack.
-    bounds: Ranges = field(
-        default_factory=Ranges.of
-    )  # host time that may have been GPU time
-    held_up: Ranges = field(
-        default_factory=Ranges.of
-    )  # waits in our own calls, which are the line's time after all
+    # Host time that may have been GPU time.
+    bounds: Ranges = field(default_factory=Ranges.of)
+    # Waits in our own calls, which are the line's time after all.
+    held_up: Ranges = field(default_factory=Ranges.of)
     step_edges: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     first_step: int = 0  # the number of the step between the first two edges
 
@@ -408,9 +404,11 @@ class Coverage:
 
     def __init__(self, starts: Ints, ends: Ints) -> None:
         order = np.argsort(starts, kind="stable")
-        starts, reach = starts[order], np.maximum.accumulate(ends[order])
+        starts = starts[order]
+        reach = np.maximum.accumulate(ends[order])
         opens = np.concatenate([[True], starts[1:] > reach[:-1]])[: len(starts)]
-        self.starts, self.ends = starts[opens], reach[np.roll(opens, -1)]
+        self.starts = starts[opens]
+        self.ends = reach[np.roll(opens, -1)]
         self._before = np.concatenate([[0], np.cumsum(self.ends - self.starts)])
         self.total = int(self._before[-1])
 

@@ -45,7 +45,8 @@ class AttachClient:
     """Asks the job's processes to record, new ones too, and tells those that answer how."""
 
     def __init__(self, pid: int, job: JobSpec, follows_children: bool) -> None:
-        self._pid, self._follows_children = pid, follows_children
+        self._pid = pid
+        self._follows_children = follows_children
         self._answers = {
             handoff.HELLO: job.encode().encode(),
             handoff.WHERE: os.fsencode(PACKAGE),

@@ -20,7 +20,8 @@ class _UserImportFinder:
     """On sys.meta_path until the child has joined. It finds nothing itself."""
 
     def __init__(self, job: JobSpec) -> None:
-        self._job, self._is_searching = job, False
+        self._job = job
+        self._is_searching = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         package = name.partition(".")[0]
@@ -30,9 +31,8 @@ class _UserImportFinder:
             or torch_internals.is_being_imported()
         ):
             return
-        if path is None or not getattr(
-            sys.modules.get(package), "__file__", None
-        ):  # a folder without __init__.py
+        if path is None or not getattr(sys.modules.get(package), "__file__", None):
+            # A folder without __init__.py.
             self._is_searching = True
             try:
                 spec = (

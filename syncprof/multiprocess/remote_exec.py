@@ -31,7 +31,8 @@ def _package_folder() -> str:
 def _main() -> None:
     import sys
 
-    if not (folder := _package_folder()):
+    folder = _package_folder()
+    if not folder:
         return
     if "syncprof" not in sys.modules:
         with open(path := f"{folder}multiprocess/hook/startup.py", "rb") as file:

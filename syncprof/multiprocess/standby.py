@@ -82,7 +82,8 @@ def _hide_from_dynamo() -> None:
 
 def stand_by(job: JobSpec) -> None:
     global _job
-    was_standing_by, _job = _job.stands_by, job._replace(stands_by=True)
+    was_standing_by = _job.stands_by
+    _job = job._replace(stands_by=True)
     process_session.stands_by = True
     if not handoff.EXISTS or threading.current_thread() is not threading.main_thread():
         console.say(

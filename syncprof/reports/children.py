@@ -36,7 +36,8 @@ def title_of(child: Child) -> str:
 
 
 def _table(child: Child, job: View, max_rows: int) -> Table:
-    view, samples = view_of(child, job), child.samples or 1
+    view = view_of(child, job)
+    samples = child.samples or 1
     whole = max(child.loading_s or 0, view.total_s)
     rows = [
         [

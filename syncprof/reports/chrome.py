@@ -15,10 +15,11 @@ from syncprof.model.timeline import NONE, Calls, Timeline
 from syncprof.profile import Profile
 
 HOST = 1000  # a process id above every device's
+# They cross line boundaries, so they cannot nest under lines.
 SIDE_TRACKS = {
     "ranges": 1000,
     "phases": 2000,
-}  # they cross line boundaries, so they cannot nest under lines
+}
 STEP_TRACK = 999
 MAX_CALLS = 100_000
 _CATEGORIES = {
@@ -40,12 +41,13 @@ def _rows(table: tl.Table, *columns: str) -> Iterator[Any]:
 
 def _calls_for_brackets(timeline: Timeline, first_id: int) -> tuple[Calls, tl.Ints]:
     """`events` mode sees no runtime calls, so each bracket and each sync gets one that stands for it."""
-    work, waits = timeline.work, timeline.waits.take(timeline.waits.kind != tl.ON_QUEUE)
+    work = timeline.work
+    waits = timeline.waits.take(timeline.waits.kind != tl.ON_QUEUE)
     launched = np.minimum(work.launched, work.start)
     for thread, rows in tl.groups(work.thread).items():
-        if spans := timeline.lines.get(
-            thread
-        ):  # a bracket closes just after its line has ended
+        spans = timeline.lines.get(thread)
+        if spans:
+            # A bracket closes just after its line has ended.
             late = rows[spans.at(launched[rows]) != work.stack[rows]]
             launched[late] = (
                 spans.times[
@@ -80,14 +82,14 @@ def _calls_for_brackets(timeline: Timeline, first_id: int) -> tuple[Calls, tl.In
 
 class _Exporter:
     def __init__(self, stacks: Stacks, origin: int) -> None:
-        self._stacks, self._origin = stacks, origin
+        self._stacks = stacks
+        self._origin = origin
         self.events: list[Event] = []
         self._threads: dict[int, int] = {}
         self._tracks: set[tuple[int, int]] = set()
         self._next_id = 1 << 30
-        self._unfinished: set[tuple[int, Location]] = (
-            set()
-        )  # lines that the last timeline ended on
+        # Lines that the last timeline ended on.
+        self._unfinished: set[tuple[int, Location]] = set()
 
     def _time(self, nanoseconds: int) -> float:
         return (nanoseconds - self._origin) / 1000
@@ -162,11 +164,9 @@ class _Exporter:
             )
 
     def add(self, timeline: Timeline) -> None:
-        calls, correlations, end = (
-            timeline.calls,
-            timeline.work.correlation,
-            timeline.end,
-        )
+        calls = timeline.calls
+        correlations = timeline.work.correlation
+        end = timeline.end
         if not len(calls) and len(timeline.work):
             calls, correlations = _calls_for_brackets(timeline, self._next_id)
             self._next_id += len(calls)
@@ -178,7 +178,8 @@ class _Exporter:
         self._add_work(timeline, correlations, launchers, end)
 
     def _add_host(self, timeline: Timeline, end: int) -> None:
-        resumed, self._unfinished = self._unfinished, set()
+        resumed = self._unfinished
+        self._unfinished = set()
         for thread, spans in timeline.lines.items():
             track = HOST, self._thread(thread)
             found = sorted(
@@ -243,10 +244,8 @@ class _Exporter:
         for start, end, thread, kind, name, correlation, device, stream in _rows(
             calls, *columns
         ):
-            track, ids = (
-                (HOST, self._thread(thread)),
-                {"External id": correlation, "correlation": correlation},
-            )
+            track = (HOST, self._thread(thread))
+            ids = {"External id": correlation, "correlation": correlation}
             self._slice("cuda_runtime", timeline.names[name], track, start, end, **ids)
             launchers[correlation] = track, start
             if kind in _SYNC_NAMES and device != NONE:

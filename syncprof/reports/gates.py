@@ -9,7 +9,8 @@ from syncprof.reports.view import View
 
 
 def describe(profile: Profile, rates: list[tuple[Sync, float]], unit: str) -> str:
-    view, lines = View(profile), []
+    view = View(profile)
+    lines = []
     for sync, count in rates:
         statement = view.at.get((sync.file, sync.line))
         source = f"  {statement.text[:120]}" if statement else ""
@@ -28,7 +29,8 @@ def gate_failure(profile: Profile) -> str:
     """Why a no_syncs() block fails, if it does."""
     if profile.blocked_s is None:
         return "no_syncs() measured no GPU, so it cannot vouch for this block"
-    if found := gated_syncs(profile):
+    found = gated_syncs(profile)
+    if found:
         return f"the block waits for the GPU:\n{describe(profile, [(sync, sync.count) for sync in found], '')}"
     reason = blind_spot(profile)
     return f"no_syncs() cannot vouch for this block: {reason}" if reason else ""

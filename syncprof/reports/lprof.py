@@ -9,9 +9,8 @@ from typing import Any
 from syncprof.profile import Profile
 
 UNIT = 1e-9
-Chosen = Sequence[
-    tuple[str, int, str]
-]  # kernprof also lists decorated functions that never ran
+# kernprof also lists decorated functions that never ran.
+Chosen = Sequence[tuple[str, int, str]]
 
 
 def _timings(profile: Profile, times: str, chosen: Chosen) -> Any:

@@ -17,7 +17,8 @@ from syncprof.reports.listing import Style, listings
 from syncprof.reports.notes import closing_notes
 from syncprof.reports.view import View
 
-SHOWN_ADVICE = SHOWN_SYNCS = 3
+SHOWN_ADVICE = 3
+SHOWN_SYNCS = 3
 _LESSER_COLUMNS = ("All calls", "Measured", "All GPU", "All backward", "GPU", "Limit")
 MAX_PADDING = 44
 MIN_WIDTH = 60

@@ -36,7 +36,8 @@ class Activities:
 
     def backward_caller(self) -> tuple[int, int] | None:
         """In one of autograd's threads, the thread and node that it works for."""
-        callers, ident = self.backward_callers, get_ident()
+        callers = self.backward_callers
+        ident = get_ident()
         if not callers or ident in callers:
             return None
         if ident not in self._is_foreign:

@@ -34,9 +34,8 @@ class ChildClient:
         self._arm_signals = arm_signals
         self._may_lead = may_lead
         self._window: dict[str, Any] = {}
-        self._batch: tuple[int, int] | None = (
-            None  # since when it is being loaded, and its size
-        )
+        # Since when it is being loaded, and its size.
+        self._batch: tuple[int, int] | None = None
 
     @property
     def _sessions(self) -> list[Session]:

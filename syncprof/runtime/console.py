@@ -15,9 +15,11 @@ from syncprof.unpatched import system
 def terminal_of(stream: Any) -> tuple[int, bool, str]:
     """Its width, whether it shows colour, and its encoding."""
     try:
-        width, is_terminal = os.get_terminal_size(stream.fileno()).columns, True
+        width = os.get_terminal_size(stream.fileno()).columns
+        is_terminal = True
     except (AttributeError, OSError, ValueError):
-        width, is_terminal = 0, False
+        width = 0
+        is_terminal = False
     columns = os.environ.get("COLUMNS", "")
     is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     has_colour = (is_terminal or bool(os.environ.get("FORCE_COLOR"))) and not is_plain

@@ -11,7 +11,8 @@ from typing import Any
 from syncprof.model.ownership import USER, owner_of
 
 FROZEN_BY_PYTHON = 1000  # 3.12 starts with a few hundred
-MAX_VISITED, MAX_MEMBERS = 100_000, 2000
+MAX_VISITED = 100_000
+MAX_MEMBERS = 2000
 
 
 def _held_by_the_stack() -> Iterator[Any]:
@@ -45,7 +46,6 @@ def _held_by_the_stack() -> Iterator[Any]:
 
 def instances_of(kind: object) -> Iterator[Any]:
     yield from (found for found in gc.get_referrers(kind) if type(found) is kind)
-    if (
-        gc.get_freeze_count() > FROZEN_BY_PYTHON
-    ):  # gc.freeze() hides objects from that search
+    if gc.get_freeze_count() > FROZEN_BY_PYTHON:
+        # gc.freeze() hides objects from that search.
         yield from (found for found in _held_by_the_stack() if type(found) is kind)

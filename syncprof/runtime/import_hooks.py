@@ -11,9 +11,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-Context = Callable[
-    [], AbstractContextManager[Any]
-]  # entered for as long as the import runs
+# Entered for as long as the import runs.
+Context = Callable[[], AbstractContextManager[Any]]
 _Hooks = tuple[Callable[[], None] | None, Context | None]
 
 

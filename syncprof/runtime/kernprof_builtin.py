@@ -28,7 +28,10 @@ class BuiltinProfile:
             job_spec.announce(job._replace(is_for_children=True), with_hook=True)
         return result
 
-    add_function = add_callable = add_class = add_module = __call__
+    add_function = __call__
+    add_callable = __call__
+    add_class = __call__
+    add_module = __call__
 
     def _section(self, is_open: bool) -> None:
         if self._is_active:
@@ -40,8 +43,10 @@ class BuiltinProfile:
     def disable(self, *_: object) -> None:
         self._section(False)
 
-    __enter__ = enable_by_count = enable
-    __exit__ = disable_by_count = disable
+    __enter__ = enable
+    enable_by_count = enable
+    __exit__ = disable
+    disable_by_count = disable
 
     def __reduce__(self) -> tuple[Any, ...]:
         return provide_profile, (False,)

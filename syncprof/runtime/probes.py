@@ -101,10 +101,10 @@ class Probes:
         self._closures: ByIdentity[bool] = ByIdentity()
         self._range_numbers: dict[str, int] = {}
         self._module_keys: dict[str, int] = {}
-        self._began: dict[
-            tuple[int, int], int
-        ] = {}  # (thread, activity): a clock's reading
-        self._optimizer = self._other_optimizer_steps = 0
+        # (thread, activity): a clock's reading.
+        self._began: dict[tuple[int, int], int] = {}
+        self._optimizer = 0
+        self._other_optimizer_steps = 0
         self._loader_places: ByIdentity[tuple[str, int]] = ByIdentity()
         self._told: set[object] = set()
         self._threads: list[int] = []
@@ -252,7 +252,8 @@ class Probes:
             self._pass(layout.BACKWARD, steps.BACKWARD, entering)
 
     def _meet_autograd_threads(self) -> None:
-        if (threads := python_threads()) != self._threads:
+        threads = python_threads()
+        if threads != self._threads:
             self._threads = threads
             self._send(PythonThreads(threads))
         # Before Python 3.12 a thread needs its own trace function, and autograd starts its threads lazily.
@@ -377,10 +378,8 @@ class Probes:
         if not child or not torch_internals.is_loader_worker():
             return
         if entering:
-            fetcher, indices = (
-                frame.f_locals["self"],
-                frame.f_locals["possibly_batched_index"],
-            )
+            fetcher = frame.f_locals["self"]
+            indices = frame.f_locals["possibly_batched_index"]
             self.tracer.follow_dataset(fetcher.dataset, frame)
             child.begin_batch(
                 len(indices) if fetcher.auto_collation and type(indices) is list else 1

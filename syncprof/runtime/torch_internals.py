@@ -121,10 +121,8 @@ def generated_wrapper(frame: FrameType) -> tuple[str, str, str, bool] | None:
     """The file, text and graph of the CompiledFxGraph that is being made ready, and whether it is a backward pass."""
     graph = frame.f_locals.get("self")
     code = getattr(getattr(graph, "current_callable", None), "__code__", None)
-    source, text = (
-        getattr(graph, "source_code", None),
-        getattr(graph, "inductor_post_grad_graph_str", ""),
-    )
+    source = getattr(graph, "source_code", None)
+    text = getattr(graph, "inductor_post_grad_graph_str", "")
     return (
         (
             code.co_filename,
@@ -351,10 +349,8 @@ def before_program_profiles(
 
     `step_aside` is told whether CUPTI is wanted. Returns what removes the hooks.
     """
-    module, legacy = (
-        find("torch.autograd.profiler"),
-        find("torch.autograd.profiler_legacy"),
-    )
+    module = find("torch.autograd.profiler")
+    legacy = find("torch.autograd.profiler_legacy")
     if not hasattr(module, "_prepare_profiler") or not hasattr(
         module, "_enable_profiler"
     ):

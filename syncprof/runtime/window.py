@@ -60,7 +60,9 @@ class Window:
         ]
 
     def reset(self) -> None:
-        self.is_open, self.first_step, self._counted = False, None, None
+        self.is_open = False
+        self.first_step = None
+        self._counted = None
 
     def advance(self, is_guess: bool, seems_to_train: bool) -> Change:
         """`is_guess` says that the user chose no function, so that any may have been taken for the step."""
@@ -72,7 +74,8 @@ class Window:
                 if self.options.schedule
                 else max(self.steps.count - self.options.skip, 0)
             )
-        was_open, self.is_open = self.is_open, self.options.records_step(self._position)
+        was_open = self.is_open
+        self.is_open = self.options.records_step(self._position)
         if was_open != self.is_open and self.options.has_window:
             self._counted = self.steps.best
         if self.is_open and self.first_step is None:

@@ -22,10 +22,8 @@ for code in sys.argv[1:] or REMEDIES:
             for _ in range(ROUNDS)
         ]
         before, after = map(median, zip(*runs))
-        advice, saved = (
-            run.advice.get(code, {"least_s": 0, "most_s": 0}),
-            1 - after / before,
-        )
+        advice = run.advice.get(code, {"least_s": 0, "most_s": 0})
+        saved = 1 - after / before
         least, most = (
             advice[end] / run.profile["loop"]["seconds"]
             for end in ("least_s", "most_s")

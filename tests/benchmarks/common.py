@@ -15,9 +15,8 @@ sys.path.insert(0, str(HERE.parent))
 
 from support import launcher  # noqa: E402
 
-if (
-    "syncprof" not in sys.modules
-):  # pip compiles an installed copy, but not an editable one
+if "syncprof" not in sys.modules:
+    # Pip compiles an installed copy, but not an editable one.
     compileall.compile_dir(HERE.parents[1] / "syncprof", quiet=2)
 
 
@@ -63,9 +62,8 @@ def both_processes():
         or shared.lines.backlog + shared.device.backlog > 1 << 18
     ):
         time.sleep(0.05)
-    controller.snapshot(
-        controller.sessions[0]
-    )  # every run makes a profile once, however short it is
+    # Every run makes a profile once, however short it is.
+    controller.snapshot(controller.sessions[0])
     time.sleep(0.5)
     collector = shared.header[layout.COLLECTOR_PID]
     ticks = (

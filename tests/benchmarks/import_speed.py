@@ -18,10 +18,8 @@ def generate(path, count):
     kernel = "void at::native::vectorized_elementwise_kernel<4, at::native::CUDAFunctor_add<float>, std::array<char*, 3> >(int)"
 
     def events(n):
-        time, ids = (
-            1e12 + 25.0 * n + 200 * (n // 100),
-            {"External id": n, "correlation": n},
-        )
+        time = 1e12 + 25.0 * n + 200 * (n // 100)
+        ids = {"External id": n, "correlation": n}
         host = {"ph": "X", "pid": 100, "tid": 100}
         if n % 1000 == 0:
             yield {
@@ -127,7 +125,8 @@ def one(tool, path):
 
 
 def main(real_traces):
-    results, costs = [], []
+    results = []
+    costs = []
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trace.json")
         for source in [*real_traces, *SIZES]:
@@ -136,10 +135,8 @@ def main(real_traces):
             else:
                 with gzip.open(source) as packed, open(path, "wb") as unpacked:
                     shutil.copyfileobj(packed, unpacked)
-            name, size = (
-                f"{source:,} events" if source in SIZES else Path(source).name[:24],
-                path.stat().st_size / 2**20,
-            )
+            name = f"{source:,} events" if source in SIZES else Path(source).name[:24]
+            size = path.stat().st_size / 2**20
             ours, theirs = (
                 measure("import_speed.py", "--one", tool, path)
                 for tool in ("syncprof", "hta")

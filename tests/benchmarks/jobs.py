@@ -27,10 +27,8 @@ def load(epochs, samples):
             image = (image - image.mean()) / image.std()
             return torch.from_numpy(image[:, ::4, ::4].copy())
 
-    loader, start = (
-        torch.utils.data.DataLoader(Images(), 32, num_workers=8),
-        time.perf_counter(),
-    )
+    loader = torch.utils.data.DataLoader(Images(), 32, num_workers=8)
+    start = time.perf_counter()
     for _ in range(epochs):
         for batch in loader:
             batch.sum()

@@ -9,7 +9,9 @@ import torch
 
 
 def loop(seconds):
-    times, worked, end = array("d"), array("d"), time.perf_counter() + seconds
+    times = array("d")
+    worked = array("d")
+    end = time.perf_counter() + seconds
     while (now := time.perf_counter()) < end:
         times.append(now)
         worked.append(time.thread_time())

@@ -145,7 +145,8 @@ def test_ddp_over_nccl_is_as_accurate(tmp_path):
     for rank, pid in map(str.split, run.done.stdout.splitlines()[-2:]):
         profile = json.loads((tmp_path / f"p.rank{rank}.json").read_text())
         score = truth.score(truth.read_records(tmp_path / f"truth.{pid}"), profile)
-        assert score["adjusted"] <= 0.02 and score["gpu"] <= 0.01, score
+        assert score["adjusted"] <= 0.02, score
+        assert score["gpu"] <= 0.01, score
         backward = profile["functions"][0]["lines"][1]
         assert 0 < backward["exposed_s"] < backward["communication_s"]
     assert [rank.transfer_s > 0 for rank in merged(tmp_path).ranks] == [True, True]
@@ -180,7 +181,8 @@ def test_ray_tasks_and_actors_reach_the_driver(tmp_path, ending):
         for f in syncprof.load(path).functions
     }
     assert hits == {"task": 1, "Actor.call": 400}
-    assert len(run.profile["ranks"]) == 2 and not run.profile["stragglers"]
+    assert len(run.profile["ranks"]) == 2
+    assert not run.profile["stragglers"]
     assert run.line("# task")["ranks"]["most_s"] >= 0.05
 
 
@@ -193,4 +195,5 @@ def test_ray_train(tmp_path):
         CUDA_VISIBLE_DEVICES="",
     )
     profile = syncprof.load(tmp_path / "ray.json")
-    assert [rank.rank for rank in profile.ranks] == [0, 1] and profile.step_count == 20
+    assert [rank.rank for rank in profile.ranks] == [0, 1]
+    assert profile.step_count == 20

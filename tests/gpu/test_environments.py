@@ -95,10 +95,8 @@ def test_memory_and_running_out_of_it(tmp_path):
         run.line(".sum")["allocated_bytes"],
     ) == (256 << 20, 0)
     assert run.line(".sum")["peak_bytes"] == 384 << 20
-    assert (
-        "Out of GPU memory at line 9" in run.done.stderr
-        and "held by line 6 (256MiB)" in run.done.stderr
-    )
+    assert "Out of GPU memory at line 9" in run.done.stderr
+    assert "held by line 6 (256MiB)" in run.done.stderr
 
 
 def test_from_torch_profiler(tmp_path):
@@ -164,7 +162,5 @@ def test_doctor(tmp_path):
     )
     assert float(rows["off"][1].rstrip("%")) > 80
     saved = json.loads((tmp_path / "bug.json").read_text())
-    assert (
-        all(result["used"] == source for source, result in saved["sources"].items())
-        and saved["environment"]["torch"]
-    )
+    assert all(result["used"] == source for source, result in saved["sources"].items())
+    assert saved["environment"]["torch"]

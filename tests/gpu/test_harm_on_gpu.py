@@ -28,10 +28,8 @@ def test_programs_that_check_themselves(tmp_path, name):
 
 def test_a_guard_does_not_narrow_a_run(tmp_path):
     run = run_on_gpu(tmp_path, HARM / "guard_narrows_run.py")
-    assert (
-        run.line("_sleep")["hits"] == 40
-        and run.sync("x.item()")["waited_on"][0]["line"] == 12
-    )
+    assert run.line("_sleep")["hits"] == 40
+    assert run.sync("x.item()")["waited_on"][0]["line"] == 12
 
 
 def test_sigterm_behind_stuck_gpu_work_saves_what_there_is(tmp_path):
@@ -41,10 +39,8 @@ def test_sigterm_behind_stuck_gpu_work_saves_what_there_is(tmp_path):
         gpu_program(STEP + ending + "torch.cuda._sleep(60_000 * MS)\nx.sum().item()"),
         status=-15,
     )
-    assert (
-        run.line("_sleep(5 * MS)")["gpu_s"] == pytest.approx(0.025, rel=0.2)
-        and "incomplete" in run.codes
-    )
+    assert run.line("_sleep(5 * MS)")["gpu_s"] == pytest.approx(0.025, rel=0.2)
+    assert "incomplete" in run.codes
     assert run.profile["wall_s"] < 50
 
 
@@ -71,7 +67,8 @@ def test_sigterm_behind_stuck_gpu_work_saves_what_there_is(tmp_path):
 )
 def test_warnings(tmp_path, code, flags, before, settings):
     run = run_on_gpu(tmp_path, gpu_program(before + STEP), *flags, **settings)
-    assert code in run.codes and run.line("_sleep(5 * MS)")["hits"] == 5
+    assert code in run.codes
+    assert run.line("_sleep(5 * MS)")["hits"] == 5
 
 
 def test_a_block_inside_a_capture_makes_no_cuda_call(tmp_path):

@@ -62,9 +62,8 @@ def test_wandb_offline(tmp_path):
         )
     )
     staged = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
-    assert any(b'"traceEvents"' in content for content in staged) and any(
-        b'id="verdict"' in content for content in staged
-    )
+    assert any(b'"traceEvents"' in content for content in staged)
+    assert any(b'id="verdict"' in content for content in staged)
 
 
 def test_ipython(tmp_path):
@@ -127,10 +126,8 @@ def test_the_no_syncs_marker(tmp_path):
         prefix=launcher(),
         status=1,
     )
-    assert (
-        "1 failed, 2 passed" in run.report
-        and "test_it.py:17: 1 read x.sum().item()" in run.report
-    )
+    assert "1 failed, 2 passed" in run.report
+    assert "test_it.py:17: 1 read x.sum().item()" in run.report
 
 
 def test_a_notebook_through_a_real_kernel(tmp_path):
@@ -164,15 +161,12 @@ def test_a_notebook_through_a_real_kernel(tmp_path):
         ]
         for cell in outputs
     ]
-    assert list(map(len, pages)) == [0, 1, 1, 1, 0, 0, 1, 1] and list(
-        map(len, outputs)
-    ) == [0, 2, 1, 1, 0, 0, 2, 1]
-    assert "Cell In[2], line 2" in pages[1][0] and outputs[1][-1] == {
-        "text/plain": "4.0"
-    }
-    assert (
-        "Cell In[5], line 3" in pages[6][0]
-        and "2 calls" in pages[6][0]
-        and "1 call" in pages[7][0]
-    )
-    assert pages[6][0].startswith("GPU-bound") and pages[7][0].startswith("GPU-bound")
+    assert list(map(len, pages)) == [0, 1, 1, 1, 0, 0, 1, 1]
+    assert list(map(len, outputs)) == [0, 2, 1, 1, 0, 0, 2, 1]
+    assert "Cell In[2], line 2" in pages[1][0]
+    assert outputs[1][-1] == {"text/plain": "4.0"}
+    assert "Cell In[5], line 3" in pages[6][0]
+    assert "2 calls" in pages[6][0]
+    assert "1 call" in pages[7][0]
+    assert pages[6][0].startswith("GPU-bound")
+    assert pages[7][0].startswith("GPU-bound")

@@ -40,15 +40,11 @@ def free_port():
 
 def test_a_child_with_the_gpu_work_leads(tmp_path):
     result = run_on_gpu(tmp_path, PROCESSES / "launcher_reported_cpu_only.py")
-    assert (
-        "CPU only" not in result.report
-        and result.profile["is_of_child"]
-        and not result.codes
-    )
-    assert (
-        result.line("_sleep")["gpu_s"] > 0.05
-        and result.profile["syncs"][0]["kind"] == "explicit"
-    )
+    assert "CPU only" not in result.report
+    assert result.profile["is_of_child"]
+    assert not result.codes
+    assert result.line("_sleep")["gpu_s"] > 0.05
+    assert result.profile["syncs"][0]["kind"] == "explicit"
     assert [child["role"] for child in result.profile["children"]] == ["parent"]
 
 
@@ -92,10 +88,8 @@ def test_workers_of_every_epoch_are_added_up_and_never_touch_cuda(tmp_path, meth
         32,
         set(),
     )
-    assert (
-        line_of(workers, "# decodes")["hits"] == 32
-        and "# decodes" in result.advice["loader"]["source"]
-    )
+    assert line_of(workers, "# decodes")["hits"] == 32
+    assert "# decodes" in result.advice["loader"]["source"]
     assert all(not log.read_text() for log in tmp_path.glob("truth.jsonl.*"))
 
 
@@ -121,13 +115,10 @@ def test_torchrun_as_typed(tmp_path):
         0,
         1,
     ]
-    assert [straggler["rank"] for straggler in result.profile["stragglers"]] == [
-        1
-    ] and not result.codes
-    assert (
-        result.done.stderr.count("recorded;") == 1
-        and "wait for rank 1" in result.report
-    )
+    assert [straggler["rank"] for straggler in result.profile["stragglers"]] == [1]
+    assert not result.codes
+    assert result.done.stderr.count("recorded;") == 1
+    assert "wait for rank 1" in result.report
 
 
 def test_accelerate_launch_as_typed_and_stop(tmp_path):
@@ -164,7 +155,8 @@ def test_lightnings_ddp(tmp_path):
     assert [rank["rank"] for rank in result.profile["ranks"]] == [
         0,
         1,
-    ] and result.done.stderr.count("recorded;") == 1
+    ]
+    assert result.done.stderr.count("recorded;") == 1
 
 
 def test_lightnings_ddp_with_the_callback(tmp_path):
@@ -194,11 +186,9 @@ def test_forked_ranks_on_gpus_and_their_workers(tmp_path):
     torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")
     """
     result = run_on_gpu(tmp_path, program, SIMGPU_DEVICES="2", GLOO_SOCKET_IFNAME="lo")
-    assert (
-        result.line("# works")["gpu_s"] > 0.04
-        and len(result.profile["ranks"]) == 2
-        and not result.codes
-    )
+    assert result.line("# works")["gpu_s"] > 0.04
+    assert len(result.profile["ranks"]) == 2
+    assert not result.codes
     workers = next(
         child
         for child in result.profile["children"]

@@ -231,5 +231,6 @@ def test_no_syncs(tmp_path):
         print(error)
     """)
     output = python(tmp_path, write(tmp_path, program), prefix=launcher()).done
-    assert "1 branch" in output.stdout and "(x > 0).any()" in output.stdout
+    assert "1 branch" in output.stdout
+    assert "(x > 0).any()" in output.stdout
     assert output.stderr == ""

@@ -150,10 +150,8 @@ def test_an_exception_survives_the_frees_that_it_causes(tmp_path, recorder, flag
     x.sum().item()  # the sync
     """)
     run = run_on_gpu(tmp_path, program, *flags, SYNCPROF_RECORDER=recorder)
-    assert (
-        run.done.stdout == "caught\n"
-        and run.sync("# the sync")["site"]["expression"] == "x.sum().item()"
-    )
+    assert run.done.stdout == "caught\n"
+    assert run.sync("# the sync")["site"]["expression"] == "x.sum().item()"
     assert run.codes == (
         {"memory-unavailable"}
         if (recorder, flags) == ("python", ["--memory"])

@@ -80,14 +80,13 @@ def test_as_often_as_wanted(tmp_path):
                 result.line("# naps")["hits"],
                 result.codes,
             ) == (steps, steps, set())
-            assert (
-                "# naps" in result.done.stdout
-                and result.line("# loops")["hits"] == steps
-            )
+            assert "# naps" in result.done.stdout
+            assert result.line("# loops")["hits"] == steps
         result = attach(
             tmp_path, job, "--seconds", "0.5", "-o", "p.html", "-o", "p.pt.trace.json"
         )
-        assert 0.45 < result.profile["wall_s"] < 3 and not result.codes
+        assert 0.45 < result.profile["wall_s"] < 3
+        assert not result.codes
     assert sorted(path.name for path in tmp_path.glob("p.*")) == [
         "p.html",
         "p.json",
@@ -144,7 +143,8 @@ def test_a_loop_in_another_thread(tmp_path):
 def test_standby_from_another_thread_says_that_it_cannot(tmp_path):
     text = "import threading\nthreading.Thread(target=lambda: print(__import__('syncprof').__name__)).start()"
     done = python(tmp_path, write(tmp_path, text), SYNCPROF_STANDBY="1").done
-    assert done.stdout == "syncprof\n" and "[not-standing-by]" in done.stderr
+    assert done.stdout == "syncprof\n"
+    assert "[not-standing-by]" in done.stderr
 
 
 def test_an_unprepared_job(tmp_path):
@@ -186,10 +186,8 @@ def test_it_takes_no_signal_of_a_scheduler_and_listens_nowhere(tmp_path):
             signal.SIGINT,
             signal.SIGURG,
         }
-        assert (
-            len(os.listdir(f"/proc/{job.pid}/fd")) == 3
-            and len(os.listdir(f"/proc/{job.pid}/task")) == 1
-        )
+        assert len(os.listdir(f"/proc/{job.pid}/fd")) == 3
+        assert len(os.listdir(f"/proc/{job.pid}/task")) == 1
 
 
 def test_a_listener_is_for_its_own_user(monkeypatch):
@@ -245,13 +243,9 @@ def test_watching_a_run_until_it_ends(tmp_path):
             finally:
                 (tmp_path / "end").touch()
             last = watcher.communicate(timeout=30)[0].rpartition("Saved at")[2]
-    assert (
-        "snapshot" in snapshot
-        and "# naps" in snapshot
-        and "# naps" in last
-        and "snapshot" not in last
-    )
-    assert (
-        watcher.returncode == 0
-        and not json.loads((tmp_path / "p.json").read_text())["warnings"]
-    )
+    assert "snapshot" in snapshot
+    assert "# naps" in snapshot
+    assert "# naps" in last
+    assert "snapshot" not in last
+    assert watcher.returncode == 0
+    assert not json.loads((tmp_path / "p.json").read_text())["warnings"]

@@ -49,11 +49,9 @@ def test_every_start_method_is_followed(tmp_path, method, decorator):
         6,
         set(),
     )
-    assert (
-        naps["wall_s"] >= 0.12
-        and "# naps" in result.report
-        and result.done.stderr.count("recorded") == 1
-    )
+    assert naps["wall_s"] >= 0.12
+    assert "# naps" in result.report
+    assert result.done.stderr.count("recorded") == 1
     assert not any(
         "pool.map" in function["source"]
         for function in child(result)["functions"]
@@ -88,7 +86,8 @@ def test_pythons_that_subprocess_starts(tmp_path, command):
         tmp_path,
         f"import subprocess, sys\nsubprocess.run([sys.executable, {command}], check=True)",
     )
-    assert line_of(child(result), "# naps")["hits"] == 3 and not result.codes
+    assert line_of(child(result), "# naps")["hits"] == 3
+    assert not result.codes
 
 
 @pytest.mark.parametrize("command", [["sh", "job.sh"], ["./job.sh"]])
@@ -98,11 +97,9 @@ def test_a_command_that_is_no_python_script_yields_to_its_child(tmp_path, comman
         0o755
     )
     result = installed(tmp_path, "run", "-o", "p.json", *command, status=3)
-    assert (
-        result.line("# naps")["hits"] == 3
-        and result.profile["is_of_child"]
-        and "child process" in result.report
-    )
+    assert result.line("# naps")["hits"] == 3
+    assert result.profile["is_of_child"]
+    assert "child process" in result.report
 
 
 def test_grandchildren_and_patterns(tmp_path):
@@ -133,7 +130,8 @@ def test_a_child_that_dies_loses_nothing(tmp_path, ending):
         tmp_path,
         f"import os\n{WORK}\nif not os.fork():\n    work(5)\n    {ending}\nos.wait()",
     )
-    assert line_of(child(result), "# naps")["hits"] == 5 and not result.codes
+    assert line_of(child(result), "# naps")["hits"] == 5
+    assert not result.codes
 
 
 def test_a_child_that_outlives_the_job_is_let_go(tmp_path):
@@ -200,11 +198,10 @@ def test_children_behave_as_they_would_bare(tmp_path, interpreter):
     folders = os.pathsep.join(
         filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")])
     )
-    bare, result = (
-        python(tmp_path, program, PYTHONPATH=folders),
-        run(tmp_path, program, PYTHONPATH=folders),
-    )
-    assert "KeyError" in bare.done.stdout and result.done.stdout == bare.done.stdout
+    bare = python(tmp_path, program, PYTHONPATH=folders)
+    result = run(tmp_path, program, PYTHONPATH=folders)
+    assert "KeyError" in bare.done.stdout
+    assert result.done.stdout == bare.done.stdout
     is_followed = interpreter == "same"
     assert (bool(result.profile["children"]), result.codes) == (
         is_followed,
@@ -228,10 +225,8 @@ def test_the_report_says_who_was_not_seen(tmp_path, call, flags):
         {"children-unseen"},
         [],
     )
-    assert (
-        "1 other process (helper.py)" in result.report
-        and "CPU only" not in result.report
-    )
+    assert "1 other process (helper.py)" in result.report
+    assert "CPU only" not in result.report
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-children"]])
@@ -269,10 +264,8 @@ def test_a_command_counts_if_the_users_code_gave_it(tmp_path):
         call.format("mine")
         + "sys.path.append(sys.path[0] + '/site-packages')\nimport tool",
     )
-    assert (
-        child(result)["count"] == 1
-        and line_of(child(result), "# mine")["wall_s"] >= 0.05
-    )
+    assert child(result)["count"] == 1
+    assert line_of(child(result), "# mine")["wall_s"] >= 0.05
 
 
 def test_a_run_inside_a_run_reports_for_itself(tmp_path):
@@ -282,9 +275,8 @@ def test_a_run_inside_a_run_reports_for_itself(tmp_path):
         tmp_path,
         f"import subprocess\nsubprocess.run(['{command}', 'run', 'helper.py'], check=True)",
     )
-    assert (tmp_path / "helper.syncprof.json").exists() and not result.profile[
-        "children"
-    ]
+    assert (tmp_path / "helper.syncprof.json").exists()
+    assert not result.profile["children"]
 
 
 TRAINS = """
@@ -338,6 +330,5 @@ def test_a_command_that_begins_to_train_after_a_snapshot_is_counted_once(tmp_pat
         tmp_path,
         f"import subprocess, sys\nsubprocess.run([sys.executable, '-c', {job!r}])",
     ).profile
-    assert profile["is_of_child"] and [
-        child["role"] for child in profile["children"]
-    ] == ["parent"]
+    assert profile["is_of_child"]
+    assert [child["role"] for child in profile["children"]] == ["parent"]

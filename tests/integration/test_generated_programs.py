@@ -39,7 +39,8 @@ ENDINGS = ["", "sys.exit(3)", "raise ValueError('the end')", "sys.exit('message'
 
 
 def generated(seed):
-    chance, source = random.Random(seed), PRELUDE + "def f0(): return 1\n"
+    chance = random.Random(seed)
+    source = PRELUDE + "def f0(): return 1\n"
     for number in range(1, 13):
         body = chance.choice(SHAPES).replace(
             "CALL", f"f{chance.randrange(max(number - 4, 0), number)}()"
@@ -52,7 +53,8 @@ def generated(seed):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_same_output_and_status(tmp_path, seed):
-    program, recorder = write(tmp_path, generated(seed)), ("c", "c", "python")[seed % 3]
+    program = write(tmp_path, generated(seed))
+    recorder = ("c", "c", "python")[seed % 3]
     how = {"status": None, "PYTHONWARNINGS": "ignore", "SYNCPROF_RECORDER": recorder}
     bare = python(tmp_path, program, PROFILED="", **how).done
     assert bare.stdout

@@ -55,9 +55,8 @@ def test_a_closed_stderr_sends_nothing_to_stdout(tmp_path):
         cwd=tmp_path,
         capture_output=True,
     )
-    assert (done.stdout, done.returncode) == (b"result\n", 0) and list(
-        tmp_path.glob("*.json")
-    )
+    assert (done.stdout, done.returncode) == (b"result\n", 0)
+    assert list(tmp_path.glob("*.json"))
 
 
 def test_a_removed_working_folder(tmp_path):
@@ -68,7 +67,8 @@ def test_the_users_modules_never_stand_in_for_ours(tmp_path):
     result = installed(
         tmp_path, "run", "-o", "p.json", HARM / "shadowed_stdlib/train.py"
     )
-    assert result.done.stdout == "main\n" and result.profile["functions"]
+    assert result.done.stdout == "main\n"
+    assert result.profile["functions"]
 
 
 def test_the_text_is_the_one_that_ran(tmp_path):
@@ -94,7 +94,8 @@ def test_a_reloaded_module_is_listed_once_for_each_text(tmp_path):
     importlib.reload(model).f()
     """
     result = run(tmp_path, program)
-    assert result.line("first =")["hits"] == 1 and "source-changed" in result.codes
+    assert result.line("first =")["hits"] == 1
+    assert "source-changed" in result.codes
     assert {
         f["source"].split()[0] for f in result.profile["functions"] if f["name"] == "f"
     } == {"first", "second"}
@@ -150,10 +151,8 @@ def test_endings(tmp_path, ending, status, is_whole):
 
 def test_a_second_ctrl_c_while_saving(tmp_path):
     result = run(tmp_path, HARM / "second_ctrl_c.py", status=-signal.SIGINT)
-    assert (
-        result.line("while True")["hits"]
-        and f"{os.sep}syncprof{os.sep}" not in result.done.stderr
-    )
+    assert result.line("while True")["hits"]
+    assert f"{os.sep}syncprof{os.sep}" not in result.done.stderr
 
 
 def test_a_killed_collector_costs_one_warning(tmp_path):
@@ -162,18 +161,17 @@ def test_a_killed_collector_costs_one_warning(tmp_path):
         KILL_COLLECTOR + "print(sum(range(10)))\nraise SystemExit(5)\n",
         status=5,
     )
-    assert result.done.stdout == "45\n" and result.done.stderr.count("warning") == 1
+    assert result.done.stdout == "45\n"
+    assert result.done.stderr.count("warning") == 1
     assert "[collector-failed]" in result.done.stderr
 
 
 def test_a_file_that_cannot_be_written_costs_one_warning(tmp_path):
     program = write(tmp_path, "import os\nos.mkdir('a.json')\nprint('done')\n")
     result = installed(tmp_path, "run", "-q", "-o", "a.json", "-o", "p.json", program)
-    assert (
-        result.done.stdout == "done\n"
-        and result.done.stderr.count("[not-saved]") == 1
-        and result.profile
-    )
+    assert result.done.stdout == "done\n"
+    assert result.done.stderr.count("[not-saved]") == 1
+    assert result.profile
 
 
 def test_a_failing_tool_says_one_line(tmp_path):
@@ -186,9 +184,8 @@ def test_a_failing_tool_says_one_line(tmp_path):
         text=True,
     )
     said = [line for line in done.stderr.splitlines() if "saved" not in line]
-    assert said[1::2] == ["2"] * 4 and all(
-        line.startswith("syncprof") for line in said[::2]
-    )
+    assert said[1::2] == ["2"] * 4
+    assert all(line.startswith("syncprof") for line in said[::2])
 
 
 @pytest.mark.parametrize(

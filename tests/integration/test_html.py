@@ -46,10 +46,8 @@ def find(browser, tmp_path):
 
 
 def test_it_opens_on_the_answer_and_loads_nothing(browser, find):
-    assert (
-        find("#verdict").text.startswith("GPU-bound")
-        and "twice as fast" in find("#advice li").text
-    )
+    assert find("#verdict").text.startswith("GPU-bound")
+    assert "twice as fast" in find("#advice li").text
     assert (
         browser.execute_script("return performance.getEntriesByType('resource').length")
         == 0
@@ -64,7 +62,8 @@ def test_the_time_switch(find):
 
 def test_a_sync_lights_up_its_causes_by_keyboard(find):
     find("#syncs tbody tr").send_keys(Keys.ENTER)
-    assert "matmul" in find("tr.cause").text and "of the wait" in find("tr.cause").text
+    assert "matmul" in find("tr.cause").text
+    assert "of the wait" in find("tr.cause").text
 
 
 def test_a_line_shows_its_kernels_and_text_stays_text(browser, find):
@@ -73,24 +72,21 @@ def test_a_line_shows_its_kernels_and_text_stays_text(browser, find):
     assert all(
         HOSTILE in find(selector).text for selector in ("#detail", "#L1", "summary")
     )
-    assert not browser.find_elements("tag name", "img") and browser.title != "broken"
+    assert not browser.find_elements("tag name", "img")
+    assert browser.title != "broken"
 
 
 def test_the_timeline_zooms_and_the_theme_redraws_it(browser, find):
     def picture(name):
         return browser.execute_script("return arguments[0].toDataURL()", find(name))
 
-    whole, steps = (
-        float(find("#timeline").get_attribute("data-span")),
-        picture("#steps"),
-    )
+    whole = float(find("#timeline").get_attribute("data-span"))
+    steps = picture("#steps")
     find("#timeline").send_keys("+")
     assert float(find("#timeline").get_attribute("data-span")) == pytest.approx(
         whole / 2
     )
     background = find("body").value_of_css_property("background-color")
     find("#theme").click()
-    assert (
-        find("body").value_of_css_property("background-color") != background
-        and picture("#steps") != steps
-    )
+    assert find("body").value_of_css_property("background-color") != background
+    assert picture("#steps") != steps

@@ -317,9 +317,8 @@ def test_a_window_that_opens_inside_a_call(tmp_path, recorder):
         time.sleep(0.05)
     """
     result = python(tmp_path, write(tmp_path, source))
-    assert (
-        result.line("# quick")["hits"] == 4 and result.line("# quick")["wall_s"] < 0.04
-    )
+    assert result.line("# quick")["hits"] == 4
+    assert result.line("# quick")["wall_s"] < 0.04
 
 
 def test_set_up_helpers_do_not_use_up_the_window(tmp_path, recorder):

@@ -32,7 +32,8 @@ def test_each_test_gets_a_profile_and_keeps_its_outcome(tmp_path, flags):
         *flags,
         status=1,
     )
-    assert "1 failed, 2 passed" in result.report and "saved 3 profiles" in result.report
+    assert "1 failed, 2 passed" in result.report
+    assert "saved 3 profiles" in result.report
     profiles = [
         syncprof.load(path) for path in sorted(tmp_path.glob("syncprof-profiles/*"))
     ]
@@ -42,9 +43,8 @@ def test_each_test_gets_a_profile_and_keeps_its_outcome(tmp_path, flags):
         {"test_fails"},
         *[{"helper", "test_naps"}] * 2,
     ]
-    assert profiles[1].functions[0].adjusted_s >= 0.05 and not any(
-        profile.warnings for profile in profiles
-    )
+    assert profiles[1].functions[0].adjusted_s >= 0.05
+    assert not any(profile.warnings for profile in profiles)
 
 
 def test_unused_it_imports_next_to_nothing(tmp_path):
@@ -76,7 +76,6 @@ def test_file_names_are_plain_and_distinct():
         "x" * 301,
     ]
     names = [file_name(test) for test in ids]
-    assert names[0] == "a.test_x.test.json" and len(
-        {name.lower() for name in names}
-    ) == len(ids)
+    assert names[0] == "a.test_x.test.json"
+    assert len({name.lower() for name in names}) == len(ids)
     assert all(name.isascii() and "/" not in name and len(name) < 150 for name in names)

@@ -26,7 +26,8 @@ def test_nothing_deprecated_is_used(tmp_path):
         *outputs,
         VERSIONS / "deprecated_315.py",
     )
-    assert "CPU only" in result.report and "warning" not in result.report.lower()
+    assert "CPU only" in result.report
+    assert "warning" not in result.report.lower()
     python(
         tmp_path,
         "-W",
@@ -64,10 +65,8 @@ def test_hits_from_many_threads_are_exact_and_the_gil_stays_as_it_was(
     hits = [
         result.line(text)["hits"] for text in ("walk(6)", "if depth", "random.choice")
     ]
-    assert (
-        hits == [4 * walks, 4 * walks * 7, 4 * walks * 6]
-        and result.profile["environment"]["recorder"] == recorder
-    )
+    assert hits == [4 * walks, 4 * walks * 7, 4 * walks * 6]
+    assert result.profile["environment"]["recorder"] == recorder
 
 
 # What each system's Python lacks, of the calls that syncprof makes.
@@ -101,10 +100,8 @@ def test_other_systems_get_line_timing_or_a_message(tmp_path, missing, recorder)
     result = python(
         tmp_path, command, "run", "-o", "p.json", program, SYNCPROF_RECORDER=recorder
     )
-    assert (
-        result.line("# naps")["wall_s"] >= 0.05
-        and "children are followed only on Linux" in result.report
-    )
+    assert result.line("# naps")["wall_s"] >= 0.05
+    assert "children are followed only on Linux" in result.report
     assert "only on Linux" in python(tmp_path, command, "attach", "1", status=2).report
     assert (
         "needs Linux"

@@ -32,7 +32,8 @@ def imported(pattern):
 
 @pytest.mark.parametrize("row", EXPECTED, ids=lambda row: row["file"])
 def test_expected_figures(row):
-    profile, busy = imported(row["file"]), float(row["gpu_busy_ms"])
+    profile = imported(row["file"])
+    busy = float(row["gpu_busy_ms"])
     if profile.budget:
         check_account(profile)
     rates = [
@@ -54,12 +55,14 @@ def test_expected_figures(row):
 
 def test_a_starved_gpu():
     profile = imported("v100-old-resnet50-callstack-workers0*")
-    assert profile.verdict == "input-bound" and "num_workers=0" in plain(profile)
+    assert profile.verdict == "input-bound"
+    assert "num_workers=0" in plain(profile)
 
 
 def test_a_full_queue():
     profile = imported("v100-queue-full-ns*")
-    assert profile.verdict == "gpu-bound" and profile.syncs[0].kind == "full-queue"
+    assert profile.verdict == "gpu-bound"
+    assert profile.syncs[0].kind == "full-queue"
 
 
 def test_a_branch_waits_for_the_matrix_products():
@@ -74,12 +77,14 @@ def test_a_branch_waits_for_the_matrix_products():
     assert (Path(cause.file).name, cause.line) == (
         "feedforward.py",
         126,
-    ) and cause.seconds > 0.3
+    )
+    assert cause.seconds > 0.3
 
 
 def test_a_cold_start_is_no_wait():
     profile = imported("a100-alexnet-cuda-sync*")
-    assert profile.wall_s > 5 and profile.blocked_s < 0.07
+    assert profile.wall_s > 5
+    assert profile.blocked_s < 0.07
 
 
 def test_ranks_merge_and_waiting_is_told_from_transfer():

@@ -98,10 +98,8 @@ def test_it_runs_and_ends_as_python_would(tmp_path, ending):
     """,
     )
     arguments = "program.py", "-o", "--gpu", "x"
-    bare, profiled = (
-        python(tmp_path, *arguments, status=None),
-        cli(tmp_path, "run", "-o", "p.json", *arguments, status=None),
-    )
+    bare = python(tmp_path, *arguments, status=None)
+    profiled = cli(tmp_path, "run", "-o", "p.json", *arguments, status=None)
     assert (profiled.done.stdout, profiled.done.returncode) == (
         bare.done.stdout,
         bare.done.returncode,
@@ -121,10 +119,8 @@ def test_a_programs_own_signal_handlers_are_kept(tmp_path):
     """,
         status=7,
     )
-    assert (
-        result.done.returncode != -signal.SIGTERM
-        and result.line("os.kill")["hits"] == 1
-    )
+    assert result.done.returncode != -signal.SIGTERM
+    assert result.line("os.kill")["hits"] == 1
 
 
 def test_modules_and_default_output(tmp_path):
@@ -192,10 +188,8 @@ def test_its_own_failure_is_one_warning(tmp_path):
         EXPECTS_FAILURE="1",
     )
     assert result.done.stdout == "went on went on\n"
-    assert (
-        result.done.stderr.count("internal-error") == 1
-        and "Traceback" not in result.done.stderr
-    )
+    assert result.done.stderr.count("internal-error") == 1
+    assert "Traceback" not in result.done.stderr
 
 
 @pytest.mark.parametrize(
@@ -219,7 +213,9 @@ def test_its_own_failure_is_one_warning(tmp_path):
 def test_bad_usage(tmp_path, arguments, cause):
     write(tmp_path, "print('ran')")
     done = cli(tmp_path, *arguments, status=2).done
-    assert cause in done.stderr and "Traceback" not in done.stderr and not done.stdout
+    assert cause in done.stderr
+    assert "Traceback" not in done.stderr
+    assert not done.stdout
 
 
 def test_kernprofs_command_line(tmp_path):
@@ -285,5 +281,6 @@ def test_kernprofs_imports_interval_and_code(tmp_path):
         "--prof-imports",
         "program.py",
     ).done.stdout
-    assert output.startswith("True") and "Function: dedent" in output
+    assert output.startswith("True")
+    assert "Function: dedent" in output
     assert cli(tmp_path, "-l", "-qq", "-c", "print(1)").done.stdout == ""

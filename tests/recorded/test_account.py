@@ -37,10 +37,8 @@ def test_shares_under_a_callback_are_of_the_step(recorded):
 
 def test_copies_are_transfer(recorded):
     run = profiled(recorded, "copies_called_gpu_bound")
-    assert (
-        run.profile["verdict"] == "transfer-bound"
-        and run.profile["advice"][0]["code"] == "transfer"
-    )
+    assert run.profile["verdict"] == "transfer-bound"
+    assert run.profile["advice"][0]["code"] == "transfer"
 
 
 def test_the_observed_copy_decides_the_kind(recorded):
@@ -52,10 +50,8 @@ def test_the_observed_copy_decides_the_kind(recorded):
 
 def test_garbage_collection_is_named(recorded):
     run = profiled(recorded, "gc_pause_blamed_on_line")
-    assert (
-        "gc.freeze()" in run.advice["gc"]["change"]
-        and "torch.compile" not in run.report
-    )
+    assert "gc.freeze()" in run.advice["gc"]["change"]
+    assert "torch.compile" not in run.report
 
 
 def test_code_that_runs_at_import_is_neither_step_nor_hotspot(recorded):
@@ -80,7 +76,8 @@ def test_the_closure_is_not_the_optimizers(recorded):
         for p in profiled(recorded, "optimizer_phase").profile["phases"]
         if p["name"] == "optimizer"
     ]
-    assert phase["count"] == 10 and phase["wall_s"] < 0.1
+    assert phase["count"] == 10
+    assert phase["wall_s"] < 0.1
 
 
 def test_slow_steps_have_their_line(recorded):
@@ -90,7 +87,8 @@ def test_slow_steps_have_their_line(recorded):
         for step in run.profile["slow_steps"]
         if step["line"] == run.line("time.sleep")["line"]
     }
-    assert slow == {5, 15, 25} and "true speed" not in run.report
+    assert slow == {5, 15, 25}
+    assert "true speed" not in run.report
 
 
 def test_a_range_in_backward_has_its_kernels(recorded):
@@ -102,9 +100,8 @@ def test_a_range_in_backward_has_its_kernels(recorded):
 
 def test_copies_outside_the_loop_decide_nothing(recorded):
     run = profiled(recorded, "setup_copies_decide_verdict")
-    assert run.profile["verdict"] == "host-bound" and not {"sync", "transfer"} & set(
-        run.advice
-    )
+    assert run.profile["verdict"] == "host-bound"
+    assert not {"sync", "transfer"} & set(run.advice)
 
 
 def test_a_line_has_one_share(recorded):
@@ -115,9 +112,8 @@ def test_a_line_has_one_share(recorded):
         if "torch.cuda._sleep" in line
         for share in re.findall(r"\d+%", line)
     }
-    assert len(shares) == 1 and not any(
-        "%" in line for line in lines if line.endswith("import torch")
-    )
+    assert len(shares) == 1
+    assert not any("%" in line for line in lines if line.endswith("import torch"))
 
 
 def test_set_up_is_no_hotspot(recorded):

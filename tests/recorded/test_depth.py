@@ -56,9 +56,8 @@ def test_a_library_model_with_no_flag(trained):
         for f, row in trained.lines
         if f["is_followed"] and f["name"].endswith(".forward")
     ]
-    assert followed and all(
-        f["reached_from"]["file"].endswith("program.py") for f, _ in followed
-    )
+    assert followed
+    assert all(f["reached_from"]["file"].endswith("program.py") for f, _ in followed)
     assert not any("/torch/nn/" in f["file"] for f, _ in trained.lines)
     assert not any(
         "def forward(self, *args, **kwargs)" in f["source"] for f, _ in followed
@@ -75,7 +74,8 @@ def test_a_library_model_with_no_flag(trained):
     )
 
     (root,) = [module for module in trained.profile["modules"] if not module["name"]]
-    assert root["calls"] == 11 and root["gpu_s"] == pytest.approx(
+    assert root["calls"] == 11
+    assert root["gpu_s"] == pytest.approx(
         true[
             truth.absolute(trained.line("= model(")["file"]),
             trained.line("= model(")["line"],
@@ -105,11 +105,11 @@ def test_compiled_lines_cold_warm_and_moved(recorded):
     graphed = moved.replace("Block().cuda()", "Block().cuda(), mode='reduce-overhead'")
     for name, text in {"cold": source, "moved": moved, "graphed": graphed}.items():
         run = recorded.run(f"compiled.{name}", text, **cache)
-        up, down = run.line("self.up(x)"), run.line("self.down(hidden)")
+        up = run.line("self.up(x)")
+        down = run.line("self.down(hidden)")
         # The matmuls' FLOPs are as two to one, and the first needs no gradient of its input.
-        assert (
-            up["gpu_s"] == pytest.approx(2 * down["gpu_s"], rel=0.2) and down["gpu_s"]
-        )
+        assert up["gpu_s"] == pytest.approx(2 * down["gpu_s"], rel=0.2)
+        assert down["gpu_s"]
         assert [up["backward_s"], down["backward_s"]] == pytest.approx(
             [up["gpu_s"], 2 * down["gpu_s"]], rel=0.25
         )
@@ -121,10 +121,8 @@ def test_compiled_lines_cold_warm_and_moved(recorded):
             modules["up"][name] for name in ("gpu_s", "backward_s")
         ] == pytest.approx([up["gpu_s"], up["backward_s"]], rel=0.02)
         assert modules["down"]["calls"] == 20
-        assert (
-            run.line("torch.relu")["is_fused"]
-            and "compiled-lines-unknown" not in run.codes
-        )
+        assert run.line("torch.relu")["is_fused"]
+        assert "compiled-lines-unknown" not in run.codes
         assert not any(
             "cache" in function["file"] for function in run.profile["functions"]
         )
@@ -161,11 +159,9 @@ def test_compiled_layers_are_told_apart(recorded, name, how):
         next(m for m in run.profile["modules"] if m["name"] == f"{n}.inner")
         for n in (0, 1)
     )
-    assert (
-        first["gpu_s"] == pytest.approx(second["gpu_s"], rel=0.1)
-        and first["gpu_s"]
-        and first["calls"] == 5
-    )
+    assert first["gpu_s"] == pytest.approx(second["gpu_s"], rel=0.1)
+    assert first["gpu_s"]
+    assert first["calls"] == 5
     assert [first["backward_s"], second["backward_s"]] == pytest.approx(
         [2 * first["gpu_s"]] * 2, rel=0.2
     )

@@ -70,7 +70,8 @@ def test_command(tmp_path, project, command):
     if words[0] not in ("syncprof", "python") or "examples/" in command:
         # The others have tests of their own, take minutes, or are not installed here.
         paths = [word for word in words if re.match(r"(tests|examples)/", word)]
-        assert all((ROOT / path).exists() for path in paths) and (
+        assert all((ROOT / path).exists() for path in paths)
+        assert (
             paths
             or "pip install" in command
             or words[0] in ("nsys", "%load_ext", "%syncprof")
@@ -106,7 +107,8 @@ def test_command(tmp_path, project, command):
         )
     finally:
         job and (job.kill(), job.communicate())
-    assert done.returncode == 0 and "internal-error" not in done.stdout, done.stdout
+    assert done.returncode == 0, done.stdout
+    assert "internal-error" not in done.stdout, done.stdout
 
 
 READERS_CODE = """
@@ -154,9 +156,8 @@ def test_links_and_flags(page):
         link.partition("#") for link in re.findall(r"\]\((?!http)([^)]+)\)", text)
     ):
         target = page.parent / path if path else page
-        assert target.exists() and (not anchor or anchor in anchors(target)), (
-            f"{path}#{anchor}"
-        )
+        assert target.exists(), f"{path}#{anchor}"
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
     source = "".join(
         path.read_text()
         for folder in ("syncprof", "examples")

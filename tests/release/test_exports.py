@@ -16,7 +16,8 @@ def imported(folder, name, trace, *arguments):
 
 def test_queued_work_belongs_to_the_steps(tmp_path):
     profile = imported(tmp_path, "busy_gpu_called_host_bound", "backlog").profile
-    assert profile["verdict"] == "gpu-bound" and profile["evidence"]["busy"] > 0.9
+    assert profile["verdict"] == "gpu-bound"
+    assert profile["evidence"]["busy"] > 0.9
 
 
 def test_a_few_launches_fill_no_queue(tmp_path):

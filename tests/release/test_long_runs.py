@@ -15,9 +15,10 @@ def test_a_long_run(tmp_path, source, limit, coverage):
     assert run.score["gpu"] <= limit
     assert coverage[0] <= run.profile["gpu_coverage"] <= coverage[1]
     assert (run.line("add_")["hits"], run.sync("item")["per_step"]) == (180_000, 1)
+    # Windows are scaled.
     assert run.sync("item")["count"] == pytest.approx(
         3000, rel=0 if source == "cupti" else 0.01
-    )  # windows are scaled
+    )
     caused = (
         sum(row["caused_s"] for row in run.profile["functions"][0]["lines"])
         + run.profile["outside"]["caused_s"]

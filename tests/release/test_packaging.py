@@ -42,9 +42,8 @@ def install_and_profile(folder, package):
     ]
     launcher = f"import subprocess, sys\nsubprocess.run([sys.executable, {str(CASES / 'item_hotspot.py')!r}])"
     run = run_on_gpu(folder, launcher, "-o", "p.html", PYTHONPATH=str(site))
-    assert (
-        run.sync("best =")["waited_on"][0]["line"] == 7 and (folder / "p.html").exists()
-    )
+    assert run.sync("best =")["waited_on"][0]["line"] == 7
+    assert (folder / "p.html").exists()
     return run.profile["environment"]
 
 
@@ -58,9 +57,8 @@ def test_a_manylinux_wheel_built_from_the_source_package(tmp_path):
         "dist",
         copy_of_the_project(tmp_path),
     )
-    path = os.pathsep.join(
-        [str(Path(sys.executable).parent), os.environ["PATH"]]
-    )  # for patchelf
+    # For patchelf.
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     python(
         tmp_path, "-m", "auditwheel", "repair", *tmp_path.glob("dist/*.whl"), PATH=path
     )
@@ -73,10 +71,8 @@ def test_a_manylinux_wheel_built_from_the_source_package(tmp_path):
 
 
 def test_a_git_url(tmp_path):
-    project, git = (
-        copy_of_the_project(tmp_path),
-        ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"],
-    )
+    project = copy_of_the_project(tmp_path)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], ["commit", "-m", "test"]):
         subprocess.run([*git, *command], cwd=project, check=True, capture_output=True)
     environment = install_and_profile(tmp_path, f"git+{project.as_uri()}")

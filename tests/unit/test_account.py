@@ -36,12 +36,14 @@ def test_the_account_adds_up(tmp_path, seed):
     )
     profile = trace.profile(tmp_path)
     check_account(profile)
+    # In one thread.
     assert (
         sum(line.loop_s for _, line in profile.all_lines())
         <= profile.loop.seconds * 1.001 + 1e-6
-    )  # in one thread
+    )
     other = trace.profile(tmp_path)
-    profile.rank, other.rank = 0, 1
+    profile.rank = 0
+    other.rank = 1
     check_account(merge([profile, other]))
 
 
@@ -127,7 +129,8 @@ def _loop(profile, **changes):
 
 
 def _idle(profile, key):
-    profile.verdict, profile.budget[key] = "host-bound", 1.0
+    profile.verdict = "host-bound"
+    profile.budget[key] = 1.0
 
 
 @pytest.mark.parametrize(
@@ -172,28 +175,26 @@ def imported(folder, program, trace):
 @pytest.mark.parametrize("damage", ["zero", "long"])
 def test_impossible_kernels(tmp_path, damage):
     run = imported(tmp_path, "trace_bad_kernel_records", damage)
-    assert "kernels-impossible" in run.codes and run.profile["wall_s"] == pytest.approx(
-        0.01, rel=0.05
-    )
+    assert "kernels-impossible" in run.codes
+    assert run.profile["wall_s"] == pytest.approx(0.01, rel=0.05)
 
 
 def test_a_bare_quote_costs_at_most_its_event(tmp_path):
     run = imported(tmp_path, "trace_with_unescaped_quote", "quotes")
-    assert run.profile["gpu_busy_s"] == pytest.approx(0.0005) and run.codes <= {
-        "events-skipped"
-    }
+    assert run.profile["gpu_busy_s"] == pytest.approx(0.0005)
+    assert run.codes <= {"events-skipped"}
 
 
 def test_processes_in_one_file_are_ranks(tmp_path):
     profile = imported(tmp_path, "two_processes_summed", "two").profile
-    assert len(profile["ranks"]) == 2 and profile["evidence"]["busy"] == pytest.approx(
-        0.45, abs=0.03
-    )
+    assert len(profile["ranks"]) == 2
+    assert profile["evidence"]["busy"] == pytest.approx(0.45, abs=0.03)
 
 
 def test_module_loading_is_one_off(tmp_path):
     run = imported(tmp_path, "module_loading_blamed_on_operator", "cold")
-    assert list(run.advice) == ["warm-up"] and "module loading" in run.report
+    assert list(run.advice) == ["warm-up"]
+    assert "module loading" in run.report
 
 
 def test_a_busy_line_is_not_called_asleep(tmp_path):
@@ -224,12 +225,10 @@ def test_warnings_of_traces_and_merges(tmp_path):
         import_traces([str(tmp_path / "trace.json")], source_folders=[str(tmp_path)])[0]
     )
     first, again, other = (CASES["nccl"].profile(tmp_path) for _ in range(3))
-    first.rank, again.rank, other.rank, other.collectives_s = (
-        0,
-        0,
-        1,
-        other.collectives_s[1:],
-    )
+    first.rank = 0
+    again.rank = 0
+    other.rank = 1
+    other.collectives_s = other.collectives_s[1:]
     assert {"ranks-repeated", "collectives-differ"} <= codes(
         merge([first, again, other])
     )

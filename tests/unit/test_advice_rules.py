@@ -5,10 +5,8 @@ import pytest
 from made_up import Trace, steps_of
 from syncprof.merge.ranks import merge
 
-CONVOLUTION, ALL_REDUCE = (
-    (3, "sm80_xmma_fprop_implicit_gemm_f16f16", 6000),
-    "ncclDevKernel_AllReduce",
-)
+CONVOLUTION = (3, "sm80_xmma_fprop_implicit_gemm_f16f16", 6000)
+ALL_REDUCE = "ncclDevKernel_AllReduce"
 SYNC = 9, "sync", 0
 
 
@@ -18,7 +16,8 @@ def advice(profile):
 
 def check(code, line, before, after):
     given = advice(before)[code]
-    assert given.line == line and code not in advice(after)
+    assert given.line == line
+    assert code not in advice(after)
     assert (
         given.least_s <= before.loop.seconds - after.loop.seconds <= given.most_s * 1.01
     )
@@ -42,7 +41,8 @@ def test_channels_last(tmp_path):
 
 def test_overlap(tmp_path):
     def steps(is_beside):
-        trace, now = Trace(), 100
+        trace = Trace()
+        now = 100
         for step in range(12):
             start = now + 40 + 6000 * (not is_beside)
             end = max(start + 4000, now + 6020)
@@ -73,9 +73,8 @@ def test_straggler(tmp_path, late):
 
     before = job(8000)
     check("straggler", 2, before, job(0))
-    assert f"Rank {late}" in advice(before)[
-        "straggler"
-    ].evidence and "overlap" not in advice(before)
+    assert f"Rank {late}" in advice(before)["straggler"].evidence
+    assert "overlap" not in advice(before)
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,8 @@ def test_autograds_work_belongs_to_the_backward_line(tmp_path):
     ("host_time", "second_sync", "saved"), [(1000, False, 0.5), (0, True, 0.0)]
 )
 def test_savings(tmp_path, host_time, second_sync, saved):
-    trace, now = Trace(), 10
+    trace = Trace()
+    now = 10
     for _ in range(50):
         now += host_time
         trace.launch(2, now, now + 7, now + 1007)
@@ -111,14 +112,15 @@ def test_savings(tmp_path, host_time, second_sync, saved):
 
 def random_program(seed):
     """A small device model of its own, which also knows the true wait of every line."""
-    generator, trace, now = random.Random(seed), Trace(), 10
-    drained, waited = {7: 0, 9: 0, 11: 0}, 0
+    generator = random.Random(seed)
+    trace = Trace()
+    now = 10
+    drained = {7: 0, 9: 0, 11: 0}
+    waited = 0
     for _ in range(generator.randrange(1, 120)):
-        stream, line, choice = (
-            generator.choice(list(drained)),
-            generator.randrange(2, 9),
-            generator.random(),
-        )
+        stream = generator.choice(list(drained))
+        line = generator.randrange(2, 9)
+        choice = generator.random()
         if choice < 0.6:
             start = max(now + 7, drained[stream] + 1)
             drained[stream] = start + generator.choice([2, 40, 3000])

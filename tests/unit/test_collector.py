@@ -15,7 +15,9 @@ from syncprof.options import Options
 from syncprof.runtime.session import Session
 from syncprof.runtime.tracing.selection import Wanted
 
-US, MS, THREAD = 1000, 1_000_000, 77
+US = 1000
+MS = 1_000_000
+THREAD = 77
 NAMES = ["unnamed", "cudaLaunchKernel", "cudaStreamSynchronize", "gemm"]
 SOURCE = "def step():\n    y = a @ b\n    work()\n    y.item()\n"
 
@@ -24,17 +26,13 @@ class Program:
     """Writes what the recorder and the CUPTI reader would for SOURCE. Node N is its line N + 1."""
 
     def __init__(self, **options):
-        self.collector, self.now, self.free_at, self.correlation = (
-            Collector(),
-            10**12,
-            0,
-            0,
-        )
+        self.collector = Collector()
+        self.now = 10**12
+        self.free_at = 0
+        self.correlation = 0
         self.nodes = np.zeros((5, layout.NODE_WORDS), np.int64)
-        self.nodes[1:, layout.CODE], self.nodes[1:, layout.LINE] = (
-            1,
-            [2, 3, 4, layout.CALLS],
-        )
+        self.nodes[1:, layout.CODE] = 1
+        self.nodes[1:, layout.LINE] = [2, 3, 4, layout.CALLS]
         self.rows = {"lines": [], "steps": [], "device": []}
         self.names = "".join(f"{name}\0" for name in NAMES[1:]).encode()
         session = Session(Options.checked(**options), wanted=Wanted(everything=True))
@@ -115,7 +113,9 @@ class Program:
             **rings,
         )
         self.collector.take(chunk)
-        self.messages, self.names, self.rows = [], b"", {name: [] for name in self.rows}
+        self.messages = []
+        self.names = b""
+        self.rows = {name: [] for name in self.rows}
 
     def profile(self, cut_short="", **how):
         self.send(**how)
@@ -148,7 +148,9 @@ def test_a_wait_goes_back_to_the_launch():
 @pytest.mark.parametrize("seed", range(4))
 def test_chunks_and_snapshots_change_nothing_and_records_are_let_go(seed, monkeypatch):
     def run(share_sent):
-        lengths, cuts, program = random.Random(seed), random.Random(seed), Program()
+        lengths = random.Random(seed)
+        cuts = random.Random(seed)
+        program = Program()
         program.correlation = 2**32 - 500
         for _ in range(600):
             program.step(lengths.randrange(MS, 9 * MS), lengths.randrange(MS, 9 * MS))
@@ -159,7 +161,9 @@ def test_chunks_and_snapshots_change_nothing_and_records_are_let_go(seed, monkey
     whole, rows = run(0)
     monkeypatch.setattr(collector_module, "SETTLED_ROWS", 600)
     pieced, kept = run(0.2)
-    assert kept < rows / 2 and pieced.step_count == 600 and not codes(pieced)
+    assert kept < rows / 2
+    assert pieced.step_count == 600
+    assert not codes(pieced)
     for figure in ("hits", "wall_s", "gpu_s", "blocked_s", "caused_s", "adjusted_s"):
         assert lines(pieced, figure) == pytest.approx(lines(whole, figure), abs=1e-4), (
             figure
@@ -189,12 +193,10 @@ def test_a_full_ring_leaves_exact_host_times_and_scaled_gpu_times():
             program.rows["device"].clear()
             program.send(overflowed=["device"])
     profile = program.profile()
-    assert "records-dropped" in codes(
-        profile
-    ) and profile.gpu_coverage == pytest.approx(5 / 6, abs=0.02)
-    assert lines(profile, "hits") == [60] * 3 and lines(profile, "gpu_s")[
-        0
-    ] == pytest.approx(0.6, rel=0.02)
+    assert "records-dropped" in codes(profile)
+    assert profile.gpu_coverage == pytest.approx(5 / 6, abs=0.02)
+    assert lines(profile, "hits") == [60] * 3
+    assert lines(profile, "gpu_s")[0] == pytest.approx(0.6, rel=0.02)
 
 
 def test_paths_past_the_limit_are_reported():

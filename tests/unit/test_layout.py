@@ -18,8 +18,11 @@ def small_ring(size, release=None):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_records_arrive_whole_and_in_order_or_are_counted(seed):
-    chance, queue = random.Random(seed), small_ring(1000)
-    sent, received, refused = b"", b"", 0
+    chance = random.Random(seed)
+    queue = small_ring(1000)
+    sent = b""
+    received = b""
+    refused = 0
     for _ in range(500):
         record = chance.randbytes(chance.randrange(1, 300))
         if queue.put(record):
@@ -28,22 +31,26 @@ def test_records_arrive_whole_and_in_order_or_are_counted(seed):
             refused += 1
         if chance.random() < 0.2:
             received += queue.take()
-    assert received + queue.take() == sent and queue.dropped == refused > 0
+    assert received + queue.take() == sent
+    assert queue.dropped == refused > 0
 
 
 def test_memory_that_is_given_back_is_never_unread():
     def wipe(start, length):
         queue.view[start : start + length] = bytes(length)
 
-    chance, queue = random.Random(0), small_ring(4 * ring.CONTROL_BYTES, wipe)
+    chance = random.Random(0)
+    queue = small_ring(4 * ring.CONTROL_BYTES, wipe)
     for _ in range(200):
         record = chance.randbytes(chance.randrange(1, 2 * ring.CONTROL_BYTES))
-        assert queue.put(record) and queue.take() == record
+        assert queue.put(record)
+        assert queue.take() == record
 
 
 def test_messages_wait_for_room_and_may_be_larger_than_the_ring():
     queue = small_ring(2 * ring.PIECE_BYTES)
-    outbox, inbox = ring.Outbox(queue), ring.Inbox(queue)
+    outbox = ring.Outbox(queue)
+    inbox = ring.Inbox(queue)
     messages = [("source", number, "x" * number * 50_000) for number in range(8)]
     for message in messages:
         outbox.send(message)
@@ -51,12 +58,14 @@ def test_messages_wait_for_room_and_may_be_larger_than_the_ring():
     while outbox.is_backed_up:
         outbox.flush()
         received += inbox.receive()
-    assert received == messages and not queue.dropped
+    assert received == messages
+    assert not queue.dropped
 
 
 def test_a_message_from_a_signal_handler_goes_out_at_once_and_in_order(monkeypatch):
     queue = small_ring(1000)
-    outbox, inbox = ring.Outbox(queue), ring.Inbox(queue)
+    outbox = ring.Outbox(queue)
+    inbox = ring.Inbox(queue)
     received = []
 
     def handler():

@@ -37,7 +37,8 @@ def test_a_version_1_profile_opens_whole():
     profile = syncprof.load(FIXTURE)
     assert holds(json.loads(profile.to_json()), json.loads(FIXTURE.read_text()))
     report = render(profile, "a.txt").decode()
-    assert report.startswith("GPU-bound") and max(map(len, report.splitlines())) <= 80
+    assert report.startswith("GPU-bound")
+    assert max(map(len, report.splitlines())) <= 80
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,8 @@ def test_bad_profiles(content, cause):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_a_fuzzed_profile_is_refused_or_reported(seed):
-    generator, data = random.Random(seed), json.loads(FIXTURE.read_text())
+    generator = random.Random(seed)
+    data = json.loads(FIXTURE.read_text())
     for _ in range(6):
         holder = data
         while True:
@@ -110,12 +112,11 @@ def test_users_text_stays_text():
         render(profile, f"a.{kind}", Files(details=True)).decode()
         for kind in ("txt", "md", "html")
     )
-    assert r"[bold red]\x1b[2J" in text and not {"\x1b", "\x07"} & set(
-        text + markdown + page
-    )
-    assert (
-        "<img" not in markdown + page and r"\|" in markdown and "@all" not in markdown
-    )
+    assert r"[bold red]\x1b[2J" in text
+    assert not {"\x1b", "\x07"} & set(text + markdown + page)
+    assert "<img" not in markdown + page
+    assert r"\|" in markdown
+    assert "@all" not in markdown
     assert page.count("</script>") == 2
 
 
@@ -157,11 +158,9 @@ def test_diff_compares_per_step_and_follows_lines(tmp_path, capsys):
     status, output = command(
         tmp_path, capsys, "diff", profile_of(STEP), after, "--fail-over", "10%"
     )
-    assert (
-        status == 1
-        and "40% slower" in output
-        and "80ms 120ms train.py:3 (was 2)" in output
-    )
+    assert status == 1
+    assert "40% slower" in output
+    assert "80ms 120ms train.py:3 (was 2)" in output
     assert (
         command(tmp_path, capsys, "diff", profile_of(STEP), after, "--fail-over", "50")[
             0
@@ -171,10 +170,8 @@ def test_diff_compares_per_step_and_follows_lines(tmp_path, capsys):
 
 
 def test_diff_says_when_a_wait_only_moved(tmp_path, capsys):
-    before, after = (
-        profile_of(STEP, waits=[(3, 0.7, 2)]),
-        profile_of([("y = model(x)", 0.9), STEP[2]], waits=[(3, 0.7, 2)]),
-    )
+    before = profile_of(STEP, waits=[(3, 0.7, 2)])
+    after = profile_of([("y = model(x)", 0.9), STEP[2]], waits=[(3, 0.7, 2)])
     assert (
         "The wait only moved: from train.py:3 to train.py:3"
         in command(tmp_path, capsys, "diff", before, after)[1]
@@ -184,7 +181,8 @@ def test_diff_says_when_a_wait_only_moved(tmp_path, capsys):
 def test_check(tmp_path, capsys):
     profile = profile_of(STEP, waits=[(3, 0.7, 2), (4, 0.0, 2)])
     status, output = command(tmp_path, capsys, "check", profile, "--max-syncs", "1")
-    assert status == 1 and "train.py:3: 1 read a step loss.item()" in output
+    assert status == 1
+    assert "train.py:3: 1 read a step loss.item()" in output
     profile.syncs[0].allowed = True
     assert command(tmp_path, capsys, "check", profile, "--max-syncs", "1")[0] == 0
     assert (
@@ -243,7 +241,8 @@ def test_missing_and_different_ranks_are_reported():
         "ranks-differ": "rank 2",
         "ranks-missing": "ranks 3, 4",
     }
-    assert not merged.stragglers and len(merged.functions) == 2
+    assert not merged.stragglers
+    assert len(merged.functions) == 2
 
 
 @pytest.mark.parametrize(
@@ -265,10 +264,8 @@ def test_set_up_does_not_head_the_ranking():
     profile.steps = [Step(0, 5.1, warm_up=True), Step(1, 0.1)]
     profile.functions[0].lines[0].hits = 1
     report = " ".join(render(profile, "a.txt").decode().split())
-    assert (
-        "Line 3 takes the most time (80%)" in report
-        and "5.00s of it imports and set-up" in report
-    )
+    assert "Line 3 takes the most time (80%)" in report
+    assert "5.00s of it imports and set-up" in report
 
 
 def test_a_listing_leaves_out_the_bodies_of_nested_functions():
@@ -283,9 +280,8 @@ def test_a_listing_leaves_out_the_bodies_of_nested_functions():
 
 
 def test_ranks_with_no_function_in_common_are_not_peers():
-    task, actor = (
-        profile_of([("work()", 5.0)], rank=0),
-        profile_of([("serve()", 0.1)], rank=1, file="/work/actor.py"),
-    )
+    task = profile_of([("work()", 5.0)], rank=0)
+    actor = profile_of([("serve()", 0.1)], rank=1, file="/work/actor.py")
     merged = merge([task, actor])
-    assert not merged.stragglers and merged.functions[0].lines[0].adjusted_s == 5.0
+    assert not merged.stragglers
+    assert merged.functions[0].lines[0].adjusted_s == 5.0

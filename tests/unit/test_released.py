@@ -21,7 +21,8 @@ DOCUMENTED = {
     "path", sorted(TESTS.glob("fixtures/released-*.json")), ids=lambda path: path.stem
 )
 def test_released_names_flags_variables_and_codes(path):
-    then, now = json.loads(path.read_text()), surface(TESTS.parent)
+    then = json.loads(path.read_text())
+    now = surface(TESTS.parent)
     for name, parameters in then["names"].items():
         if name.startswith("integrations.") and name not in DOCUMENTED:
             continue
@@ -35,9 +36,8 @@ def test_released_names_flags_variables_and_codes(path):
         set(flags) <= set(now["flags"][command])
         for command, flags in then["flags"].items()
     )
-    assert set(then["variables"]) <= set(now["variables"]) and set(
-        then["warnings"]
-    ) <= set(now["warnings"])
+    assert set(then["variables"]) <= set(now["variables"])
+    assert set(then["warnings"]) <= set(now["warnings"])
 
 
 def test_every_warning_is_raised_somewhere_and_tested():

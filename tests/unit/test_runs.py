@@ -71,7 +71,8 @@ def test_a_sync_is_allowed_only_if_it_is_on_every_rank():
 
 
 def test_ranks_that_kept_different_lines_of_a_function_are_not_listed_apart():
-    first, second = rank(0), rank(1)
+    first = rank(0)
+    second = rank(1)
     text = first.functions[0].source
     first.functions[0].source = text.replace("    y = model(x)", "")
     second.functions[0].source = text.replace("    loss.item()", "")

@@ -92,10 +92,8 @@ def test_python_frames_prefer_the_users_and_source_is_found(tmp_path):
         "Python functions",
         {1: 9920, 4: 9},
     )
-    assert (
-        profile.syncs[0].site.file.endswith("mean.py")
-        and profile.functions[0].source == "def forward():\n    a @ b\n"
-    )
+    assert profile.syncs[0].site.file.endswith("mean.py")
+    assert profile.functions[0].source == "def forward():\n    a @ b\n"
 
 
 def test_exact_lines_from_call_stacks(tmp_path):
@@ -127,10 +125,11 @@ def test_nsight_export_by_line(tmp_path):
         tmp_path, gzip.compress(nsight(tmp_path / "n.sqlite")), "n.sqlite.gz"
     )
     assert by_line(profile, "caused_s").items() >= {2: 9920, 3: 9}.items()
+    # Each process is a rank.
     assert [rank.gpu_busy_s for rank in profile.ranks] == [
         0.01,
         0.001,
-    ]  # each process is a rank
+    ]
 
 
 @pytest.mark.parametrize(
@@ -169,9 +168,8 @@ def test_a_file_cut_short_gives_what_it_holds(tmp_path, pack):
     whole = pack(long_trace())
     for cut in range(len(whole) // 2, len(whole) // 2 + 240, 7):
         profile = load(tmp_path, whole[:cut])
-        assert 0.002 < profile.gpu_busy_s < 0.012 and "trace-truncated" in {
-            notice.code for notice in profile.warnings
-        }
+        assert 0.002 < profile.gpu_busy_s < 0.012
+        assert "trace-truncated" in {notice.code for notice in profile.warnings}
 
 
 @pytest.mark.parametrize(
@@ -204,11 +202,9 @@ def test_bad_input_names_the_file_and_leaves_the_output(
     (tmp_path / "out.json").write_text("earlier")
     assert main(["import", str(tmp_path / name), "-o", str(tmp_path / "out.json")]) == 2
     error = capsys.readouterr().err
-    assert (
-        name in error
-        and cause in error
-        and (tmp_path / "out.json").read_text() == "earlier"
-    )
+    assert name in error
+    assert cause in error
+    assert (tmp_path / "out.json").read_text() == "earlier"
 
 
 def survives(folder, content):
@@ -236,7 +232,8 @@ def test_fuzzed_bytes(tmp_path, seed):
 
 @pytest.mark.parametrize("seed", range(150))
 def test_fuzzed_fields(tmp_path, seed):
-    generator, trace = random.Random(seed), hotspot()
+    generator = random.Random(seed)
+    trace = hotspot()
     trace.add("python_function", "a.py(1): f", 0, 500, CallFrom="a.py:1")
     trace.add(
         "cpu_op",

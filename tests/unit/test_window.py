@@ -6,17 +6,16 @@ from syncprof.model import steps
 from syncprof.options import Options
 from syncprof.runtime.window import Window
 
-MAIN, HELPER, MODEL = (
-    steps.FIRST_CALL_KEY,
-    steps.FIRST_CALL_KEY + 1,
-    steps.FIRST_MODULE_KEY,
-)
+MAIN = steps.FIRST_CALL_KEY
+HELPER = steps.FIRST_CALL_KEY + 1
+MODEL = steps.FIRST_MODULE_KEY
 MS = 1_000_000
 
 
 def recorded(keys, **options):
     """The positions in `keys` that the window is open for, at the end."""
-    window, positions = Window(Options.checked(**options), steps.SOURCES), []
+    window = Window(Options.checked(**options), steps.SOURCES)
+    positions = []
     window.advance(False, False)
     for position, key in enumerate(keys):
         positions += [position] * window.is_open

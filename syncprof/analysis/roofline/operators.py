@@ -34,7 +34,8 @@ _ELEMENT_BYTES = {"half": 2, "double": 8}
 
 def _makers(timeline: Timeline, top: Operators) -> Ints:
     """For each backward node among `top`, the stack of the forward operator that made it; otherwise NONE."""
-    found, operators = np.full(len(top), NONE, np.int64), timeline.operators
+    found = np.full(len(top), NONE, np.int64)
+    operators = timeline.operators
     forward = operators.take(
         (operators.is_backward == 0) & (operators.sequence != NONE)
     )
@@ -74,7 +75,8 @@ def _add_extent(sample: Sample, timeline: Timeline, work: Work) -> None:
 
 def _innermost(operators: Operators, threads: Ints, times: Ints) -> Ints:
     """The row of the innermost operator around each moment, or NONE."""
-    found, remaining = np.full(len(times), NONE, np.int64), np.arange(len(operators))
+    found = np.full(len(times), NONE, np.int64)
+    remaining = np.arange(len(operators))
     while len(remaining):
         level = remaining[tl.outermost(operators.take(remaining))]
         around = tl.enclosing(operators.take(level), threads, times)

@@ -172,9 +172,8 @@ class _Replay:
 
         # The last row answers for NONE.
         self._ends = np.full((len(self._blocks) + 1, self._count), -np.inf)
-        self._shifts: dict[
-            int, Floats
-        ] = {}  # how much later each thread is than recorded
+        # How much later each thread is than recorded.
+        self._shifts: dict[int, Floats] = {}
         self._latest_shift = np.zeros(self._count)
         self.waited: dict[int, Floats] = defaultdict(lambda: np.zeros(self._count))
 

@@ -85,10 +85,12 @@ def _repeated(timeline: Timeline) -> Mask:
 
 class Accumulator:
     def __init__(self, stacks: Stacks) -> None:
-        self.stacks, self.device = stacks, Device()
+        self.stacks = stacks
+        self.device = Device()
         self.whole = Figures()
         self.set_up = HostTime()
-        self.loop, self.tail = PeriodTotals(), PeriodTotals()
+        self.loop = PeriodTotals()
+        self.tail = PeriodTotals()
         self.queued = Account()  # at the loop's end
         self.steps: StepFigures | None = None
         self.warm_up = 0
@@ -97,29 +99,32 @@ class Accumulator:
         self._key: object = None
         self._began: int | None = None  # the loop, for the CPU
         self._gpu_began: int | None = 0  # None until the next timeline tells
-        self._work_in_steps = self._work_since_step = 0.0
+        self._work_in_steps = 0.0
+        self._work_since_step = 0.0
 
     def copy(self) -> Accumulator:
         duplicate = copy.copy(self)
-        duplicate.whole, duplicate.loop, duplicate.tail = (
-            self.whole.copy(),
-            self.loop.copy(),
-            self.tail.copy(),
-        )
+        duplicate.whole = self.whole.copy()
+        duplicate.loop = self.loop.copy()
+        duplicate.tail = self.tail.copy()
         duplicate.steps = self.steps and self.steps.copy()
         return duplicate
 
     def resume(self, time: int) -> None:
         """After time that was left out, such as a schedule's waiting steps. What was queued before it stands."""
         self.loop.account.add(self.queued)
-        self.queued, self.tail = Account(), PeriodTotals()
+        self.queued = Account()
+        self.tail = PeriodTotals()
         self._gpu_began = 0 if self._began is None else None
         if self.steps:
             self.steps.resume(time)
 
     def _rest_on(self, basis: Basis) -> None:
-        self.basis, self._began = basis, None
-        self.loop, self.tail, self.queued = PeriodTotals(), PeriodTotals(), Account()
+        self.basis = basis
+        self._began = None
+        self.loop = PeriodTotals()
+        self.tail = PeriodTotals()
+        self.queued = Account()
 
     def _count_work_in_steps(self, work: Work, series: Series, batch: Batch) -> None:
         is_in_steps = work.launched < batch.edges[-1]

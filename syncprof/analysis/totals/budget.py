@@ -193,7 +193,8 @@ def account_of(
 
 def account_of_queue(timeline: Timeline, since: int, launched_from: int) -> Account:
     """The work that was still queued when the timeline ended, as if the host had waited for it there."""
-    account, work = Account(), timeline.work
+    account = Account()
+    work = timeline.work
     own = np.flatnonzero(
         (work.launched >= launched_from)
         & (work.launched < timeline.end)

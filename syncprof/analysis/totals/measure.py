@@ -32,7 +32,8 @@ def measure(
     _add_host(figures, timeline)
     work = timeline.work.take(timeline.launched_here)
     busy = Coverage(*timeline.clipped_times(timeline.work))
-    figures.busy, figures.lost_launches = busy.total, len(timeline.lost)
+    figures.busy = busy.total
+    figures.lost_launches = len(timeline.lost)
     if timeline.mode != tl.UNRECORDED:
         _add_work(figures, timeline, work)
         _add_waits(figures, timeline, slow_steps)

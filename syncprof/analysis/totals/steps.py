@@ -18,12 +18,13 @@ MAX_ROWS = 1000
 MAX_UNRECORDED_SHARE = 0.02  # of a step that still gets GPU figures
 MIN_PACES = 5  # before any step is called slow
 SLOW_START = 1.5  # times the median step's host work
-COMPILING_STEPS = (
-    5  # a compile in one of the first few is warm-up, even after a quick step
-)
+# A compile in one of the first few is warm-up, even after a quick step.
+COMPILING_STEPS = 5
 # A slow step takes this many times the upper quartile, and enough longer to be more than the scheduler's doing.
-SLOW_TIMES, SLOW_BY_NS = 2, 10_000_000
-REMEMBERED_PACES, MAX_SLOW_STEPS = 200, 50
+SLOW_TIMES = 2
+SLOW_BY_NS = 10_000_000
+REMEMBERED_PACES = 200
+MAX_SLOW_STEPS = 50
 
 
 class StepRow(NamedTuple):
@@ -61,15 +62,16 @@ class StepFigures:
 
     def copy(self) -> StepFigures:
         duplicate = copy.copy(self)
-        duplicate.rows, duplicate.slow = dict(self.rows), list(self.slow)
+        duplicate.rows = dict(self.rows)
+        duplicate.slow = list(self.slow)
         return duplicate
 
     def resume(self, time: int) -> None:
         """A step begins here."""
-        self.edge = self._gpu_edge = time
-        self._open = np.zeros(
-            4, np.int64
-        )  # of the step under way: paused, blocked, GPU and unrecorded time
+        self.edge = time
+        self._gpu_edge = time
+        # Of the step under way: paused, blocked, GPU and unrecorded time.
+        self._open = np.zeros(4, np.int64)
 
     def _parts(self, timeline: Timeline, edges: Ints) -> Ints:
         """Return each step's paused, blocked, GPU and unrecorded time, and keep the open step's."""
@@ -163,12 +165,11 @@ class StepFigures:
 
 def _own_times(timeline: Timeline, start: int, end: int) -> Counter[int]:
     """What each stack cost in one step: the longer of its host work and its GPU work."""
-    step, host, gpu = (
-        timeline.between(max(start, timeline.start), end),
-        Counter[int](),
-        Counter[int](),
-    )
-    work, waits = step.work.take(step.launched_here), step.waits
+    step = timeline.between(max(start, timeline.start), end)
+    host = Counter[int]()
+    gpu = Counter[int]()
+    work = step.work.take(step.launched_here)
+    waits = step.waits
     for thread in set(step.lines) & set(work.thread.tolist()) or step.lines:
         stack_of, lengths = line_times(step, thread, ours_in(step, thread))
         host.update({stack: total for stack, total, _ in sums(lengths, stack_of)})

@@ -36,18 +36,22 @@ def share_waits(work: Work, waits: Waits) -> Shares:
     rows = np.arange(len(work))
     streams = groups(work.stream_keys)
     # Where records overlap on a stream, the earlier one keeps the moment.
-    starts, ends = work.start.copy(), work.end.copy()
-    stream_of, begins_run = np.zeros(len(work), np.int64), work.after != rows - 1
+    starts = work.start.copy()
+    ends = work.end.copy()
+    stream_of = np.zeros(len(work), np.int64)
+    begins_run = work.after != rows - 1
     for key, own in streams.items():
         ends[own] = np.maximum.accumulate(ends[own])
         starts[own[1:]] = np.maximum(starts[own[1:]], ends[own[:-1]])
-        stream_of[own], begins_run[own[0]] = key, True
+        stream_of[own] = key
+        begins_run[own[0]] = True
     run_head = np.maximum.accumulate(np.where(begins_run, rows, 0))
 
     # All waits walk back together, one unbroken run of a stream at a time.
     parts = []
     wait = np.flatnonzero((waits.target != NONE) & (waits.end > waits.start))
-    last, limit = waits.target[wait], waits.end[wait]
+    last = waits.target[wait]
+    limit = waits.end[wait]
     for _ in range(len(work)):
         if not len(wait):
             break
@@ -64,9 +68,12 @@ def share_waits(work: Work, waits: Waits) -> Shares:
             starts[member], waits.start[wait[owner]]
         )
         parts.append(np.stack([wait[owner], member, overlap])[:, overlap > 0])
-        limit, last = np.minimum(limit, starts[head]), work.after[head]
+        limit = np.minimum(limit, starts[head])
+        last = work.after[head]
         goes_on = (last != NONE) & (limit > waits.start[wait])
-        wait, last, limit = wait[goes_on], last[goes_on], limit[goes_on]
+        wait = wait[goes_on]
+        last = last[goes_on]
+        limit = limit[goes_on]
 
     shares = np.concatenate([np.zeros((3, 0), np.int64), *parts], axis=1)
     rest = waits.length

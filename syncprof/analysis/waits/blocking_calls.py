@@ -22,9 +22,8 @@ from syncprof.model.timeline import NONE, Calls, Ints, Names, Waits, Work
 SAME_OPERATION_NS = 200_000  # between a blocking copy's two calls
 BOOKKEEPING_NS = 150_000  # the most that a call does once it has woken
 STAGED_NS = 50_000  # a copy call that is longer than this did more than queue the copy
-PROMPT_COPY_NS = (
-    300_000  # a copy that waited for its stream starts within microseconds of it
-)
+# A copy that waited for its stream starts within microseconds of it.
+PROMPT_COPY_NS = 300_000
 
 
 def _waits(
@@ -70,10 +69,8 @@ def _follows_stream_wait(
     streams: Streams, calls: Calls, last_work: Ints, all_calls: Calls
 ) -> tl.Mask:
     """Whether each call's stream may have been told to wait for another since its last work was launched."""
-    told, found = (
-        all_calls.take(all_calls.kind == tl.STREAM_WAIT),
-        np.zeros(len(calls), bool),
-    )
+    told = all_calls.take(all_calls.kind == tl.STREAM_WAIT)
+    found = np.zeros(len(calls), bool)
     since = np.append(streams.work.launched, np.iinfo(np.int64).min)[last_work]
     for stream, rows in tl.groups(told.stream).items():
         is_between = np.searchsorted(told.start[rows], since) < np.searchsorted(
@@ -92,10 +89,8 @@ def _sync_targets(streams: Streams, syncs: Calls, all_calls: Calls) -> Ints:
         is_named, streams.behind_event(records, all_calls), streams.drained_by(syncs)
     )
     asked_at = syncs.take(np.arange(len(syncs)))
-    asked_at.start[is_named], asked_at.stream[is_named] = (
-        all_calls.start[records[is_named]],
-        all_calls.stream[records[is_named]],
-    )
+    asked_at.start[is_named] = all_calls.start[records[is_named]]
+    asked_at.stream[is_named] = all_calls.stream[records[is_named]]
     # That stream may only have been waiting for another one, and any other event may be anywhere.
     unexplained = (
         syncs.end - np.maximum(streams.end_of(target), syncs.start) > HANDOVER_NS
@@ -123,10 +118,8 @@ def _blocking_copies(
     """One row a copy call; those that did not block have no length."""
     before = work.after[own]
     # A call that stayed busy long after its stream had drained was not held up by it, but by page faults, say.
-    backlog, delay = (
-        streams.end_of(before) - copies.start,
-        work.start[own] - streams.end_of(before),
-    )
+    backlog = streams.end_of(before) - copies.start
+    delay = work.start[own] - streams.end_of(before)
     pending = (backlog > 0) & (delay < np.maximum(backlog, PROMPT_COPY_NS))
     pageable = np.array(["Pinned" not in text for text in [*names.texts, ""]])[
         work.name[own]
@@ -205,10 +198,8 @@ def find_waits(
     first_half = np.searchsorted(copy_rows, copy_row[paired])
     blocked_in_copy = copies.end[first_half] > copies.start[first_half]
     found.called[paired] = copies.called[first_half]
-    merged, halves = (
-        np.flatnonzero(paired)[blocked_in_copy],
-        first_half[blocked_in_copy],
-    )
+    merged = np.flatnonzero(paired)[blocked_in_copy]
+    halves = first_half[blocked_in_copy]
     found.start[merged] = copies.start[halves]
     found.end[merged] = np.where(waited[merged], found.end[merged], copies.end[halves])
 

@@ -31,17 +31,14 @@ from syncprof.analysis.waits import statements
 from syncprof.model import timeline as tl
 from syncprof.model.timeline import NONE, Ranges, Site, Timeline, Waits, Work
 
-LATE_NS = (
-    8000  # a marker reached this long after it was recorded had work in front of it
-)
-LINE_NS, LAUNCH_NS = (
-    12_000,
-    8500,
-)  # the least host time of a line and of a launch, to estimate how many it made
-LAUNCHES_AN_ALLOCATION, OPERATOR_NS = (
-    1.3,
-    400_000,
-)  # a line that allocates less often than this works in place
+# A marker reached this long after it was recorded had work in front of it.
+LATE_NS = 8000
+# The least host time of a line and of a launch, to estimate how many it made.
+LINE_NS = 12_000
+LAUNCH_NS = 8500
+# A line that allocates less often than this works in place.
+LAUNCHES_AN_ALLOCATION = 1.3
+OPERATOR_NS = 400_000
 DEEP_QUEUE = 0.83 * QUEUE_DEPTH  # the commands in a bracket are only estimated
 STALL_NS = 25_000
 FEW_COMMANDS = 6
@@ -69,9 +66,8 @@ class Lane:
     number: int
     last: Marker | None = None
     brackets: list[Bracket] = field(default_factory=list)
-    queue: deque[tuple[int, float, int]] = field(
-        default_factory=deque
-    )  # (reached, commands, start)
+    # (reached, commands, start).
+    queue: deque[tuple[int, float, int]] = field(default_factory=deque)
     queued: float = 0
     full_at: float = QUEUE_DEPTH
 
@@ -101,9 +97,8 @@ class Marker(Struct, eq=False, gc=False):
     blamed: int  # the stack that is held up if recording it stalls
     tag: str = ""
     awaits: list[Marker] | None = None
-    is_main: bool = (
-        True  # with several devices, only one marker speaks for the host's time
-    )
+    # With several devices, only one marker speaks for the host's time.
+    is_main: bool = True
     sync: MarkedSync | None = None
     allocations: int = 0  # counted for long lines only
     reached: int = 0
@@ -128,9 +123,9 @@ class Brackets:
             )
         )
         self._closers: deque[Marker] = deque(maxlen=8)  # of the latest brackets
-        self.total_ns = self.raced_ns = (
-            0  # of work, and of work that either of two threads may have launched
-        )
+        # Of work, and of work that either of two threads may have launched.
+        self.total_ns = 0
+        self.raced_ns = self.total_ns
         self._lanes: dict[Lane, None] = {}
         self._waits: list[
             tuple[int, int, int, int, int, int, Bracket | None, int, int]
@@ -151,8 +146,10 @@ class Brackets:
                 cause = awaited
         cleared = cause.reached if cause else 0
         ready = max(cleared, marker.since)
-        marker.work, marker.awaits = cause.work if cause else None, None
-        lag, host_part = marker.reached - marker.after, marker.before - ready
+        marker.work = cause.work if cause else None
+        marker.awaits = None
+        lag = marker.reached - marker.after
+        host_part = marker.before - ready
         # On an idle GPU the launch may have come anywhere in the line. Only a backlog shows that it was early.
         start = ready if lag * 10 >= host_part else marker.before
         has_work = lag > LATE_NS and marker.reached - start > EMPTY_BRACKET_NS
@@ -192,11 +189,9 @@ class Brackets:
             and previous is marker.lane.last
         ):
             return
-        start, end, site = (
-            max(previous.reached, previous.after),
-            marker.before - LINE_NS,
-            previous.sync[1],
-        )
+        start = max(previous.reached, previous.after)
+        end = marker.before - LINE_NS
+        site = previous.sync[1]
         if (
             end - start < COPY_NS
             or marker.stack != previous.stack
@@ -213,7 +208,8 @@ class Brackets:
             previous.work,
         )
         marker.lane.brackets.append(copy)
-        previous.work, previous.reached = copy, end
+        previous.work = copy
+        previous.reached = end
         for row in range(len(self._waits) - 1, -1, -1):
             if self._waits[row][0] == previous.after:
                 del self._waits[row]
@@ -233,12 +229,14 @@ class Brackets:
                 continue
             if self._is_inert(marker.stack):
                 return
-            length, theirs = marker.before - marker.since, rival.before - rival.since
+            length = marker.before - marker.since
+            theirs = rival.before - rival.since
             if not self._is_inert(rival.stack) and length < 4 * theirs:
                 self.raced_ns += rival.work.end - rival.work.start
             # Failing better evidence, the shorter line is the likelier to have launched.
             if self._is_inert(rival.stack) or (not has_work and length < theirs):
-                rival.work.thread, rival.work.stack = marker.thread, marker.stack
+                rival.work.thread = marker.thread
+                rival.work.stack = marker.stack
 
     def _wait(
         self,
@@ -249,7 +247,8 @@ class Brackets:
         target: Bracket | None,
         **changes: int,
     ) -> None:
-        stack, site = changes.get("stack", marker.stack), changes.get("site", NONE)
+        stack = changes.get("stack", marker.stack)
+        site = changes.get("site", NONE)
         self._waits.append(
             (
                 start,
@@ -279,7 +278,8 @@ class Brackets:
 
     def _find_stalls(self, marker: Marker, has_work: bool) -> None:
         """A line that launches is slower than it can be, while the queue is deep enough to be full."""
-        lane, previous = marker.lane, self._previous.get(marker.thread)
+        lane = marker.lane
+        previous = self._previous.get(marker.thread)
         # A call that returns late finds the queue drained, so its depth counts as the line began.
         began = lane.depth_at(marker.since)
         ended = lane.depth_at(marker.before)
@@ -288,18 +288,19 @@ class Brackets:
         )
         length = marker.before - marker.since
         is_known = key in self._quickest  # a first run may be slow for loading modules
-        quickest = self._quickest[key] = min(self._quickest.get(key, length), length)
+        quickest = min(self._quickest.get(key, length), length)
+        self._quickest[key] = quickest
         commands = 1 + has_work * max(
             1, is_known * (quickest > 3 * LINE_NS) * (quickest - LINE_NS) / LAUNCH_NS
         )
-        if (
-            marker.allocations * OPERATOR_NS > quickest
-        ):  # a model spends far longer on a launch than a bare loop
+        if marker.allocations * OPERATOR_NS > quickest:
+            # A model spends far longer on a launch than a bare loop.
             commands = min(commands, 1 + marker.allocations * LAUNCHES_AN_ALLOCATION)
         if has_work and marker.work:
-            commands = marker.work.commands = min(
+            commands = min(
                 commands, 1 + (marker.work.end - marker.work.start) / COMMAND_NS
             )
+            marker.work.commands = commands
         lane.queue.append(
             (
                 marker.reached,
@@ -312,10 +313,8 @@ class Brackets:
             return
         is_one_launch = commands <= FEW_COMMANDS
         if has_work and length - quickest > STALL_NS + 0.3 * quickest:
-            start, depth = (
-                marker.since + int(1.1 * quickest),
-                (began if is_one_launch else ended) + commands,
-            )
+            start = marker.since + int(1.1 * quickest)
+            depth = (began if is_one_launch else ended) + commands
             self._add_stall(
                 marker, start, marker.before, marker.stack, depth, is_one_launch
             )
@@ -342,7 +341,8 @@ class Brackets:
         is_one_launch: bool,
     ) -> bool:
         """A stall ends when a command retires. While one long kernel runs, a slow line is only noise."""
-        lane, brackets = marker.lane, marker.lane.brackets
+        lane = marker.lane
+        brackets = marker.lane.brackets
         if depth < DEEP_QUEUE:
             return False
         first, running = (
@@ -409,10 +409,8 @@ class Brackets:
         timeline.waits = Waits.from_rows(
             [(*w[:6], rows.get(w[6], NONE), *w[7:]) for w in self._waits]
         )
-        timeline.bounds, timeline.held_up = (
-            Ranges.from_rows(self._bounds),
-            Ranges.from_rows(self._held_up),
-        )
+        timeline.bounds = Ranges.from_rows(self._bounds)
+        timeline.held_up = Ranges.from_rows(self._held_up)
 
     def __len__(self) -> int:
         return len(self._bounds) + sum(len(lane.brackets) for lane in self._lanes)

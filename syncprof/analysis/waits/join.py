@@ -66,9 +66,8 @@ def _launch_times(work: Work, calls: Calls, call_rows: Ints, start: int) -> Ints
         call_rows != NONE, tl.pick(calls.start, call_rows, default=0), start
     )
     for rows in tl.groups(work.stream_keys).values():
-        if (
-            call_rows[rows] == NONE
-        ).all():  # nothing to go by, so it was never seen pending
+        if (call_rows[rows] == NONE).all():
+            # Nothing to go by, so it was never seen pending.
             launched[rows] = np.maximum(work.start[rows], start)
         launched[rows] = np.where(
             call_rows[rows] != NONE,
@@ -116,7 +115,8 @@ def callers(
 ) -> tuple[Ints, Ints]:
     """The thread and stack behind each moment. Autograd's threads answer to whoever called backward()."""
     own = tl.look_up(timeline.lines, threads, times)
-    phases, threads = timeline.phases, threads.copy()
+    phases = timeline.phases
+    threads = threads.copy()
     backward = timeline.named(phases, "backward")
     serving = timeline.named(phases, "autograd")
     rows = np.flatnonzero(tl.enclosing(serving, threads, times) != NONE)
@@ -124,16 +124,16 @@ def callers(
         return threads, own
     backward = backward.take(np.argsort(backward.start))
     latest = np.searchsorted(backward.start, times[rows], side="right") - 1
-    for _ in range(
-        len(np.unique(backward.thread)) - 1
-    ):  # an earlier call in another thread may still be on
+    for _ in range(len(np.unique(backward.thread)) - 1):
+        # An earlier call in another thread may still be on.
         latest -= (latest > 0) & (backward.end[latest] < times[rows])
     inside = (
         (latest >= 0)
         & (times[rows] <= backward.end[latest])
         & (backward.thread[latest] != threads[rows])
     )
-    rows, latest = rows[inside], latest[inside]
+    rows = rows[inside]
+    latest = latest[inside]
     threads[rows] = backward.thread[latest]
     pairs = tl.look_up(timeline.lines, threads[rows], times[rows]) << 32 | own[rows]
     for pair, chosen in tl.groups(pairs).items():
@@ -162,9 +162,11 @@ def _lost_launches(timeline: Timeline, call_rows: Ints) -> Calls:
 
 def join(timeline: Timeline, stacks: Stacks) -> Ints:
     """Complete the timeline's work and find its waits. Returns the thread that really made each wait."""
-    calls = timeline.calls = _distinct_calls(timeline.calls)
+    calls = _distinct_calls(timeline.calls)
+    timeline.calls = calls
     work = timeline.work
-    work = timeline.work = work.take(np.lexsort((work.start, work.stream, work.device)))
+    work = work.take(np.lexsort((work.start, work.stream, work.device)))
+    timeline.work = work
     call_rows = rows_by_correlation(calls, work.correlation)
     _correct_skew(work, calls, call_rows)
     work.launched = _launch_times(work, calls, call_rows, timeline.start)
@@ -172,9 +174,8 @@ def join(timeline: Timeline, stacks: Stacks) -> Ints:
 
     streams = Streams(work, calls, call_rows)
     _link(work, streams, calls, call_rows)
-    waits = timeline.waits = find_waits(
-        work, streams, calls, call_rows, timeline.names, timeline.stalls
-    )
+    waits = find_waits(work, streams, calls, call_rows, timeline.names, timeline.stalls)
+    timeline.waits = waits
     calling_threads = waits.thread
     work.thread, work.stack = callers(
         timeline, stacks, tl.pick(calls.thread, call_rows), work.launched

@@ -18,9 +18,8 @@ from syncprof.model import timeline as tl
 from syncprof.model.timeline import NONE, Calls, Ints, Mask, Work
 
 LONG_STALL_NS = 100_000
-ON_CUE_NS = (
-    50_000  # a call that returns this soon after some work may have waited for it
-)
+# A call that returns this soon after some work may have waited for it.
+ON_CUE_NS = 50_000
 NEARLY = 0.88  # of a queue's depth; not every command is on record
 
 
@@ -38,16 +37,15 @@ def _retirements(streams: Streams, calls: Calls, own: Ints) -> tuple[Ints, Ints]
     for rows in streams.rows.values():
         earliest = np.maximum(streams.last_ended(rows, calls.start) + 1, rows[0])
         latest = streams.last_ended(rows, calls.end + HANDOVER_NS // 10)
-        has_ended, is_own = latest >= earliest, (own >= rows[0]) & (own <= rows[-1])
+        has_ended = latest >= earliest
+        is_own = (own >= rows[0]) & (own <= rows[-1])
         is_better = (
             has_ended
             & ~is_settled
             & (is_own | (streams.end_of(latest) > streams.end_of(last)))
         )
-        first, last = (
-            np.where(is_better, earliest, first),
-            np.where(is_better, latest, last),
-        )
+        first = np.where(is_better, earliest, first)
+        last = np.where(is_better, latest, last)
         is_settled |= has_ended & is_own
     return first, last
 
@@ -62,12 +60,11 @@ def _stalls(streams: Streams, held: Calls, called: Ints, own: Ints) -> Stalls:
 
 def reported(streams: Streams, calls: Calls, own: Ints, records: Calls) -> Stalls:
     rows = rows_by_correlation(calls, records.correlation)
-    held, records, rows = (
-        calls.take(rows[rows != NONE]),
-        records.take(rows != NONE),
-        rows[rows != NONE],
-    )
-    held.start, held.end = records.start, records.end
+    held = calls.take(rows[rows != NONE])
+    records = records.take(rows != NONE)
+    rows = rows[rows != NONE]
+    held.start = records.start
+    held.end = records.end
     return _stalls(streams, held, records.start, own[rows])
 
 
@@ -75,14 +72,13 @@ def _depths(
     work: Work, streams: Streams, calls: Calls, own: Ints, is_command: Mask
 ) -> Ints:
     """The commands that were outstanding as each call began."""
-    events, depth = (
-        calls.start[is_command & (own == NONE)],
-        np.zeros(len(calls), np.int64),
-    )
+    events = calls.start[is_command & (own == NONE)]
+    depth = np.zeros(len(calls), np.int64)
     own_device = tl.pick(work.device, own)
     for device in tl.groups(work.device):
         rows = np.flatnonzero(is_command & np.isin(own_device, (device, NONE)))
-        oldest, pending = calls.start[rows].copy(), np.zeros(len(rows), np.int64)
+        oldest = calls.start[rows].copy()
+        pending = np.zeros(len(rows), np.int64)
         for stream_rows in (
             r for r in streams.rows.values() if work.device[r[0]] == device
         ):
@@ -110,11 +106,10 @@ def inferred(
 ) -> Stalls:
     """Launches that were slow while the queue was full, and during which it made room."""
     is_command = (own != NONE) | np.isin(calls.kind, (tl.EVENT_RECORD, tl.STREAM_WAIT))
-    depth, duration = (
-        _depths(work, streams, calls, own, is_command) * eligible,
-        calls.length,
-    )
-    deepest, usual = int(depth.max(initial=0)), np.zeros(len(calls), np.int64)
+    depth = _depths(work, streams, calls, own, is_command) * eligible
+    duration = calls.length
+    deepest = int(depth.max(initial=0))
+    usual = np.zeros(len(calls), np.int64)
     for rows in tl.groups(np.where(is_command, calls.name, NONE)).values():
         unhindered = duration[rows[depth[rows] < min(DEEP_QUEUE, NEARLY * deepest)]]
         usual[rows] = (
@@ -128,10 +123,8 @@ def inferred(
     slow = calls.take(rows)
     slow.start = slow.start + usual[rows] // 2
     _, last = _retirements(streams, slow, own[rows])
-    is_long, is_at_top = (
-        (duration - usual)[rows] > LONG_STALL_NS,
-        depth[rows] >= deepest - 2,
-    )
+    is_long = (duration - usual)[rows] > LONG_STALL_NS
+    is_at_top = depth[rows] >= deepest - 2
     # The device's limit shows as a depth that is never passed, and at which the calls are slow.
     at_limit = int((is_at_top & (last != NONE)).sum())
     has_limit = (

@@ -34,7 +34,8 @@ class Streams:
         }
         self.is_first = np.zeros(len(work), bool)
         # Running maxima keep these sorted where records overlap or threads race.
-        self._ends, self._launches = work.end.copy(), work.launched.copy()
+        self._ends = work.end.copy()
+        self._launches = work.launched.copy()
         self._has_event = np.zeros(len(work), bool)
         self._launching_thread = tl.pick(calls.thread, call_rows)
         recorded = calls.start[calls.kind == tl.EVENT_RECORD]
@@ -116,14 +117,13 @@ class Streams:
 
     def drained_by(self, calls: Calls) -> Ints:
         """For each sync, the last work of the streams that it can have covered."""
-        found, numbers = (
-            np.full(len(calls), NONE, np.int64),
-            Counter(stream for _, stream in self.rows),
-        )
+        found = np.full(len(calls), NONE, np.int64)
+        numbers = Counter(stream for _, stream in self.rows)
         for (device, stream), rows in self.rows.items():
             row = self.last_launched(rows, calls.start - 1)
             # A sync record's device can be wrong, so it only tells apart streams of the same number.
-            is_named, is_possible = calls.stream == stream, calls.stream == NONE
+            is_named = calls.stream == stream
+            is_possible = calls.stream == NONE
             if numbers[stream] > 1:
                 is_named &= np.isin(calls.device, (device, NONE))
             is_done = self.end_of(row) <= calls.end + np.where(

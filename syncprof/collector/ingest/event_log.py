@@ -15,7 +15,8 @@ from syncprof.model.timeline import Timeline
 LAG_NS = 200_000_000  # a marker speaks of the line before it
 ROWS_PER_BRACKET = 4  # an object takes the memory of several rows
 LATE_ANCHOR_NS = 100_000  # an offset this far below an anchor's came from a busy GPU
-RACED_SHARE, RACED_NS = 0.05, 5_000_000
+RACED_SHARE = 0.05
+RACED_NS = 5_000_000
 # How far back a marker may wait for one of the program's events, and for any other.
 REMEMBERED_EVENTS = 20_000
 REMEMBERED_MARKERS = 100
@@ -32,7 +33,8 @@ class DeviceClock:
     """Puts one device's events on the host's clock. No event is reached before it was recorded."""
 
     def __init__(self) -> None:
-        self._time, self._offset = 0.0, -math.inf
+        self._time = 0.0
+        self._offset = -math.inf
         self._unsettled: list[tuple[Marker, float]] = []  # since the last anchor
 
     def add(self, marker: Marker, elapsed_ms: float) -> None:

@@ -75,7 +75,8 @@ def _launches(wrapper: str) -> Iterator[_Launch]:
     kernel_nodes: list[str] = []
     named_nodes: list[str] = []
     for number, text in enumerate(wrapper.split("\n"), 1):
-        if heading := _SOURCE_NODES.match(text):
+        heading = _SOURCE_NODES.match(text)
+        if heading:
             kernel_nodes = []
             named_nodes = heading[1].split(", ")
         elif node := _KERNEL_NODE.match(text):
@@ -93,9 +94,8 @@ def _launches(wrapper: str) -> Iterator[_Launch]:
 
 class InductorMap:
     def __init__(self) -> None:
-        self.origins: dict[
-            str, dict[int, list[NodeOrigin]]
-        ] = {}  # by a wrapper's file and line
+        # By a wrapper's file and line.
+        self.origins: dict[str, dict[int, list[NodeOrigin]]] = {}
         self.backward_files: set[str] = set()
         self.has_unplaced = False
         self._dynamo_nodes: dict[str, NodeOrigin] = {}  # of the latest graph

@@ -11,7 +11,8 @@ from syncprof.model.timeline import Ints, Mask
 
 class Rows:
     def __init__(self, width: int) -> None:
-        self._width, self._count = width, 0
+        self._width = width
+        self._count = 0
         self._parts = [np.zeros((0, width), np.int64)]
 
     def __len__(self) -> int:

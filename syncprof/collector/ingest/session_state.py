@@ -65,9 +65,8 @@ class SessionState:
     def __init__(self, catalog: Catalog, settings: SessionSettings) -> None:
         self._catalog = catalog
         self.settings = settings
-        self.before_narrowing: set[Scope] = (
-            set()
-        )  # what it recorded until something was chosen
+        # What it recorded until something was chosen.
+        self.before_narrowing: set[Scope] = set()
         self.warnings: dict[str, str] = {}  # that the program has printed
         self.remote_profiles: list[bytes] = []
         self.discard()
@@ -92,24 +91,19 @@ class SessionState:
         self._counted = np.zeros((1, layout.NODE_WORDS), np.int64)
         self._choice = StepChoice(self.settings.step_sources)
         self._first_starts: dict[int, int] = {}
-        self._fed: Counter[int] = (
-            Counter()
-        )  # steps that lie in timelines that the totals has
+        # Steps that lie in timelines that the totals has.
+        self._fed: Counter[int] = Counter()
         self._chosen_until = 0
         self.fed_until = 0
 
     def copy(self) -> SessionState:
         duplicate = copy.copy(self)
-        duplicate.totals, duplicate.timelines, duplicate._fed = (
-            self.totals.copy(),
-            list(self.timelines),
-            self._fed.copy(),
-        )
-        duplicate._choice, duplicate._first_starts, duplicate.spans = (
-            copy.deepcopy(self._choice),
-            dict(self._first_starts),
-            copy.deepcopy(self.spans),
-        )
+        duplicate.totals = self.totals.copy()
+        duplicate.timelines = list(self.timelines)
+        duplicate._fed = self._fed.copy()
+        duplicate._choice = copy.deepcopy(self._choice)
+        duplicate._first_starts = dict(self._first_starts)
+        duplicate.spans = copy.deepcopy(self.spans)
         return duplicate
 
     @property
@@ -265,9 +259,8 @@ class SessionState:
                 selected_ns += nanoseconds
             elif path and not catalog.is_import(path[-1]):
                 earlier_ns += nanoseconds
-                if (
-                    counters.hits[stack] > 2
-                ):  # a statement that spans lines is hit twice
+                if counters.hits[stack] > 2:
+                    # A statement that spans lines is hit twice.
                     repeated_ns += nanoseconds
         if not selected_ns and self.settings.role is Role.RUN:
             return True

@@ -80,9 +80,8 @@ def _expression(site: SyncSite, lines: list[str]) -> str:
 def describe_site(site: SyncSite, file: str, lines: list[str]) -> Site:
     """`file` is the name of the version that ran, and `lines` its text."""
     functions = []
-    if "torch" in re.split(
-        r"[/\\]", file
-    ):  # a user's name for a function tells nothing
+    if "torch" in re.split(r"[/\\]", file):
+        # A user's name for a function tells nothing.
         innermost, *outer = (name for _, name in site.callers[:4])
         functions = [innermost, *filter(_TELLING_CALLERS.search, outer)]
     if site.wrapper:

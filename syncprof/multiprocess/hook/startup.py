@@ -26,7 +26,8 @@ def import_package(directory: str) -> None:
     from importlib.util import module_from_spec, spec_from_file_location
 
     spec = spec_from_file_location("syncprof", os.path.join(directory, "__init__.py"))
-    assert spec and spec.loader
+    assert spec
+    assert spec.loader
     sys.modules["syncprof"] = module_from_spec(spec)
     spec.loader.exec_module(sys.modules["syncprof"])
 

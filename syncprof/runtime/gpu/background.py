@@ -28,9 +28,8 @@ class Background:
     def run(self, job: Callable[[], Any]) -> Any:
         if not self._is_running:
             try:
-                start_new_thread(
-                    self._serve, ()
-                )  # not a threading.Thread, which the program could see
+                # Not a threading.Thread, which the program could see.
+                start_new_thread(self._serve, ())
             except RuntimeError:  # the interpreter is shutting down
                 return job()
             self._is_running = True

@@ -22,9 +22,8 @@ from syncprof.runtime.torch_internals import Unavailable
 from syncprof.runtime.tracing.kinds import NEVER
 from syncprof.unpatched import RLock, get_ident, monotonic_ns
 
-COUNTED_NS = (
-    1_000_000  # on a line this long, asking the allocator for its count costs little
-)
+# On a line this long, asking the allocator for its count costs little.
+COUNTED_NS = 1_000_000
 ANCHOR_NS = 50_000_000  # the two clocks drift apart by about 1 µs in this time
 HARVEST_NS = 1_000_000  # the longest that one tick reads events for
 MAX_PROGRAM_EVENTS = 10_000
@@ -115,18 +114,19 @@ class Events(GpuBackend):
 
     def __init__(self, context: GpuContext, needs: Needs) -> None:
         super().__init__(context, needs)
-        self._cuda, self._activities = torch_internals.torch().cuda, context.activities
+        self._cuda = torch_internals.torch().cuda
+        self._activities = context.activities
         self._position = context.tracer.recorder.position
         self._current_device = torch_internals.current_device_reader()
         self._raw_stream = torch_internals.raw_stream_reader()
         self._event_type = torch_internals.plain_event_type()
         self._stream_is_capturing = torch_internals.capture_reader()
-        self._sites, self._numbers = Sites(context), itertools.count()
+        self._sites = Sites(context)
+        self._numbers = itertools.count()
         self._lanes: dict[tuple[int, int], Lane] = {}
         self._devices: list[int] = []
-        self._is_guessed = (
-            False  # the one device is only the current one, not yet seen in use
-        )
+        # The one device is only the current one, not yet seen in use.
+        self._is_guessed = False
         self._pools: dict[int, list[Any]] = defaultdict(list)
         self._pending: deque[Marker] = deque()
         self._last_read: dict[int, Any] = {}
@@ -136,7 +136,9 @@ class Events(GpuBackend):
         self._anchors: dict[int, Lane] = {}
         self._allocations: dict[int, int] = defaultdict(int)
         self._freeing: list[Marker] = []
-        self._anchor_at = self._started = self._reserved = 0
+        self._anchor_at = 0
+        self._started = 0
+        self._reserved = 0
         callbacks: dict[str, Any] = {
             "StreamSynchronization": self._on_stream_sync,
             "DeviceSynchronization": self._on_device_sync,
@@ -165,15 +167,15 @@ class Events(GpuBackend):
                 device
             ):
                 self._use(device)
-        self._mark_current(
-            0, 0, "start", self._started
-        )  # so that earlier work belongs to no line
+        # So that earlier work belongs to no line.
+        self._mark_current(0, 0, "start", self._started)
 
     # Recording
 
     def _use(self, device: int) -> None:
         if self._is_guessed:
-            self._devices, self._is_guessed = [], False
+            self._devices = []
+            self._is_guessed = False
         if device not in self._devices:
             self._devices = [*self._devices, device]
 
@@ -288,7 +290,8 @@ class Events(GpuBackend):
             )
 
     def _on_stream_sync(self, address: int) -> None:
-        lane, site = self._named_lane(address), self._sites.here()
+        lane = self._named_lane(address)
+        site = self._sites.here()
         markers = self._mark_here("sync", lane)
         self._announce(
             "stream",
@@ -298,7 +301,8 @@ class Events(GpuBackend):
         )
 
     def _on_device_sync(self, kind: str = "device") -> list[Marker]:
-        device, site = self._current_device(), self._sites.here()
+        device = self._current_device()
+        site = self._sites.here()
         self._use(device)
         markers = self._mark_here(
             "sync", *(lane for lane in self._lanes.values() if lane.device == device)
@@ -312,8 +316,10 @@ class Events(GpuBackend):
         return markers
 
     def _on_event_sync(self, event: int) -> None:
-        site, awaited = self._sites.here(), self._program_events.get(event)
-        if markers := self._mark_here("sync"):
+        site = self._sites.here()
+        awaited = self._program_events.get(event)
+        markers = self._mark_here("sync")
+        if markers:
             markers[-1].sync = AnnouncedSync(
                 "event", site, [] if awaited is None else [awaited]
             )
@@ -403,7 +409,8 @@ class Synchronizing(Events):
     spec = backends.SYNC
 
     def on_boundary(self, previous: int, node: int, is_line: bool, start: int) -> None:
-        if markers := self._mark_current(previous, previous, "", start):
+        markers = self._mark_current(previous, previous, "", start)
+        if markers:
             for device in self._devices:
                 muted(self._cuda.synchronize, device)
             self._announce("profiler", 0, markers, markers)

@@ -30,11 +30,12 @@ NEWEST_TORCH = 2, 14
 _relay = extensions.load("gpu._relay")
 SLOTS = 128  # as in relay.c; torch 2.14 has 44
 _SIGNATURE = None, ctypes.c_void_p, ctypes.c_int8, ctypes.c_size_t, ctypes.c_size_t
+# The others have one.
 _ARGUMENT_COUNTS = {
     "DeviceSynchronization": 0,
     "EventRecord": 2,
     "EventWait": 2,
-}  # the others have one
+}
 _NEXT_SLOTS = {
     "MemoryAllocation": "MemoryDeallocation",
     "EventCreation": "EventDeletion",
@@ -62,10 +63,8 @@ def _pointer_at(address: int) -> int:
 
 def _check_version() -> None:
     """The table's layout is assumed, and a wrong guess would crash the program."""
-    setting, version = (
-        os.environ.get("SYNCPROF_GPU_TRACE", "").strip(),
-        str(torch_internals.torch().__version__),
-    )
+    setting = os.environ.get("SYNCPROF_GPU_TRACE", "").strip()
+    version = str(torch_internals.torch().__version__)
     if setting == "0":
         raise Unavailable("SYNCPROF_GPU_TRACE=0 turns torch's GPU trace off")
     if (
@@ -143,9 +142,8 @@ class _TraceTable:
         self._table = (ctypes.c_size_t * SLOTS)(*self._entries)
         self._object = ctypes.c_size_t(ctypes.addressof(self._table))
         self._interpreter = ctypes.c_size_t(ctypes.addressof(self._object))
-        ctypes.pythonapi.Py_IncRef(
-            ctypes.py_object(self)
-        )  # torch's threads may outlive this module
+        # torch's threads may outlive this module.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def _pass_on(self, slot: int, *arguments: int) -> None:
         torchs_object = _pointer_at(self._torchs_target)
@@ -160,9 +158,8 @@ class _TraceTable:
         def note(name: str, *_: int) -> None:
             if get_ident() == thread:
                 self._names[slot] = name
-                if (
-                    name in _NEXT_SLOTS and not self.keeps_exceptions
-                ):  # even one free is too risky to learn from
+                if name in _NEXT_SLOTS and not self.keeps_exceptions:
+                    # Even one free is too risky to learn from.
                     self._names.setdefault(slot + 1, _NEXT_SLOTS[name])
 
         spies = {name: functools.partial(note, name) for name in self.registries}
@@ -222,10 +219,8 @@ class _TraceTable:
 
     def silence(self) -> None:
         if self._unpatch:
-            self._lock, self._callbacks = (
-                RLock(),
-                {name: [] for name in self.registries},
-            )
+            self._lock = RLock()
+            self._callbacks = {name: [] for name in self.registries}
             self._wire()
 
     def listen(self, callbacks: Callbacks, is_on: bool) -> None:

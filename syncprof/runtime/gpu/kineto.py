@@ -156,7 +156,9 @@ class Kineto(GpuBackend):
     def _close(self) -> None:
         had_device = bool(torch_internals.devices_with_context())
         has_unfinished_work = not torch_internals.has_drained()
-        now, self._is_open, self._wants_cut = monotonic_ns(), False, False
+        now = monotonic_ns()
+        self._is_open = False
+        self._wants_cut = False
         events = self._thread.run(torch_internals.stop_kineto).events()
         if had_device and not events:
             raise CuptiHeld(

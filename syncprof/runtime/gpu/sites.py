@@ -102,7 +102,8 @@ class SyncSiteMarker:
     def __init__(
         self, context: GpuContext, after_sync: Callable[[], None] | None = None
     ) -> None:
-        sites, mark = Sites(context), context.tracer.recorder.mark
+        sites = Sites(context)
+        mark = context.tracer.recorder.mark
 
         def mark_site(*_: int) -> None:
             mark(layout.SYNC_SITE, sites.here())

@@ -7,7 +7,9 @@ unknown until they are read, so each window's length comes from the rate in the 
 from __future__ import annotations
 
 WINDOW_RECORDS = 20_000
-FIRST_NS, SHORTEST_NS, LONGEST_NS = 300_000_000, 50_000_000, 5_000_000_000
+FIRST_NS = 300_000_000
+SHORTEST_NS = 50_000_000
+LONGEST_NS = 5_000_000_000
 MAX_GROWTH = 3  # a quiet window may be followed by the training loop
 FREE_NS = 1_000_000_000  # of pauses, before they are rationed
 PAUSE_SHARE = 0.04
@@ -18,7 +20,9 @@ class Windows:
     def __init__(self, *, may_rest: bool) -> None:
         self._may_rest = may_rest
         self._length = FIRST_NS
-        self._opened_at = self._paused = self.next_start = 0
+        self._opened_at = 0
+        self._paused = 0
+        self.next_start = 0
 
     def open(self, now: int) -> None:
         self._opened_at = now

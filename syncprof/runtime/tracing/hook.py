@@ -26,7 +26,8 @@ class MonitoringHook:
     covers_all_threads = True
 
     def __init__(self, recorder: Recorder, warn: Warn) -> None:
-        self._recorder, self._warn = recorder, warn
+        self._recorder = recorder
+        self._warn = warn
         self._tool: int | None = None
         self._watched: ByIdentity[bool] = ByIdentity()
 
@@ -50,7 +51,8 @@ class MonitoringHook:
         self.reconsider()
 
     def _callbacks(self) -> dict[int, object]:
-        events, recorder = monitoring.events, self._recorder
+        events = monitoring.events
+        recorder = self._recorder
         return {
             events.PY_START: recorder.on_start,
             events.PY_RESUME: recorder.on_resume,
@@ -119,7 +121,8 @@ class TraceHook:
     covers_all_threads = False
 
     def __init__(self, recorder: Recorder, warn: Warn) -> None:
-        self._recorder, self._warn = recorder, warn
+        self._recorder = recorder
+        self._warn = warn
         self._thread: threading.Thread | None = None
         self._is_suspended = False
 

@@ -16,11 +16,11 @@ from syncprof.runtime.tracing.targets import (
     owner_of_file,
 )
 
-EAGER_LOOKS, LATER_ONE_IN = (
-    200,
-    37,
-)  # after the last find; a prime, so that no step's rhythm hides a caller
-MAX_FOLLOWED, MAX_DATASETS = 500, 32
+# After the last find; a prime, so that no step's rhythm hides a caller.
+EAGER_LOOKS = 200
+LATER_ONE_IN = 37
+MAX_FOLLOWED = 500
+MAX_DATASETS = 32
 _TAKES_ANYTHING = 0x4 | 0x8  # *args, **kwargs
 _PLUMBING = {"__call__", "__getattr__", "__getattribute__", "__enter__", "__exit__"}
 
@@ -55,13 +55,15 @@ class Libraries:
 
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
-        self._looks = self._count = 0
+        self._looks = 0
+        self._count = 0
 
     def _follow(self, code: CodeType, frame: FrameType | None) -> bool:
         is_new = not self._selection.followed.get(code) and self._count < MAX_FOLLOWED
         if is_new:
             self._selection.followed.set(code, users_line(frame))
-            self._looks, self._count = 0, self._count + 1
+            self._looks = 0
+            self._count = self._count + 1
         return is_new
 
     def is_time_to_look(self) -> bool:
@@ -70,9 +72,11 @@ class Libraries:
 
     def on_the_way_to(self, frame: FrameType | None) -> list[CodeType]:
         """`frame` is a module's call, a backward pass, an optimizer's step, a loader or a sync."""
-        found, between = list[FrameType](), list[FrameType]()
+        found = list[FrameType]()
+        between = list[FrameType]()
         while frame and not self._selection.left_out.get(frame.f_code):
-            code, owner = frame.f_code, owner_of_file(frame.f_code.co_filename)
+            code = frame.f_code
+            owner = owner_of_file(frame.f_code.co_filename)
             if (
                 owner == LIBRARY
                 and code.co_flags & CO_OPTIMIZED
@@ -80,7 +84,8 @@ class Libraries:
             ):
                 between.append(frame)
             elif owner == USER:
-                found, between = found + between, []
+                found = found + between
+                between = []
             frame = frame.f_back
         # What calls the user's outermost code, such as pytest, is not the user's work. A library that is run is.
         found += between if frame or self._selection.runs_library else []

@@ -28,7 +28,8 @@ class Modules:
 
     def _root_name(self, root: Any) -> str:
         """A loss that is made anew in each step is one root. A teacher and its student are two."""
-        name, count = type(root).__name__, 1
+        name = type(root).__name__
+        count = 1
         while (
             holder := self._roots.get(name, lambda: None)()
         ) is not None and holder is not root:
@@ -38,31 +39,27 @@ class Modules:
         return name
 
     def _add(self, module: Any, root: str, name: str) -> None:
-        full_name, known = (
-            (root, name, type(module).__name__),
-            self.numbers.get(id(module)),
-        )
+        full_name = (root, name, type(module).__name__)
+        known = self.numbers.get(id(module))
         number = self._by_name.get(full_name) or known or len(self._names) % MAX_MODULES
         if number and full_name not in self._by_name:
             # One that was called by itself at first keeps its number, and gets its place in the tree.
             self._by_name.pop(self._names[number] if known else full_name, None)
-            self._by_name[full_name], self._names[number : number + 1] = (
-                int(number),
-                [full_name],
-            )
+            self._by_name[full_name] = int(number)
+            self._names[number : number + 1] = [full_name]
             self._send(ModuleName(int(number), *full_name))
-        entry = self.numbers[id(module)] = _Number(number)
+        entry = _Number(number)
+        self.numbers[id(module)] = entry
         entry.reference = weakref.ref(module, partial(self.numbers.pop, id(module)))
 
     def number_at(self, address: int, kind: object, callers: list[Any]) -> int:
         """Dynamo names a module by its id. A model that only compiled code calls is looked for on the heap, once."""
         if address not in self.numbers:
-            if (
-                module := next(
-                    (found for found in instances_of(kind) if id(found) == address),
-                    None,
-                )
-            ) is not None:
+            module = next(
+                (found for found in instances_of(kind) if id(found) == address),
+                None,
+            )
+            if module is not None:
                 self.add(module, callers)
         return int(self.numbers.get(address, 0))
 
@@ -83,7 +80,8 @@ class Modules:
                 filter(None, (outer, own or f"<{type(module).__name__}>"))
             )
         else:
-            root, prefix = self._root_name(module), ""
+            root = self._root_name(module)
+            prefix = ""
         named = list(module.named_modules(prefix=prefix))
         for name, member in named:
             self._add(member, root, name)

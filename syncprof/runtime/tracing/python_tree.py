@@ -29,7 +29,9 @@ class Tree:
         self, header: memoryview, nodes: memoryview, give_up: Callable[[], None]
     ) -> None:
         self._give_up = give_up
-        self._header, self._nodes, self._lock = header, nodes, RLock()
+        self._header = header
+        self._nodes = nodes
+        self._lock = RLock()
         self._contexts = [0]  # of each node: what its callees hang under
         self._children: dict[tuple[int, int, int, int], int] = {}
         self._first_lines: dict[int, int] = {}

@@ -132,11 +132,9 @@ class Selection:
     def inherit(self, parents: Selection) -> None:
         """Take over what the parent knew, in a forked child."""
         self._names = parents._names
-        self.left_out, self._in_command, self.command = (
-            parents.left_out,
-            parents._in_command,
-            parents.command,
-        )
+        self.left_out = parents.left_out
+        self._in_command = parents._in_command
+        self.command = parents.command
         if self.command:
             self.sources.give(COMMAND_FILE, self.command)
 

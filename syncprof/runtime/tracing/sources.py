@@ -65,7 +65,8 @@ class Sources:
         if len(cached) == 4 and cached[1] is None:  # a cell, or a command
             if self._sent.get(file) != (version := hash(text := "".join(cached[2]))):
                 self.give(file, text, version)
-            if (number := cell_number(name)) is not None:
+            number = cell_number(name)
+            if number is not None:
                 self._send(NotebookCell(file, f"Cell In[{number}]"))
             return version, False
         try:

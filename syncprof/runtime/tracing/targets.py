@@ -32,9 +32,8 @@ def absolute(file: str) -> str:
 
 @functools.lru_cache(4096)
 def owner_of_file(file: str) -> int:
-    torch_file = getattr(
-        sys.modules.get("torch"), "__file__", None
-    )  # it may be a source checkout
+    # It may be a source checkout.
+    torch_file = getattr(sys.modules.get("torch"), "__file__", None)
     if isinstance(torch_file, str) and file.startswith(
         os.path.dirname(torch_file) + os.sep
     ):
@@ -77,9 +76,8 @@ def _wrapped_by(target: object) -> list[object]:
 
 def hidden_by(function: FunctionType) -> list[FunctionType]:
     """What a decorator without functools.wraps holds in its closure."""
-    if (
-        "<locals>" not in function.__qualname__ or not function.__code__.co_flags & 0x0C
-    ):  # *args, **kwargs
+    if "<locals>" not in function.__qualname__ or not function.__code__.co_flags & 0x0C:
+        # *args, **kwargs.
         return []
     cells = []
     for cell in function.__closure__ or ():
@@ -150,9 +148,8 @@ def _find_in_class(owner: type, seen: set[int], was_named: bool) -> list[Functio
             ):
                 found.append(function)
             elif was_named and base is owner and function.__code__.co_name[:2] != "__":
-                found.append(
-                    function
-                )  # typed at a prompt, as opposed to made by dataclasses
+                # Typed at a prompt, as opposed to made by dataclasses.
+                found.append(function)
     return found
 
 

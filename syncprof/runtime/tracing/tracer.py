@@ -131,7 +131,8 @@ class Tracer:
 
     def detach(self, is_forked: bool = False) -> None:
         if self.is_attached:
-            self.is_attached = self.recorder.active = False
+            self.is_attached = False
+            self.recorder.active = False
             if not is_forked:
                 self.recorder.reset()
             self.hook.detach()

@@ -15,9 +15,8 @@ from syncprof.unpatched import RLock
 
 HOLDERS = 8
 REPORT_NS = 5_000_000_000
-Where = tuple[
-    int, int
-]  # the node that called backward() or 0, and the thread's own node
+# The node that called backward() or 0, and the thread's own node.
+Where = tuple[int, int]
 
 
 class MemoryTracker:
@@ -25,18 +24,15 @@ class MemoryTracker:
         """Raises Unavailable."""
         if not torch_internals.has_native_allocator():
             raise Unavailable("only torch's native allocator reports its allocations")
-        self._context, self._recorder, nodes = (
-            context,
-            context.tracer.recorder,
-            context.client.shared.nodes,
-        )
+        self._context = context
+        self._recorder = context.tracer.recorder
+        nodes = context.client.shared.nodes
         self._path = functools.cache(
             lambda where: [place for node in where for place in path_of(nodes, node)]
         )
         self._places = functools.cache(lambda where: frozenset(self._path(where)))
-        self._blocks: dict[
-            int, tuple[int, int, Where]
-        ] = {}  # address: device, bytes, where
+        # address: device, bytes, where.
+        self._blocks: dict[int, tuple[int, int, Where]] = {}
         self._ever_allocated: dict[int, int] = {}
         self._in_use: dict[int, int] = {}
         self._stale: set[int] = set()
@@ -45,7 +41,9 @@ class MemoryTracker:
         self._kept: Counter[CodePlace] = Counter()
         self._peaks: Counter[Where] = Counter()
         self._failure: FailedAllocation | None = None
-        self._is_on, self._is_observing, self._reported_at = True, False, 0
+        self._is_on = True
+        self._is_observing = False
+        self._reported_at = 0
         self._lock = RLock()
         self._callbacks = {
             "MemoryAllocation": context.guard(self._on_allocation),
@@ -65,11 +63,12 @@ class MemoryTracker:
         figures = self._recorder.call_untimed(
             torch_internals.allocator_statistics, device
         )["allocated_bytes"]["all"]
-        before, ever = self._ever_allocated.get(device, 0), figures["allocated"]
-        self._ever_allocated[device], self._in_use[device] = ever, figures["current"]
-        return (
-            ever - before if ever >= before else ever
-        )  # the program may reset that counter
+        before = self._ever_allocated.get(device, 0)
+        ever = figures["allocated"]
+        self._ever_allocated[device] = ever
+        self._in_use[device] = figures["current"]
+        # The program may reset that counter.
+        return ever - before if ever >= before else ever
 
     def _where(self) -> Where:
         return (self._context.activities.backward_caller() or (0, 0))[
@@ -77,7 +76,8 @@ class MemoryTracker:
         ], self._recorder.position()[0]
 
     def _on_allocation(self, address: int) -> None:
-        device, where = torch_internals.current_device_reader()(), self._where()
+        device = torch_internals.current_device_reader()()
+        where = self._where()
         with self._lock:
             size = self._read(device)
             self._blocks[address] = device, size, where
@@ -88,9 +88,8 @@ class MemoryTracker:
 
     def _on_free(self, address: int) -> None:
         with self._lock:
-            if (
-                address not in self._blocks
-            ):  # older than the recording, so of unknown size
+            if address not in self._blocks:
+                # Older than the recording, so of unknown size.
                 self._stale.update(self._in_use)
                 return
             device, size, where = self._blocks.pop(address)

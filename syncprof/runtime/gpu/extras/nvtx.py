@@ -14,7 +14,8 @@ from syncprof.unpatched import get_ident
 
 class LineRanges:
     def __init__(self, context: GpuContext) -> None:
-        nodes, scopes = context.client.shared.nodes, context.tracer.selection.scopes
+        nodes = context.client.shared.nodes
+        scopes = context.tracer.selection.scopes
 
         def labels(node: int) -> list[str]:
             places = ((scopes[code_id], line) for code_id, line in path_of(nodes, node))
@@ -29,7 +30,8 @@ class LineRanges:
         self._open: dict[int, list[tuple[str, object]]] = defaultdict(list)
 
     def on_boundary(self, previous: int, node: int, is_line: bool, start: int) -> None:
-        labels, opened = self._labels(node), self._open[get_ident()]
+        labels = self._labels(node)
+        opened = self._open[get_ident()]
         shared = 0
         while (
             shared < min(len(labels) - is_line, len(opened))

@@ -18,7 +18,8 @@ from syncprof.unpatched import ThreadLocal, get_ident, monotonic_ns, time_ns
 
 SPACING = 8  # a sample follows the 1st pass, the 8th, the 64th...
 MAX_FORWARDS = 64  # in one sample; gradients may be accumulated, but an evaluation must not be logged whole
-LONGEST_NS, ROTATION_NS = 20_000_000_000, 500_000_000
+LONGEST_NS = 20_000_000_000
+ROTATION_NS = 500_000_000
 ROW_BYTES = 5 * 8
 FREE_OPERATORS = 200_000  # with --ops, all are logged until there have been this many
 
@@ -83,7 +84,10 @@ class OperatorSampler:
         self.logs_all = False
         self._counters = b""
         self._passes = {False: 0, True: 0}
-        self._owner = self._opened_at = self._forwards = self._operators = 0
+        self._owner = 0
+        self._opened_at = 0
+        self._forwards = 0
+        self._operators = 0
 
     @property
     def _is_unbroken(self) -> bool:
@@ -116,11 +120,9 @@ class OperatorSampler:
             )
             self._counters = self._context.client.shared.counters()
             torch_internals.start_operator_log()
-            self._owner, self._opened_at, self._forwards = (
-                get_ident(),
-                monotonic_ns(),
-                0,
-            )
+            self._owner = get_ident()
+            self._opened_at = monotonic_ns()
+            self._forwards = 0
 
     def close(self, *, keeps: bool = True) -> None:
         if self._owner != get_ident():
