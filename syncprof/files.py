@@ -10,7 +10,7 @@ from syncprof.errors import SyncprofError
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
-    """Said before a long run rather than after it. Missing folders are made when saving."""
+    """Refuse a bad path before a long run rather than after it. Missing folders are made when saving."""
     try:
         target = os.path.abspath(path)
         folder = os.path.dirname(target)
@@ -71,11 +71,8 @@ def write_atomically(
     """Write a file, and flush it to disk. The one that it replaces is renamed to `backup`."""
     try:
         target = os.path.realpath(path)
-        if (
-            not os.path.exists(target)
-            or os.path.isfile(target)
-            or os.path.isdir(target)
-        ):
+        is_ordinary = os.path.isfile(target) or os.path.isdir(target)
+        if is_ordinary or not os.path.exists(target):
             _replace(target, content, backup)
         else:  # a pipe or a device must not be replaced
             with open(target, "wb") as file:

@@ -23,27 +23,23 @@ _ALWAYS_LOADED = set(
 
 
 def shadowed_by(folder: str) -> set[str]:
-    """The modules that we may import, and of which the folder has its own."""
-    if os.path.basename(folder) in (
-        "site-packages",
-        "dist-packages",
-    ) or folder == os.path.dirname(os.__file__):
+    """Find the modules that we may import, and of which the folder has its own."""
+    is_installed = os.path.basename(folder) in ("site-packages", "dist-packages")
+    if is_installed or folder == os.path.dirname(os.__file__):
         return set()
     try:
-        names = {
-            name.removesuffix(".py"): name for name in system.listdir(folder or ".")
-        }
+        entries = system.listdir(folder or ".")
     except OSError:
         return set()
-    met = names.keys() & (sys.stdlib_module_names | _DEPENDENCIES) - set(
-        sys.builtin_module_names
-    )
-    return {
-        name
-        for name in met
-        if names[name] != name
-        or os.path.exists(os.path.join(folder, name, "__init__.py"))
-    }
+    ours = (sys.stdlib_module_names | _DEPENDENCIES) - set(sys.builtin_module_names)
+    shadowed = set()
+    for entry in entries:
+        name = entry.removesuffix(".py")
+        if name not in ours:
+            continue
+        if name != entry or os.path.exists(os.path.join(folder, name, "__init__.py")):
+            shadowed.add(name)
+    return shadowed
 
 
 def forget(names: set[str]) -> dict[str, ModuleType]:

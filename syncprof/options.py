@@ -41,7 +41,7 @@ def default_output(program: str, directory: str = "") -> str:
 
 
 def split_ending(path: str) -> tuple[str, str]:
-    """The path without the ending that names its format, and that ending, if any."""
+    """Split off the ending that names a format, if there is one."""
     for ending in ENDINGS:
         if path.lower().endswith(ending):
             return path[: -len(ending)], path[-len(ending) :]
@@ -105,7 +105,7 @@ def with_profile(files: Files, program: str = "") -> Files:
 
 
 def check_outputs(paths: Any) -> tuple[str, ...]:
-    """Absolute, since the program may change its folder."""
+    """Return the paths as absolute ones, since the program may change its folder."""
     paths = [paths] if isinstance(paths, str | os.PathLike) else paths or ()
     if not isinstance(paths, list | tuple) or not all(
         isinstance(path, str | os.PathLike) for path in paths
@@ -118,18 +118,17 @@ def check_outputs(paths: Any) -> tuple[str, ...]:
 
 
 def parse_ranks(ranks: Any) -> frozenset[int] | None:
-    """From numbers, or from text such as "0,2-5" or "all"."""
+    """Parse numbers, or text such as "0,2-5" or "all"."""
     if ranks is None or ranks == "all":
         return None
+    parts = ranks
+    if isinstance(ranks, str):
+        parts = ranks.split(",")
+    elif isinstance(ranks, int):
+        parts = [ranks]
     chosen: set[int] = set()
     try:
-        for part in (
-            ranks.split(",")
-            if isinstance(ranks, str)
-            else [ranks]
-            if isinstance(ranks, int)
-            else ranks
-        ):
+        for part in parts:
             first, dash, last = str(part).partition("-")
             span = range(int(first), int(last if dash else first) + 1)
             if not 0 < len(span) <= 2**20:
@@ -138,6 +137,13 @@ def parse_ranks(ranks: Any) -> frozenset[int] | None:
     except (TypeError, ValueError, OverflowError):
         raise SyncprofError(f"ranks must be like 0,2-5 or all, not {ranks!r}") from None
     return frozenset(chosen)
+
+
+def _check_count(name: str, value: object, least: int) -> None:
+    if type(value) is not int or value < least:
+        raise SyncprofError(
+            f"{name} must be a whole number of at least {least}, not {value!r}"
+        )
 
 
 class Options(NamedTuple):
@@ -165,13 +171,9 @@ class Options(NamedTuple):
             raise SyncprofError(
                 f"syncprof has no option {min(unknown)!r}; it has {', '.join(names)}"
             )
-        options = cls(
-            **{
-                **given,
-                "output": check_outputs(given.get("output")),
-                "ranks": parse_ranks(given.get("ranks")),
-            }
-        )
+        given["output"] = check_outputs(given.get("output"))
+        given["ranks"] = parse_ranks(given.get("ranks"))
+        options = cls(**given)
         if options.gpu not in GPU_MODES:
             raise SyncprofError(
                 f"gpu must be one of {', '.join(GPU_MODES)}, not {options.gpu!r}"
@@ -180,16 +182,9 @@ class Options(NamedTuple):
             raise SyncprofError(
                 f"lprof_times must be adjusted or measured, not {options.lprof_times!r}"
             )
-        for name, value, least in (
-            ("skip", options.skip, 0),
-            ("steps", options.steps, 1),
-        ):
-            if not (name == "steps" and value is None) and (
-                type(value) is not int or value < least
-            ):
-                raise SyncprofError(
-                    f"{name} must be a whole number of at least {least}, not {value!r}"
-                )
+        _check_count("skip", options.skip, least=0)
+        if options.steps is not None:
+            _check_count("steps", options.steps, least=1)
         if options.schedule is not None and not callable(options.schedule):
             raise SyncprofError("schedule must come from torch.profiler.schedule(...)")
         if options.schedule and (options.skip or options.steps):
@@ -201,11 +196,11 @@ class Options(NamedTuple):
         return options
 
     def as_plain_data(self) -> dict[str, Any]:
-        """For another process. A schedule is a function, so it stays behind."""
+        """Return the options for another process. A schedule is a function, so it stays behind."""
         return {**self._asdict(), "schedule": None}
 
     def merged(self, later: Options) -> tuple[Options, list[str]]:
-        """With `later` filling in what was left at its default, and the names on which the two differ."""
+        """Fill in from `later` what was left at its default. Also return the names on which the two differ."""
         changes: dict[str, Any] = {}
         conflicts = []
         for name, default in self._field_defaults.items():
@@ -226,14 +221,11 @@ class Options(NamedTuple):
     def records_step(self, step: int) -> bool:
         if self.schedule:
             return getattr(self.schedule(step), "name", "").startswith("RECORD")
-        return self.skip <= step and (
-            self.steps is None or step < self.skip + self.steps
-        )
+        is_over = self.steps is not None and step >= self.skip + self.steps
+        return step >= self.skip and not is_over
 
     def records_after(self, step: int) -> bool:
+        if not self.schedule:
+            return step < self.skip
         # A schedule cannot be asked whether it has ended.
-        return (
-            any(map(self.records_step, range(step, step + 50_000)))
-            if self.schedule
-            else step < self.skip
-        )
+        return any(map(self.records_step, range(step, step + 50_000)))

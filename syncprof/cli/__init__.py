@@ -10,9 +10,16 @@ from collections.abc import Callable
 from syncprof.errors import SyncprofError, describe_error
 from syncprof.importing import import_ours
 
+# The module of each. Only the one that is needed is imported, so that a program starts soon.
 COMMANDS = {
-    name: name for name in ("run", "attach", "report", "diff", "check", "doctor")
-} | {"import": "import_"}
+    "run": "run",
+    "attach": "attach",
+    "report": "report",
+    "import": "import_",
+    "diff": "diff",
+    "check": "check",
+    "doctor": "doctor",
+}
 USAGE = """\
 usage: syncprof COMMAND ...     (syncprof COMMAND --help lists its options)
 
@@ -43,11 +50,9 @@ def main(arguments: list[str] | None = None) -> int:
         elif first.startswith("-"):
             command = import_ours("syncprof.cli.kernprof")
         else:
-            hint = (
-                f"; to profile it, use `syncprof run {first}`"
-                if first.endswith(".py")
-                else f"\n\n{USAGE}"
-            )
+            hint = f"\n\n{USAGE}"
+            if first.endswith(".py"):
+                hint = f"; to profile it, use `syncprof run {first}`"
             raise SyncprofError(f"there is no command {first!r}{hint}")
         start = command.prepare(arguments)
         if first in COMMANDS and first != "run":

@@ -7,6 +7,7 @@ import importlib.util
 import os
 import runpy
 import sys
+from collections.abc import Sequence
 
 from syncprof.cli.arguments import Parser, Start, recording_options, split_patterns
 from syncprof.cli.program import Program
@@ -102,10 +103,9 @@ def _parser() -> Parser:
 def _imports_of(program: Program) -> list[str]:
     """kernprof's --prof-imports: what the script imports by name."""
     spec = importlib.util.find_spec(program.target) if program.kind == "-m" else None
+    path = spec.origin if spec and spec.origin else program.target
     try:
-        with open(
-            spec.origin if spec and spec.origin else program.target, "rb"
-        ) as file:
+        with open(path, "rb") as file:
             tree = ast.parse(file.read())
     except (OSError, SyntaxError, ValueError):
         return []  # running it will say what is wrong
@@ -119,6 +119,17 @@ def _imports_of(program: Program) -> list[str]:
                 for alias in node.names
             ]
     return names
+
+
+def _names_script(patterns: Sequence[str], program: Program) -> bool:
+    names = {
+        program.target,
+        os.path.abspath(program.target),
+        program.name.removesuffix(".py"),
+    }
+    return any(
+        pattern in names or os.path.abspath(pattern) in names for pattern in patterns
+    )
 
 
 def prepare(arguments: list[str]) -> Start:
@@ -140,12 +151,13 @@ def prepare(arguments: list[str]) -> Start:
     options = Options.checked(**recording_options(parsed))
     path = parsed.outfile or f"{program.name}.lprof"
     check_writable(path)
+    verbosity = parsed.view - parsed.quiet
     session = Session(options, Role.RUN)
     session.files = files_for(program, options, (os.path.abspath(path),))
     session.kernprof = Kernprof(
         path=os.path.abspath(path),
         path_as_typed=path,
-        verbosity=parsed.view - parsed.quiet,
+        verbosity=verbosity,
         unit_s=parsed.unit,
         skips_zero=parsed.skip_zero,
         summarizes=parsed.summarize,
@@ -160,18 +172,12 @@ def prepare(arguments: list[str]) -> Start:
             runpy.run_path(parsed.setup, run_name="__main__")
         patterns = split_patterns(parsed.prof_mod)
         session.stdout = sys.stdout
-        names = {
-            program.target,
-            os.path.abspath(program.target),
-            program.name.removesuffix(".py"),
-        }
-        has_script = any(
-            pattern in names or os.path.abspath(pattern) in names
-            for pattern in patterns
-        )
+        has_script = _names_script(patterns, program)
         imported = _imports_of(program) if parsed.prof_imports and has_script else []
-        for stream in ("stdout", "stderr")[: max(parsed.quiet - parsed.view - 1, 0)]:
-            setattr(sys, stream, open(os.devnull, "w"))
+        if verbosity <= -2:
+            sys.stdout = open(os.devnull, "w")
+        if verbosity <= -3:
+            sys.stderr = open(os.devnull, "w")
         return run(program, session, patterns, imported)
 
     return start

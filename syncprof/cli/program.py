@@ -12,7 +12,7 @@ import os
 import runpy
 import sys
 import zipimport
-from types import ModuleType, TracebackType
+from types import FrameType, ModuleType, TracebackType
 from typing import Any, NamedTuple
 
 from syncprof.cli import command
@@ -165,12 +165,13 @@ class Program(NamedTuple):
     def run(self) -> int:
         if self.kind == "command":
             return command.become(self.target, [self.as_typed, *self.arguments])
-        # execute(), and its call of exec().
-        frame = sys._getframe()
-        depth = 1 + (sys.version_info < (3, 12))
+        depth = 1  # execute()
+        if sys.version_info < (3, 12):
+            depth += 1  # its call of exec()
+        frame: FrameType | None = sys._getframe()
         while frame:
+            depth += 1
             frame = frame.f_back
-            depth = depth + 1  # type: ignore[assignment]
         lend_frames = getattr(extensions.load("tracing._recorder"), "lend_frames", int)
         # The program gets the recursion that it would have without us.
         lend_frames(depth)

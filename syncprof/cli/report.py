@@ -29,6 +29,8 @@ from syncprof.reports.terminal import show
 from syncprof.runtime import console
 
 WATCH_S = 0.25
+CLEAR_SCREEN = "\x1b[H\x1b[2J"
+_RANK_FILE = re.compile(r"\.rank\d+\.json$")
 
 
 def deliver(
@@ -55,19 +57,16 @@ def deliver(
 
 
 def is_rank_profile(path: str) -> bool:
-    """A folder also holds configs, traces and perhaps an earlier merge."""
-    if (
-        not path.endswith(".json")
-        or path.endswith(TRACE_ENDING)
-        or is_earlier_run(path)
-    ):
+    """Tell a profile from the configs, traces and earlier runs that a folder also holds."""
+    if not path.endswith(".json") or path.endswith(TRACE_ENDING):
         return False
+    if is_earlier_run(path):
+        return False
+    if _RANK_FILE.search(path):
+        return True
     try:
         with open(path, "rb") as file:
-            return bool(
-                re.search(r"\.rank\d+\.json$", path)
-                or re.search(rb'"format"\s*:\s*"syncprof"', file.read(4096))
-            )
+            return bool(re.search(rb'"format"\s*:\s*"syncprof"', file.read(4096)))
     except OSError:
         return True  # loading it says why
 
@@ -111,10 +110,11 @@ def load_all(paths: list[str]) -> Profile:
     from syncprof.merge.ranks import Merger
 
     merger = Merger()
-    has_ranks = any(re.search(r"\.rank\d+\.json$", file) for file in files)
+    has_ranks = any(_RANK_FILE.search(file) for file in files)
     for file in files:
         profile = load(file)
-        if file in named or not (profile.ranks or (has_ranks and profile.rank is None)):
+        is_merge_or_parent = profile.ranks or (has_ranks and profile.rank is None)
+        if file in named or not is_merge_or_parent:
             merger.add(profile)
     return merger.result()
 
@@ -130,6 +130,17 @@ def _versions(paths: list[str]) -> list[tuple[str, int]] | None:
         return None
 
 
+def _show_snapshot(profile: Profile, saved_ns: int, *, details: bool) -> None:
+    text = io.StringIO()
+    show(profile, text, details=details, colour=sys.stdout.isatty())
+    lines = text.getvalue().splitlines()
+    if sys.stdout.isatty():
+        # The answer is at the top, so that is what stays on the screen.
+        lines = lines[: shutil.get_terminal_size().lines - 3]
+    saved_at = time.strftime("%X", time.localtime(saved_ns / 1e9))
+    print(*lines, f"\nSaved at {saved_at}. Ctrl-C stops watching.", sep="\n")
+
+
 def _watch(parsed: argparse.Namespace) -> int:
     if _versions(parsed.profiles) is None:
         console.say(
@@ -142,18 +153,11 @@ def _watch(parsed: argparse.Namespace) -> int:
             shown = versions
             profile = load_all(parsed.profiles)
             if sys.stdout.isatty():
-                sys.stdout.write("\x1b[H\x1b[2J")
+                sys.stdout.write(CLEAR_SCREEN)
             if not profile.is_snapshot:
                 return deliver(profile, parsed)
-            text = io.StringIO()
-            show(profile, text, details=parsed.details, colour=sys.stdout.isatty())
-            # The answer is at the top, so that is what stays on the screen.
-            room = shutil.get_terminal_size().lines - 3 if sys.stdout.isatty() else None
-            lines = text.getvalue().splitlines()[:room]
-            saved_at = time.strftime(
-                "%X", time.localtime(max(stamp for _, stamp in shown or ()) / 1e9)
-            )
-            print(*lines, f"\nSaved at {saved_at}. Ctrl-C stops watching.", sep="\n")
+            saved_ns = max(stamp for _, stamp in versions or ())
+            _show_snapshot(profile, saved_ns, details=parsed.details)
         time.sleep(WATCH_S)
 
 
@@ -172,6 +176,6 @@ def prepare(arguments: list[str]) -> Start:
     parser.add_output_options()
     parsed = parser.parse_intermixed_args(arguments)
     protect_inputs(parsed.profiles, check_outputs(parsed.output))
-    return lambda: (
-        _watch(parsed) if parsed.watch else deliver(load_all(parsed.profiles), parsed)
-    )
+    if parsed.watch:
+        return lambda: _watch(parsed)
+    return lambda: deliver(load_all(parsed.profiles), parsed)

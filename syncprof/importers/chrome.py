@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import json
-import math
 import re
-from array import array
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,298 +13,118 @@ from syncprof.analysis.hardware import Device
 from syncprof.analysis.waits.activity_names import call_kind, work_kind
 from syncprof.analysis.waits.streams import rows_by_correlation
 from syncprof.errors import SyncprofError
+from syncprof.importers import chrome_rows as events
+from syncprof.importers.chrome_rows import STREAM_BITS, EventRows, Rows
 from syncprof.importers.input_file import InputFile
-from syncprof.importers.json_events import Arguments, Event, EventReader
+from syncprof.importers.json_events import EventReader
 from syncprof.importers.raw import Frames, RawTrace
 from syncprof.model import timeline as tl
-from syncprof.model.timeline import NONE, Calls, Ints, Operators, Ranges, Work
+from syncprof.model.timeline import NONE, Calls, Ints, Names, Operators, Ranges, Work
 
-(
-    CALL,
-    KERNEL,
-    COPY,
-    MEMSET,
-    SYNC,
-    OPERATOR,
-    ANNOTATION,
-    FRAME,
-    PHASE,
-    OVERHEAD,
-    CALLBACK,
-) = range(11)
-_CATEGORIES = {
-    **dict.fromkeys(("cuda_runtime", "cuda_driver", "Runtime", "runtime"), CALL),
-    **dict.fromkeys(("kernel", "Kernel"), KERNEL),
-    **dict.fromkeys(("gpu_memcpy", "Memcpy", "memcpy"), COPY),
-    **dict.fromkeys(("gpu_memset", "Memset", "memset"), MEMSET),
-    **dict.fromkeys(("cpu_op", "Operator", "operator"), OPERATOR),
-    "cuda_sync": SYNC,
-    "overhead": OVERHEAD,
-    "syncprof": CALLBACK,
-    "user_annotation": ANNOTATION,
-    "python_function": FRAME,
-}
-_NO_ARGUMENTS = Arguments()
-_LONGEST_US = 3e12  # a month; a stamp further off is a broken record
 _BACKWARD = re.compile(
     r"autograd::engine::evaluate_function|\w+Backward\d*$|torch::autograd::"
 )
-_WIDTH = 7  # sort, thread, name, and four numbers whose meaning goes by the sort
+_KNOWN_RANGE = re.compile(r"ProfilerStep#|Optimizer\.|enumerate\(")
+MIN_PLAIN_RANGE_NS = 100_000
 
 
-def _number(value: Any) -> int:
-    """Old traces say "stream 7", and ROCm gives a stream as a hexadecimal address."""
-    if type(value) is int:
-        return value
-    text = str(value).removeprefix("stream ").removeprefix("GPU ")
-    return int(text, 16) if text.startswith("0x") else int(float(text))
+def _by_text(function: Callable[[str], int], names: Names, numbers: Ints) -> Ints:
+    return tl.map_distinct(lambda number: function(names[number]), numbers)
 
 
-def _mend_numbers(event: Event | None) -> bool:
-    """A tool that rewrote the file may have turned ids into 7.0 or "7"."""
-    if event is None or event.ph == "E" or not isinstance(event.args, Arguments):
-        return False
-    try:
-        for name in ("correlation", "sequence", "awaited", "wait_on_stream"):
-            value = getattr(event.args, name)
-            setattr(event.args, name, NONE if value is None else _number(value))
-    except (ValueError, OverflowError):
-        return False
-    event.ph = "X"  # it has been paired already, if it needed that
-    return True
+def _calls(rows: Rows, syncs: Rows, names: Names) -> Calls:
+    """Sync records add the device, the stream and the awaited event to their calls."""
+    kind = _by_text(call_kind, names, rows.name)
+    calls = Calls.of(**rows.ranges, kind=kind, correlation=rows.link)
+    at = rows_by_correlation(calls, syncs.link)
+    has_call = at != NONE
+    calls.device[at[has_call]] = syncs.device_or_sequence[has_call]
+    calls.stream[at[has_call]] = syncs.stream_or_shapes[has_call]
+
+    has_event = has_call & (syncs.awaited > 0)
+    correlation, stream = np.divmod(syncs.awaited[has_event], 1 << STREAM_BITS)
+    calls.awaited[at[has_event]] = correlation
+    record = rows_by_correlation(calls, correlation)
+    calls.stream[record[record != NONE]] = stream[record != NONE]
+    return calls
 
 
-class _Columns:
-    def __init__(self, trace: RawTrace) -> None:
-        self.trace = trace
-        self.times = array("d")
-        self.numbers = array("q")
-        self.skipped = 0
-        self.threads: dict[tuple[Any, Any], int] = {}
-        self._origin: Any = None
-        self._shapes: dict[bytes, int] = {}
-        self._opened: dict[tuple[Any, Any], list[Event]] = {}
+def _work(rows: Rows, names: Names) -> Work:
+    kind = _by_text(work_kind, names, rows.name)
+    kind[(rows.category == events.COPY) & (kind == tl.KERNEL)] = tl.DEVICE_COPY
+    kind[rows.category == events.MEMSET] = tl.MEMSET
+    return Work.of(
+        **rows.ranges,
+        kind=kind,
+        correlation=rows.link,
+        device=rows.device_or_sequence,
+        stream=rows.stream_or_shapes,
+    )
 
-    def _pair(self, event: Event) -> Event | None:
-        """Other exporters write a begin and an end in place of one complete event."""
-        opened = self._opened.setdefault((event.pid, event.tid), [])
-        if event.ph == "B":
-            opened.append(event)
-        elif opened:
-            opened[-1].dur = float(event.ts) - float(opened[-1].ts)
-            return opened.pop()
-        return None
 
-    def add(self, events: list[Event | None], is_retry: bool = False) -> None:
-        add_name = self.trace.names.add
-        threads = self.threads
-        categories = _CATEGORIES
-        for event in events:
-            try:
-                if event is not None and event.ph != "X":
-                    event = self._pair(event) if event.ph in ("B", "E") else None
-                if event is None or (sort := categories.get(event.cat)) is None:
-                    continue
-                args = event.args if type(event.args) is Arguments else _NO_ARGUMENTS
-                track = event.tid
-                extra = (NONE, NONE, NONE, NONE)
-                if sort == FRAME:
-                    extra = (
-                        add_name(args.call_from) if args.call_from else NONE,
-                        NONE,
-                        NONE,
-                        NONE,
-                    )
-                elif sort == OPERATOR or sort == ANNOTATION:
-                    extra = (
-                        add_name(args.call_stack) if args.call_stack else NONE,
-                        args.sequence,
-                        NONE,
-                        NONE,
-                    )
-                    if args.dims:
-                        extra = (
-                            *extra[:2],
-                            self._shapes.setdefault(
-                                bytes(args.dims), len(self._shapes)
-                            ),
-                            NONE,
-                        )
-                    if args.ranges_of or args.phases_of:
-                        track = args.ranges_of or args.phases_of
-                        sort = PHASE if args.phases_of else sort
-                elif sort in (CALL, OVERHEAD, CALLBACK):
-                    extra = args.correlation, NONE, NONE, NONE
-                else:
-                    device = _number(event.pid if args.device is None else args.device)
-                    stream = _number(event.tid if args.stream is None else args.stream)
-                    awaited = (
-                        args.awaited << 24 | args.wait_on_stream & 0xFFFFFF
-                        if args.awaited > 0
-                        else NONE
-                    )
-                    stream = (
-                        NONE
-                        if stream in (NONE, 0xFFFFFFFF) and sort == SYNC
-                        else stream & 0x7FFFFFFF
-                    )
-                    extra = args.correlation, device & 0xFFFF, stream, awaited
-                thread = threads.get((event.pid, track))
-                if thread is None:
-                    thread = self._new_thread(event.pid, track)
-                    threads[event.pid, track] = thread
-                row = array("q", (sort, thread, add_name(event.name), *extra))
-                start = event.ts
-                length = float(event.dur)
-                if (
-                    self._origin is None
-                    and math.isfinite(float(start))
-                    and abs(float(start)) < 1e17
-                ):
-                    self._origin = int(float(start))
-                self.times.extend(
-                    (
-                        float(
-                            (float(start) if type(start) is str else start)
-                            - self._origin
-                        ),
-                        length,
-                    )
-                )
-                self.numbers.extend(row)
-            except (TypeError, ValueError, OverflowError):
-                if is_retry or not _mend_numbers(event):
-                    self.skipped += 1
-                else:
-                    self.add([event], is_retry=True)
+def _is_annotation(rows: Rows, names: Names, is_backward: Ints) -> tl.Mask:
+    """Until 2022, record_function ranges were filed as operators."""
+    is_filed = rows.category == events.ANNOTATION
+    is_known = (
+        _by_text(lambda text: bool(_KNOWN_RANGE.match(text)), names, rows.name) > 0
+    )
+    if is_filed.any():
+        return is_filed | is_known
+    is_plain = ~names.matching("::")[rows.name] & (is_backward == 0)
+    is_plain &= rows.device_or_sequence < 0
+    return is_known | (is_plain & (rows.end - rows.start > MIN_PLAIN_RANGE_NS))
 
-    def _new_thread(self, process: Any, track: Any) -> int:
-        same = (
-            n
-            for (p, t), n in self.threads.items()
-            if (str(p), str(t)) == (str(process), str(track))
-        )
-        return (
-            next(same, len(self.threads))
-            if len(self.threads) < 2000
-            else len(self.threads)
-        )
 
-    def finish(self) -> None:
-        trace = self.trace
-        texts = self.trace.names.texts
-        texts[:] = map(str, texts)
-        trace.shapes = [
-            shapes if isinstance(shapes := json.loads(text), list) else []
-            for text in self._shapes
-        ]
-        trace.processes = {
-            thread: str(process) for (process, _), thread in self.threads.items()
-        }
-        start, length = np.frombuffer(self.times).reshape(-1, 2).T
-        numbers = np.frombuffer(self.numbers, np.int64).reshape(-1, _WIDTH)
-        # CUPTI stamps a record that it could not finish with time zero.
-        middle = np.nanmedian(start) if np.isfinite(start).any() else 0
-        is_valid = (
-            (np.abs(start - middle) < _LONGEST_US)
-            & (length >= 0)
-            & (length < _LONGEST_US)
-        )
-        self.skipped += int((~is_valid).sum())
+def _add_operators(trace: RawTrace, rows: Rows) -> None:
+    is_backward = _by_text(
+        lambda text: bool(_BACKWARD.match(text)), trace.names, rows.name
+    )
+    is_annotation = _is_annotation(rows, trace.names, is_backward)
+    sequence = np.maximum(rows.device_or_sequence, NONE)
+    operators = Operators.of(
+        **rows.ranges,
+        sequence=sequence,
+        is_backward=is_backward,
+        shapes=rows.stream_or_shapes,
+    )
+    trace.operators = operators.take(~is_annotation)
+    trace.annotations = Ranges.of(**rows.ranges).take(is_annotation)
+    trace.stacked = Frames.of(**rows.ranges, origin=rows.link).take(rows.link != NONE)
 
-        def rows(*sorts: int) -> tuple[dict[str, Ints], Ints]:
-            chosen = np.flatnonzero(is_valid & np.isin(numbers[:, 0], sorts))
-            begins = np.rint((start[chosen] - np.floor(middle)) * 1000).astype(np.int64)
-            ends = begins + np.rint(length[chosen] * 1000).astype(np.int64)
-            return {
-                "start": begins,
-                "end": ends,
-                "thread": numbers[chosen, 1],
-                "name": numbers[chosen, 2],
-            }, numbers[chosen].T
 
-        def by_name(function: Any, names: Ints) -> Ints:
-            distinct, inverse = np.unique(names, return_inverse=True)
-            return np.array(
-                [function(texts[name]) for name in distinct.tolist()], np.int64
-            )[inverse]
+def _shapes(text: bytes) -> list[Any]:
+    shapes = json.loads(text)
+    return shapes if isinstance(shapes, list) else []
 
-        columns, extra = rows(CALL)
-        trace.calls = Calls.of(
-            **columns, kind=by_name(call_kind, columns["name"]), correlation=extra[3]
-        )
-        self._add_sync_records(rows(SYNC)[1])
-        columns, extra = rows(KERNEL, COPY, MEMSET)
-        kind = by_name(work_kind, columns["name"])
-        kind = np.select(
-            [extra[0] == MEMSET, (extra[0] == COPY) & (kind == tl.KERNEL)],
-            [tl.MEMSET, tl.DEVICE_COPY],
-            kind,
-        )
-        trace.work = Work.of(
-            **columns, kind=kind, correlation=extra[3], device=extra[4], stream=extra[5]
-        )
-        columns, extra = rows(FRAME)
-        trace.frames = Frames.of(**columns, origin=extra[3])
-        trace.phases = Ranges.of(**rows(PHASE)[0])
-        trace.callbacks = Ranges.of(**rows(CALLBACK)[0])
-        overhead = Ranges.of(**rows(OVERHEAD)[0])
-        trace.loading = overhead.take(
-            by_name(lambda text: "Loading" in text or "Compil" in text, overhead.name)
-            > 0
-        )
-        columns, extra = rows(OPERATOR, ANNOTATION)
-        trace.stacked = Frames.of(**columns, origin=extra[3]).take(extra[3] != NONE)
-        is_backward = by_name(lambda text: bool(_BACKWARD.match(text)), columns["name"])
-        # Until 2022, record_function ranges were filed as operators.
-        is_range = (
-            by_name(
-                lambda text: bool(
-                    re.match(r"ProfilerStep#|Optimizer\.|enumerate\(", text)
-                ),
-                columns["name"],
-            )
-            > 0
-        )
-        if not (extra[0] == ANNOTATION).any():
-            is_plain = (
-                (by_name(lambda text: "::" not in text, columns["name"]) > 0)
-                & (extra[4] < 0)
-                & (is_backward == 0)
-            )
-            is_range |= is_plain & (columns["end"] - columns["start"] > 100_000)
-        is_range |= extra[0] == ANNOTATION
-        trace.annotations = Ranges.of(**columns).take(is_range)
-        trace.operators = Operators.of(
-            **columns,
-            sequence=np.maximum(extra[4], NONE),
-            is_backward=is_backward,
-            shapes=extra[5],
-        ).take(~is_range)
 
-    def _add_sync_records(self, records: Ints) -> None:
-        calls = self.trace.calls
-        rows = rows_by_correlation(calls, records[3])
-        _, _, _, _, device, stream, awaited = records[:, rows != NONE]
-        rows = rows[rows != NONE]
-        calls.device[rows] = device
-        calls.stream[rows] = stream
-        rows = rows[awaited > 0]
-        awaited = awaited[awaited > 0]
-        calls.awaited[rows] = awaited >> 24
-        recorders = rows_by_correlation(calls, awaited >> 24)
-        calls.stream[recorders[recorders != NONE]] = (
-            awaited[recorders != NONE] & 0xFFFFFF
-        )
+def _add_events(trace: RawTrace, rows: EventRows) -> None:
+    names = trace.names
+    names.texts[:] = map(str, names.texts)
+    trace.shapes = [_shapes(text) for text in rows.shapes]
+    trace.processes = {
+        thread: str(process) for (process, _), thread in rows.threads.items()
+    }
+    trace.calls = _calls(rows.of(events.CALL), rows.of(events.SYNC), names)
+    trace.work = _work(rows.of(events.KERNEL, events.COPY, events.MEMSET), names)
+    frames = rows.of(events.FRAME)
+    trace.frames = Frames.of(**frames.ranges, origin=frames.link)
+    trace.phases = Ranges.of(**rows.of(events.PHASE).ranges)
+    trace.callbacks = Ranges.of(**rows.of(events.CALLBACK).ranges)
+    overhead = Ranges.of(**rows.of(events.OVERHEAD).ranges)
+    trace.loading = overhead.take(names.matching("Loading|Compil")[overhead.name])
+    _add_operators(trace, rows.of(events.OPERATOR, events.ANNOTATION))
+
+
+def _small_numbers(text: str) -> dict[str, int]:
+    fields = re.findall(r'"(\w+)"\s*:\s*(\d{1,6})\b', text)
+    return {name: int(value) for name, value in fields}
 
 
 def _read_header(trace: RawTrace, text: str) -> None:
+    """Read the text around the events, which may be cut off or not be valid JSON."""
     distributed = re.search(r'"distributedInfo"\s*:\s*\{([^\[\]{}]*)', text)
     if distributed:
-        fields = {
-            name: int(value)
-            for name, value in re.findall(r'"(\w+)"\s*:\s*(\d{1,6})\b', distributed[1])
-        }
+        fields = _small_numbers(distributed[1])
         if fields.get("world_size", 2) > 1:
             trace.rank = fields.get("rank")
             trace.world_size = fields.get("world_size")
@@ -317,10 +136,7 @@ def _read_header(trace: RawTrace, text: str) -> None:
     if device:
         trace.environment["gpu"] = device[1]
         first = text[device.start() :].partition("}")[0]
-        numbers = {
-            name: int(value)
-            for name, value in re.findall(r'"(\w+)"\s*:\s*(\d{1,6})\b', first)
-        }
+        numbers = _small_numbers(first)
         capability = numbers.get("computeMajor", 0), numbers.get("computeMinor", 0)
         trace.device = Device(device[1], capability, numbers.get("numSms", 0))
     trace.is_ours = bool(re.search(r'"syncprof"\s*:', text))
@@ -329,22 +145,17 @@ def _read_header(trace: RawTrace, text: str) -> None:
 def read(stream: InputFile) -> RawTrace:
     trace = RawTrace(stream.path)
     reader = EventReader(stream)
-    columns = _Columns(trace)
-    for events in reader.batches():
-        columns.add(events)
-    columns.finish()
+    rows = EventRows(trace.names)
+    for batch in reader.batches():
+        rows.add(batch)
+    rows.finish()
+    _add_events(trace, rows)
     _read_header(trace, reader.outside.decode(errors="replace"))
-    if not any(
-        map(
-            len,
-            (trace.calls, trace.work, trace.operators, trace.annotations, trace.frames),
-        )
-    ):
-        cause = (
-            "is truncated before its first event"
-            if reader.is_truncated
-            else "holds no torch.profiler events"
-        )
+    tables = trace.calls, trace.work, trace.operators, trace.annotations, trace.frames
+    if not any(map(len, tables)):
+        cause = "holds no torch.profiler events"
+        if reader.is_truncated:
+            cause = "is truncated before its first event"
         raise SyncprofError(
             f"{stream.path} {cause}; record it again, and check that the schedule reaches an active step"
         )
@@ -352,8 +163,8 @@ def read(stream: InputFile) -> RawTrace:
         trace.warnings["trace-truncated"] = (
             f"{stream.path} is truncated; these figures cover what it holds"
         )
-    if columns.skipped:
+    if rows.skipped:
         trace.warnings["events-skipped"] = (
-            f"{columns.skipped:,} events in {stream.path} have unusable fields and are left out"
+            f"{rows.skipped:,} events in {stream.path} have unusable fields and are left out"
         )
     return trace

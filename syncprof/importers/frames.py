@@ -11,6 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,20 +23,33 @@ from syncprof.model.stacks import CONTINUED, Location, Scope, Stacks, parse_line
 from syncprof.model.timeline import NONE, Ints, Ranges, Spans
 
 _FRAME = re.compile(r"(.+?)\((-?\d{1,9})\): (.+)", re.DOTALL)
+_CALL_SITE = re.compile(r"(.+?)[:(](\d{1,9})\)?")
+FOREVER = 2**62
 # In a trace from Windows, a path's `\t` or `\n` is read as an escape.
 _UNESCAPE = str.maketrans(
     {"\t": "\\t", "\n": "\\n", "\r": "\\r", "\b": "\\b", "\f": "\\f"}
 )
 
 
+class TraceFrame(NamedTuple):
+    file: str
+    line: int
+    name: str
+
+
 @functools.lru_cache(65536)
-def parse_frame(text: str) -> tuple[str, int, str] | None:
-    match = _FRAME.fullmatch(text)
-    return (
-        (match[1].translate(_UNESCAPE), max(int(match[2]), 0), match[3])
-        if match
-        else None
-    )
+def parse_frame(text: str) -> TraceFrame | None:
+    """Parse "train.py(12): main"."""
+    match = _FRAME.fullmatch(text.strip())
+    if not match:
+        return None
+    return TraceFrame(match[1].translate(_UNESCAPE), max(int(match[2]), 0), match[3])
+
+
+def _parse_stack(text: str) -> list[TraceFrame]:
+    """Parse a `Call stack`, which has the innermost frame first."""
+    frames = map(parse_frame, re.split(r";|\n", text))
+    return [frame for frame in frames if frame]
 
 
 @dataclass
@@ -46,32 +60,51 @@ class Attribution:
     calls: Counter[Scope] = field(default_factory=Counter)
 
 
+def _sweep_thread(
+    ranges: Ranges,
+    rows: Ints,
+    enter: Callable[[int, int], int],
+    hits: Counter[int] | None,
+) -> Spans:
+    times: list[int] = []
+    values: list[int] = []
+    open_ends = [FOREVER]
+    open_values = [0]
+
+    def close_until(time: int) -> None:
+        while open_ends[-1] <= time:
+            times.append(open_ends.pop())
+            open_values.pop()
+            values.append(open_values[-1])
+
+    starts = ranges.start[rows].tolist()
+    ends = ranges.end[rows].tolist()
+    for row, start, end in zip(rows.tolist(), starts, ends):
+        if open_ends[-1] <= start:
+            close_until(start)
+        value = enter(open_values[-1], row)
+        if value == open_values[-1]:
+            continue
+        open_ends.append(min(end, open_ends[-1]))
+        open_values.append(value)
+        times.append(start)
+        values.append(value)
+        if hits is not None:
+            hits[value] += 1
+    close_until(FOREVER - 1)
+    return Spans(np.array(times, np.int64), np.array(values, np.int64))
+
+
 def sweep(
     ranges: Ranges, enter: Callable[[int, int], int], hits: Counter[int] | None = None
 ) -> dict[int, Spans]:
     """Nest each thread's ranges. `enter` maps the enclosing value and a row to the value inside that row."""
     found = {}
     for thread, rows in tl.groups(ranges.thread).items():
-        rows = rows[np.lexsort((-ranges.end[rows], ranges.start[rows]))]
-        times: list[int] = []
-        values: list[int] = []
-        opened = [(2**62, 0)]
-        for row, start, end in zip(
-            [*rows.tolist(), NONE],
-            [*ranges.start[rows].tolist(), 2**62 - 1],
-            [*ranges.end[rows].tolist(), 0],
-        ):
-            while opened[-1][0] <= start:
-                times.append(opened.pop()[0])
-                values.append(opened[-1][1])
-            if row != NONE and (value := enter(opened[-1][1], row)) != opened[-1][1]:
-                opened.append((min(end, opened[-1][0]), value))
-                times.append(start)
-                values.append(value)
-                if hits is not None:
-                    hits[value] += 1
-        if times:
-            found[thread] = Spans(np.array(times, np.int64), np.array(values, np.int64))
+        outermost_first = rows[np.lexsort((-ranges.end[rows], ranges.start[rows]))]
+        spans = _sweep_thread(ranges, outermost_first, enter, hits)
+        if len(spans.times):
+            found[thread] = spans
     return found
 
 
@@ -102,11 +135,8 @@ class Attributor:
         locations = {
             name: location_of(name) for name in np.unique(ranges.name).tolist()
         }
-        ranges = ranges.take(
-            np.isin(
-                ranges.name, [name for name, location in locations.items() if location]
-            )
-        )
+        wanted = [name for name, location in locations.items() if location]
+        ranges = ranges.take(np.isin(ranges.name, wanted))
         names = ranges.name.tolist()
 
         @functools.cache
@@ -121,18 +151,21 @@ class Attributor:
 
         def enter(outer: int, row: int) -> int:
             stack = child(outer, names[row])
-            result.hits[stack] += names[row] not in continued
+            result.hits[stack] += 0 if names[row] in continued else 1
             return stack
 
         result.lines = sweep(ranges, enter)
         for stack, count in result.hits.items():
-            if count and (leaf := stacks.leaves[stack]):
-                known = result.calls[leaf.scope]
-                result.calls[leaf.scope] = (
-                    (min(known, count) if known else count)
-                    if leaf.scope.kind == "lines"
-                    else known + count
+            leaf = stacks.leaves[stack]
+            if not count or not leaf:
+                continue
+            if leaf.scope.kind == "lines":
+                # A function is called no more often than its rarest line runs.
+                result.calls[leaf.scope] = min(
+                    result.calls.get(leaf.scope, count), count
                 )
+            else:
+                result.calls[leaf.scope] += count
         return result
 
     def _by_labels(self) -> Attribution | None:
@@ -144,35 +177,30 @@ class Attributor:
         return result if result.lines else None
 
     def _reach(self, files: set[str]) -> int | None:
-        """The user's frames if there are any, else those of libraries other than torch."""
+        """Choose whose frames are shown: the user's, or without any, those of libraries other than torch."""
         nearest = min(map(owner_of, files), default=RUNTIME)
         return None if nearest == RUNTIME else max(nearest, self._least_reach)
 
     def _by_call_stacks(self) -> Attribution | None:
         stacked = self._trace.stacked
         paths = {
-            origin: [
-                frame
-                for text in re.split(r";|\n", self._texts[origin])
-                if (frame := parse_frame(text.strip()))
-            ][::-1]
+            origin: _parse_stack(self._texts[origin])
             for origin in np.unique(stacked.origin).tolist()
         }
-        reach = self._reach({frame[0] for path in paths.values() for frame in path})
+        frames = {frame for path in paths.values() for frame in path}
+        reach = self._reach({frame.file for frame in frames})
         if reach is None:
             return None
         first_lines: dict[tuple[str, str], int] = {}
-        for file, line, name in (frame for path in paths.values() for frame in path):
+        for file, line, name in frames:
             first_lines[file, name] = min(first_lines.get((file, name), line), line)
         stack_of = {}
         for origin, path in paths.items():
             stack = 0
-            for file, line, name in path:
+            for file, line, name in reversed(path):
                 if owner_of(file) <= reach:
-                    stack = self._stacks.child(
-                        stack,
-                        Location(Scope(file, name, first_lines[file, name]), line),
-                    )
+                    scope = Scope(file, name, first_lines[file, name])
+                    stack = self._stacks.child(stack, Location(scope, line))
             stack_of[origin] = stack
         result = Attribution("lines (Call stack)")
         origins = stacked.origin.tolist()
@@ -184,68 +212,53 @@ class Attributor:
     def _by_frames(self) -> Attribution | None:
         frames = self._trace.frames
         parsed = {
-            name: frame
+            name: parse_frame(self._texts[name])
             for name in np.unique(frames.name).tolist()
-            if (frame := parse_frame(self._texts[name]))
         }
-        reach = self._reach({frame[0] for frame in parsed.values()})
+        reach = self._reach({frame.file for frame in parsed.values() if frame})
         if reach is None:
             return None
-        chosen = {
-            name: frame for name, frame in parsed.items() if owner_of(frame[0]) <= reach
-        }
         has_lines = bool((frames.origin != NONE).any())
-        scopes = {
-            name: Scope(f[0], f[2], f[1], "lines" if has_lines else "function")
-            for name, f in chosen.items()
-        }
+        kind = "lines" if has_lines else "function"
+        entries = {}
+        for name, frame in parsed.items():
+            if frame and owner_of(frame.file) <= reach:
+                scope = Scope(frame.file, frame.name, frame.line, kind)
+                entries[name] = Location(scope, frame.line)
         if has_lines:
-            return self._by_call_sites(frames, scopes)
-        return self._nest(
-            "Python functions",
-            frames,
-            lambda n: (
-                Location(scopes[n], scopes[n].first_line) if n in scopes else None
-            ),
-        )
+            return self._by_call_sites(frames, entries)
+        return self._nest("Python functions", frames, entries.get)
 
-    def _by_call_sites(self, frames: Frames, scopes: dict[int, Scope]) -> Attribution:
+    def _moved_to_call_site(self, stack: int, origin: int) -> int:
+        """Return the caller's stack on the line that a call came from, or 0 if that is unknown."""
+        caller = self._stacks.leaves[stack]
+        site = _CALL_SITE.fullmatch(self._texts[origin]) if origin != NONE else None
+        # A caller that is already on a line is further out than this call's own.
+        if not caller or not site or caller.line != caller.scope.first_line:
+            return 0
+        file = caller.scope.file
+        if not site[1].endswith(file) and not file.endswith(site[1]):
+            return 0
+        location = Location(caller.scope, int(site[2]))
+        return self._stacks.child(self._stacks.parents[stack], location)
+
+    def _by_call_sites(
+        self, frames: Frames, entries: dict[int, Location]
+    ) -> Attribution:
         """A call says which line of its caller it came from. Between calls, only the function is known."""
         result = Attribution("lines (CallFrom), else Python functions")
-        stacks = self._stacks
-        sites = {
-            n: re.fullmatch(r"(.+?)[:(](\d{1,9})\)?", self._texts[n])
-            for n in np.unique(frames.origin).tolist()
-            if n != NONE
-        }
-
-        @functools.cache
-        def inside(outer: int, name: int, origin: int) -> tuple[int, int]:
-            caller = stacks.leaves[outer]
-            site = sites.get(origin)
-            moved = 0
-            # A caller that is already on a line is further out than this call's own.
-            if caller and site and caller.line == caller.scope.first_line:
-                if site[1].endswith(caller.scope.file) or caller.scope.file.endswith(
-                    site[1]
-                ):
-                    outer = stacks.child(
-                        stacks.parents[outer], Location(caller.scope, int(site[2]))
-                    )
-                    moved = outer
-            return stacks.child(
-                outer, Location(scopes[name], scopes[name].first_line)
-            ) if name in scopes else outer, moved
-
         names = frames.name.tolist()
         origins = frames.origin.tolist()
+        moved_to_call_site = functools.cache(self._moved_to_call_site)
 
         def enter(outer: int, row: int) -> int:
-            stack, moved = inside(outer, names[row], origins[row])
-            if names[row] in scopes:
-                result.calls[scopes[names[row]]] += 1
-                result.hits[moved] += 1
-            return stack
+            moved = moved_to_call_site(outer, origins[row])
+            entry = entries.get(names[row])
+            if not entry:
+                return moved or outer
+            result.calls[entry.scope] += 1
+            result.hits[moved] += 1
+            return self._stacks.child(moved or outer, entry)
 
         result.lines = sweep(frames, enter, result.hits)
         return result
@@ -260,42 +273,40 @@ class Attributor:
             both.end = np.maximum(both.end, both.start + 1)
 
         def location_of(name: int) -> Location | None:
-            text = range_name(self._texts[name]).removeprefix(
-                "autograd::engine::evaluate_function: "
-            )
-            return (
-                None
-                if text == "ProfilerStep"
-                else _named(text, "annotation" if name in annotations else "operator")
-            )
+            text = range_name(self._texts[name])
+            text = text.removeprefix("autograd::engine::evaluate_function: ")
+            if text == "ProfilerStep":
+                return None
+            return _named(text, "annotation" if name in annotations else "operator")
 
-        parts = ["annotations" if trace.is_torch else "NVTX ranges"] * bool(
-            annotations
-        ) + ["operators"] * bool(len(operators))
+        parts = []
+        if annotations:
+            parts.append("annotations" if trace.is_torch else "NVTX ranges")
+        if len(operators):
+            parts.append("operators")
         return self._nest(" and ".join(parts) or "runtime calls", both, location_of)
 
-    def innermost_frames(
-        self, threads: Ints, times: Ints
-    ) -> list[tuple[str, int, str] | None]:
-        """For each moment, the innermost Python frame that is more than a wrapper: the site of a sync."""
-        ranges = self._trace.stacked if len(self._trace.stacked) else self._trace.frames
-        keys = ranges.origin if ranges is self._trace.stacked else ranges.name
-        found = {}
+    def innermost_frames(self, threads: Ints, times: Ints) -> list[TraceFrame | None]:
+        """Find the site of a sync at each moment: the innermost Python frame that is more than a wrapper."""
+        if len(self._trace.stacked):
+            ranges = self._trace.stacked
+            texts = ranges.origin
+        else:
+            ranges = self._trace.frames
+            texts = ranges.name
+        keys = texts + 1  # since 0 stands for no frame
+        sites = {}
         for key in np.unique(keys).tolist():
-            frames = (parse_frame(text.strip()) for text in self._texts[key].split(";"))
-            frame = next(
-                (f for f in frames if f and not WRAPPERS.search(f"/{f[0]}")), None
-            )
-            if frame:
-                found[key + 1] = frame
+            for frame in map(parse_frame, self._texts[key - 1].split(";")):
+                if frame and not WRAPPERS.search(f"/{frame.file}"):
+                    sites[key] = frame
+                    break
+
         # Only the frames around one of the moments need nesting.
         ordered = np.sort(times)
-        is_needed = np.searchsorted(ordered, ranges.start) < np.searchsorted(
-            ordered, ranges.end, side="right"
-        )
-        is_needed &= np.isin(keys + 1, list(found))
-        values = (keys[is_needed] + 1).tolist()
-        spans = sweep(ranges.take(is_needed), lambda _, row: values[row])
-        return [
-            found.get(value) for value in tl.look_up(spans, threads, times).tolist()
-        ]
+        moments_before = np.searchsorted(ordered, ranges.start)
+        is_needed = moments_before < np.searchsorted(ordered, ranges.end, side="right")
+        is_needed &= np.isin(keys, list(sites))
+        needed_keys = keys[is_needed].tolist()
+        spans = sweep(ranges.take(is_needed), lambda _, row: needed_keys[row])
+        return [sites.get(key) for key in tl.look_up(spans, threads, times).tolist()]

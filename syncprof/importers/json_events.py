@@ -7,9 +7,10 @@ event cannot decode, and an earlier one is tried.
 from __future__ import annotations
 
 import codecs
+import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -66,7 +67,7 @@ _decode = msgspec.json.Decoder(list[Event | None]).decode
 
 
 def _repaired(text: bytes, quotes: bool) -> bytes:
-    """What exporters write: raw backslashes, another encoding, bare quotes, control characters, NaN, a last comma."""
+    """Repair what exporters write: backslashes, encodings, bare quotes, control characters, NaN, a last comma."""
     if re.search(rb'\\[^"\\/bfnrtu]|\\u(?![0-9a-fA-F]{4})', text.replace(b"\\\\", b"")):
         text = re.sub(
             rb'\\\\|\\"(?!\s*[,}])|(\\)',
@@ -83,6 +84,36 @@ def _repaired(text: bytes, quotes: bool) -> bytes:
     return text.translate(_CONTROLS).decode(errors="replace").encode()
 
 
+class _Decoded(NamedTuple):
+    events: list[Event | None]
+    after: bytes | None  # what follows the array, if it ends before the text does
+    rest: bytes = b""  # events that are not decoded yet
+
+
+def _decode_array(text: bytes) -> _Decoded:
+    try:
+        return _Decoded(_decode(text), None)
+    except msgspec.DecodeError as error:
+        trailing = re.search(r"trailing characters \(byte (\d+)", str(error))
+        if not trailing:
+            raise
+        end = text.rindex(b"]", 0, int(trailing[1]) - 1) + 1
+        return _Decoded(_decode(text[:end]), text[end:])
+
+
+def _attempts(array: bytes) -> Iterator[bytes]:
+    yield array
+    yield _repaired(array, quotes=False)
+    yield _repaired(array, quotes=True)
+
+
+def _cuts(text: bytes) -> Iterator[re.Match[bytes]]:
+    """Yield some of the last separators. The whole text is searched only if those near its end will not do."""
+    near_end = list(_SEPARATOR.finditer(text, max(len(text) - 4096, 0)))
+    yield from reversed(near_end[-2:])
+    yield from reversed(list(_SEPARATOR.finditer(text))[-3:])
+
+
 class EventReader:
     def __init__(self, stream: InputFile) -> None:
         self._stream = stream
@@ -90,17 +121,19 @@ class EventReader:
         self.outside = b""  # the text before and after the events
         self.is_truncated = False
         self._problem = ""
-        is_wide = stream.head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        self._widened = (
-            codecs.getincrementaldecoder("utf-16")("replace") if is_wide else None
-        )
+        # PowerShell redirects as UTF-16, and Windows editors add a byte-order mark.
+        encoding = json.detect_encoding(stream.head)
+        self._decoder = None
+        if encoding != "utf-8":
+            self._decoder = codecs.getincrementaldecoder(encoding)("replace")
 
     def _read(self) -> bytes:
         block = self._stream.read()
-        return self._widened.decode(block).encode() if self._widened else block
+        return self._decoder.decode(block).encode() if self._decoder else block
 
     def _open(self) -> bytes:
-        text = self._read().removeprefix(codecs.BOM_UTF8).lstrip()
+        """Read up to the start of the events, and return what has been read beyond it."""
+        text = self._read().lstrip()
         if text.startswith(b"["):
             return text[1:]
         searched = 0
@@ -127,21 +160,10 @@ class EventReader:
             f"{self._path} is not a trace: {cause}; export one from torch.profiler or with `nsys export`"
         )
 
-    def _attempt(self, array: bytes) -> tuple[list[Event | None], bytes | None] | None:
-        """The events, and what follows them if the array ends before the text does."""
-        for repairs in range(3):
-            text = array if not repairs else _repaired(array, quotes=repairs > 1)
+    def _attempt(self, array: bytes) -> _Decoded | None:
+        for text in _attempts(array):
             try:
-                try:
-                    return _decode(text), None
-                except msgspec.DecodeError as error:
-                    trailing = re.search(
-                        r"trailing characters \(byte (\d+)", str(error)
-                    )
-                    if not trailing:
-                        raise
-                    end = text.rindex(b"]", 0, int(trailing[1]) - 1) + 1
-                    return _decode(text[:end]), text[end:]
+                return _decode_array(text)
             except RecursionError:
                 raise SyncprofError(
                     f"{self._path} nests deeper than the limit of 500 levels, which no trace does"
@@ -150,18 +172,12 @@ class EventReader:
                 self._problem = re.sub(r" \(byte \d+\)| - at .*", "", str(error))
         return None
 
-    def _whole_events(
-        self, text: bytes
-    ) -> tuple[list[Event | None], bytes | None, bytes] | None:
-        """Decode up to one of the last separators. Also returns what is left."""
-        for reach in (4096, len(text)):
-            separators = list(_SEPARATOR.finditer(text, max(len(text) - reach, 0)))
-            for separator in reversed(
-                separators[-2:] if reach == 4096 else separators[:-4:-1][::-1]
-            ):
-                found = self._attempt(b"[" + text[: separator.start() + 1] + b"]")
-                if found:
-                    return *found, text[separator.end() :]
+    def _whole_events(self, text: bytes) -> _Decoded | None:
+        """Decode up to one of the last separators."""
+        for separator in _cuts(text):
+            decoded = self._attempt(b"[" + text[: separator.start() + 1] + b"]")
+            if decoded:
+                return decoded._replace(rest=text[separator.end() :])
         return None
 
     def _damaged(self) -> SyncprofError:
@@ -170,37 +186,43 @@ class EventReader:
             f"or an event is over the {MAX_EVENT_BYTES >> 20} MiB limit; export it again"
         )
 
+    def _last_events(self, text: bytes) -> list[Event | None]:
+        """Decode the end of the file, which may be cut off."""
+        text = text.rstrip(b"\0 \t\r\n")
+        decoded = self._attempt(b"[" + text)
+        if decoded:
+            self.outside += decoded.after or b""
+            return decoded.events
+        self.is_truncated = True
+        closed = b"[" + text.removesuffix(b",") + b"]"
+        decoded = self._attempt(closed) or self._whole_events(text)
+        if decoded:
+            return decoded.events
+        may_be_part_of_event = "truncated" in self._problem or text.lstrip().startswith(
+            b"{"
+        )
+        if _SEPARATOR.search(text) or not may_be_part_of_event:
+            raise self._damaged()
+        return []
+
     def batches(self) -> Iterator[list[Event | None]]:
         text = self._open()
-        retry_at = 0
+        retry_at = (
+            0  # after a failure the text must double, or trying would be quadratic
+        )
         while block := self._read():
-            if len(text) >= retry_at and (found := self._whole_events(text)):
-                events, after, text = found
-                yield events
+            is_due = len(text) >= retry_at
+            decoded = self._whole_events(text) if is_due else None
+            if decoded:
+                yield decoded.events
+                text = decoded.rest
                 retry_at = 0
-                if after is not None:
-                    self.outside += after + text + block
+                if decoded.after is not None:
+                    self.outside += decoded.after + text + block
                     return
             elif len(text) > MAX_EVENT_BYTES:
                 raise self._damaged()
-            elif len(text) >= retry_at:
+            elif is_due:
                 retry_at = 2 * len(text)
             text += block
-        text = text.rstrip(b"\0 \t\r\n")
-        whole = self._attempt(b"[" + text)
-        if whole:
-            self.outside += whole[1] or b""
-            yield whole[0]
-            return
-        self.is_truncated = True
-        whole = self._attempt(b"[" + text.removesuffix(b",") + b"]")
-        if whole:
-            yield whole[0]
-        elif found := self._whole_events(text):
-            yield found[0]
-        elif (
-            _SEPARATOR.search(text)
-            or "truncated" not in self._problem
-            and not text.lstrip().startswith(b"{")
-        ):
-            raise self._damaged()
+        yield self._last_events(text)

@@ -7,7 +7,7 @@ import re
 import sqlite3
 import tempfile
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from syncprof.analysis.waits.streams import rows_by_correlation
 from syncprof.errors import SyncprofError
 from syncprof.importers.input_file import InputFile
 from syncprof.importers.raw import RawTrace
+from syncprof.model import timeline as tl
 from syncprof.model.timeline import NONE, Calls, Ints, Operators, Ranges, Work
 
 _KIND = "CUPTI_ACTIVITY_KIND_"
@@ -26,7 +27,36 @@ _PUSH_POP = 59
 _START_END = 60
 _PAGEABLE = 0
 _COPIES = {1: "HtoD", 2: "DtoH", 8: "DtoD", 10: "PtoP"}
+_DEVICE_COLUMNS = "deviceId", "streamId", "correlationId", "globalPid"
+_RANGES_OF_TORCH = "Optimizer.", "enumerate(", "ProfilerStep"
 _LONGEST_NS = 3 * 10**15
+
+
+def _process_id(global_id: int) -> str:
+    return str(global_id >> 24 & 0xFFFFFF)
+
+
+def _stream_key(process: Ints, stream: Ints) -> Ints:
+    return process << 20 | stream & 0xFFFFF
+
+
+def _copy_name(key: int) -> str:
+    """`key` is twice the kind of copy, and one more if either side is pageable."""
+    kind, is_pageable = divmod(key, 2)
+    direction = _COPIES.get(kind, "other")
+    if is_pageable:
+        return f"Memcpy {direction} (Pageable)"
+    if direction in ("HtoD", "DtoH"):
+        return f"Memcpy {direction} (Pinned)"
+    return f"Memcpy {direction} (Device)"
+
+
+def _is_usable_range(kind: object, start: Any, end: Any, thread: object) -> bool:
+    if kind not in (_PUSH_POP, _START_END):
+        return False
+    if any(type(value) is not int for value in (start, end, thread)):
+        return False
+    return -_LONGEST_NS < start <= end < _LONGEST_NS
 
 
 class _Export:
@@ -70,181 +100,134 @@ class _Export:
             )
 
     def _numbers(self, table: str, *columns: str) -> Ints:
-        flat = array(
-            "q",
-            chain.from_iterable(
-                self._rows(table, "start", "end", *columns, numbers=True)
-            ),
-        )
+        """Return the start, the end and these columns of the records whose times are possible."""
+        records = self._rows(_KIND + table, "start", "end", *columns, numbers=True)
+        flat = array("q", chain.from_iterable(records))
         rows = np.frombuffer(flat, np.int64).reshape(-1, len(columns) + 2)
-        return rows[
-            (rows[:, 1] >= rows[:, 0]) & (np.abs(rows[:, :2]) < _LONGEST_NS).all(axis=1)
-        ].T
+        is_in_range = (np.abs(rows[:, :2]) < _LONGEST_NS).all(axis=1)
+        return rows[is_in_range & (rows[:, 1] >= rows[:, 0])].T
+
+    def _process_number(self, process: int) -> int:
+        if process < 0:
+            return 0
+        return self._processes.setdefault(process, len(self._processes))
 
     def _process(self, global_ids: Ints) -> Ints:
-        """Correlation and stream ids start again in each process."""
-        distinct, inverse = np.unique(global_ids >> 24, return_inverse=True)
-        known = self._processes
-        numbers = [
-            known.setdefault(value, len(known)) if value >= 0 else 0
-            for value in distinct.tolist()
-        ]
-        return np.array(numbers, np.int64)[inverse]
+        """Number the processes, since correlation and stream ids start again in each."""
+        return tl.map_distinct(self._process_number, global_ids >> 24)
 
-    def _names(self, ids: Ints, describe: object = None) -> Ints:
-        distinct, inverse = np.unique(ids, return_inverse=True)
-        texts = (
-            describe(n) if callable(describe) else str(self._strings.get(n, "unnamed"))
-            for n in distinct.tolist()
-        )
-        return np.array([self._trace.names.add(text) for text in texts], np.int64)[
-            inverse
-        ]
+    def _string(self, string_id: int) -> str:
+        return str(self._strings.get(string_id, "unnamed"))
+
+    def _names(self, keys: Ints, text_of: Callable[[int], str]) -> Ints:
+        return tl.map_distinct(lambda key: self._trace.names.add(text_of(key)), keys)
 
     def read_calls(self) -> None:
-        start, end, thread, correlation, name = self._numbers(
-            f"{_KIND}RUNTIME", "globalTid", "correlationId", "nameId"
+        trace = self._trace
+        start, end, thread, correlation, string = self._numbers(
+            "RUNTIME", "globalTid", "correlationId", "nameId"
         )
-        name = self._names(
-            name, lambda n: re.sub(r"_v\d+$", "", str(self._strings.get(n, "unnamed")))
+        name = self._names(string, lambda key: re.sub(r"_v\d+$", "", self._string(key)))
+        trace.calls = Calls.of(
+            start=start,
+            end=end,
+            thread=thread,
+            name=name,
+            kind=tl.map_distinct(lambda number: call_kind(trace.names[number]), name),
+            correlation=self._process(thread) << 32 | correlation,
         )
-        calls = Calls.of(start=start, end=end, thread=thread, name=name)
-        self._trace.calls = calls
-        self._trace.processes = {
-            ident: str(ident >> 24 & 0xFFFFFF) for ident in np.unique(thread).tolist()
+        trace.processes = {
+            ident: _process_id(ident) for ident in np.unique(thread).tolist()
         }
-        calls.correlation = self._process(thread) << 32 | correlation
-        calls.kind = np.array(
-            [call_kind(text) for text in self._trace.names.texts], np.int64
-        )[name]
-        *_, device, stream, correlation, process = self._numbers(
-            f"{_KIND}SYNCHRONIZATION",
-            "deviceId",
-            "streamId",
-            "correlationId",
-            "globalPid",
+
+    def read_syncs(self) -> None:
+        calls = self._trace.calls
+        _, _, device, stream, correlation, global_id = self._numbers(
+            "SYNCHRONIZATION", *_DEVICE_COLUMNS
         )
-        process = self._process(process)
+        process = self._process(global_id)
         rows = rows_by_correlation(calls, process << 32 | correlation)
-        stream = np.where(
-            np.isin(stream, (NONE, 0xFFFFFFFF)), NONE, process << 20 | stream & 0xFFFFF
+        has_no_stream = np.isin(stream, (NONE, 0xFFFFFFFF))
+        stream = np.where(has_no_stream, NONE, _stream_key(process, stream))
+        has_call = rows != NONE
+        calls.device[rows[has_call]] = device[has_call]
+        calls.stream[rows[has_call]] = stream[has_call]
+
+    def _work(self, table: str, *name_columns: str) -> tuple[Work, Ints]:
+        """Return the work, still without names, and the columns that those are made from."""
+        columns = self._numbers(table, *_DEVICE_COLUMNS, *name_columns)
+        start, end, device, stream, correlation, global_id = columns[:6]
+        process = self._process(global_id)
+        work = Work.of(
+            start=start,
+            end=end,
+            device=device & 0xFFFF,
+            stream=_stream_key(process, stream),
+            correlation=process << 32 | correlation,
         )
-        calls.device[rows[rows != NONE]] = device[rows != NONE]
-        calls.stream[rows[rows != NONE]] = stream[rows != NONE]
+        return work, columns[6:]
 
     def read_work(self) -> None:
-        def copy_name(key: int) -> str:
-            memory = (
-                "Pageable" if key & 1 else "Pinned" if key >> 1 in (1, 2) else "Device"
-            )
-            return f"Memcpy {_COPIES.get(key >> 1, 'other')} ({memory})"
+        names = self._trace.names
+        kernels, (string,) = self._work("KERNEL", "demangledName")
+        kernels.name = self._names(string, self._string)
+        copies, (kind, source, target) = self._work(
+            "MEMCPY", "copyKind", "srcKind", "dstKind"
+        )
+        is_pageable = (source == _PAGEABLE) | (target == _PAGEABLE)
+        copies.name = self._names(2 * (kind & 0xFF) + is_pageable, _copy_name)
+        memsets, _ = self._work("MEMSET")
+        memsets.name[:] = names.add("Memset")
+        graphs, _ = self._work("GRAPH_TRACE")
+        graphs.name[:] = names.add("CUDA graph")
 
-        parts = []
-        for table, extras in (
-            ("KERNEL", ["demangledName"]),
-            ("MEMCPY", ["copyKind", "srcKind", "dstKind"]),
-            ("MEMSET", []),
-            ("GRAPH_TRACE", []),
-        ):
-            start, end, device, stream, correlation, process, *rest = self._numbers(
-                _KIND + table,
-                "deviceId",
-                "streamId",
-                "correlationId",
-                "globalPid",
-                *extras,
-            )
-            if table == "MEMCPY":
-                name = self._names(
-                    (rest[0] & 0xFF) << 1
-                    | (rest[1] == _PAGEABLE)
-                    | (rest[2] == _PAGEABLE),
-                    copy_name,
-                )
-            else:
-                name = (
-                    self._names(rest[0])
-                    if rest
-                    else np.full(
-                        len(start),
-                        self._trace.names.add(
-                            "Memset" if table == "MEMSET" else "CUDA graph"
-                        ),
-                    )
-                )
-            process = self._process(process)
-            work = Work.of(
-                start=start,
-                end=end,
-                device=device & 0xFFFF,
-                stream=process << 20 | stream & 0xFFFFF,
-                name=name,
-            )
-            work.correlation = process << 32 | correlation
-            parts.append(work)
-        work = Work.concatenate(parts)
+        work = Work.concatenate([kernels, copies, memsets, graphs])
+        work.kind = tl.map_distinct(lambda number: work_kind(names[number]), work.name)
         self._trace.work = work
-        work.kind = np.array(
-            [work_kind(text) for text in self._trace.names.texts], np.int64
-        )[work.name]
 
     def read_ranges(self) -> None:
+        trace = self._trace
         ranges = array("q")
         operators = array("q")
-        names = self._trace.names
+        columns = "start", "end", "eventType", "text", "textId", "globalTid"
         for start, end, kind, text, text_id, thread in self._rows(
-            "NVTX_EVENTS", "start", "end", "eventType", "text", "textId", "globalTid"
+            "NVTX_EVENTS", *columns
         ):
-            if kind not in (_PUSH_POP, _START_END) or not all(
-                type(value) is int for value in (start, end, thread)
-            ):
-                continue
-            if not -_LONGEST_NS < start <= end < _LONGEST_NS:
+            if not _is_usable_range(kind, start, end, thread):
                 continue
             # emit_nvtx() writes "aten::mm, seq = 3, op_id = 5".
             whole = str(text or self._strings.get(text_id, ""))
-            label, *rest = re.split(r", (?:seq|op_id|sizes) = ", whole)
-            if rest and not label.startswith(
-                ("Optimizer.", "enumerate(", "ProfilerStep")
-            ):
-                sequence = re.search(r", seq = (\d{1,15})", whole)
-                is_backward = (
-                    label.startswith("autograd::engine") or "Backward" in label
-                )
-                operators.extend(
-                    (
-                        start,
-                        end,
-                        thread,
-                        names.add(label),
-                        int(sequence[1]) if sequence else NONE,
-                        is_backward,
-                        NONE,
-                    )
-                )
-            else:
-                ranges.extend((start, end, thread, names.add(label)))
-        self._trace.processes |= {
-            ident: str(ident >> 24 & 0xFFFFFF)
-            for ident in {*ranges[2::4], *operators[2::7]}
-        }
-        self._trace.annotations = Ranges.from_rows(ranges)
-        self._trace.operators = Operators.from_rows(operators)
-        for name, *_ in self._rows("TARGET_INFO_GPU", "name"):
+            label, *details = re.split(r", (?:seq|op_id|sizes) = ", whole)
+            row = start, end, thread, trace.names.add(label)
+            if not details or label.startswith(_RANGES_OF_TORCH):
+                ranges.extend(row)
+                continue
+            numbered = re.search(r", seq = (\d{1,15})", whole)
+            sequence = int(numbered[1]) if numbered else NONE
+            is_backward = label.startswith("autograd::engine") or "Backward" in label
+            operators.extend((*row, sequence, is_backward, NONE))
+        trace.annotations = Ranges.from_rows(ranges)
+        trace.operators = Operators.from_rows(operators)
+        for ident in np.union1d(
+            trace.annotations.thread, trace.operators.thread
+        ).tolist():
+            trace.processes[ident] = _process_id(ident)
+
+    def read_gpu_name(self) -> None:
+        for (name,) in self._rows("TARGET_INFO_GPU", "name"):
             self._trace.environment.setdefault("gpu", str(name))
 
 
 def _read_file(path: str, trace: RawTrace) -> None:
+    address = f"{Path(path).absolute().as_uri()}?mode=ro&immutable=1"
     try:
-        with contextlib.closing(
-            sqlite3.connect(
-                f"{Path(path).absolute().as_uri()}?mode=ro&immutable=1", uri=True
-            )
-        ) as connection:
+        with contextlib.closing(sqlite3.connect(address, uri=True)) as connection:
             export = _Export(connection, trace)
             export.read_calls()
+            export.read_syncs()
             export.read_work()
             export.read_ranges()
+            export.read_gpu_name()
     except (sqlite3.Error, UnicodeDecodeError) as error:
         raise SyncprofError(
             f"{trace.path} is a damaged SQLite file ({error}); export it again"

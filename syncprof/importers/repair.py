@@ -11,7 +11,7 @@ from syncprof.analysis.waits.streams import rows_by_correlation
 from syncprof.importers.raw import RawTrace
 from syncprof.model import timeline as tl
 from syncprof.model.text import counted
-from syncprof.model.timeline import NONE
+from syncprof.model.timeline import NONE, Calls, Ints, Work
 
 TOO_EARLY_NS = 1_000_000_000  # before its own launch; clocks are never that far apart
 # Past the end of the next on its stream; neighbours may overlap a little.
@@ -27,95 +27,88 @@ _BY_THREAD = (
 )
 
 
-def repair_work(trace: RawTrace) -> None:
-    work = trace.work
-    calls = trace.calls
-    launched = np.append(calls.start, np.iinfo(np.int64).min // 2)[
-        rows_by_correlation(calls, work.correlation)
-    ]
-    is_impossible = work.start < launched - TOO_EARLY_NS
-    work = work.take(~is_impossible)
-    trace.work = work
-    clipped = 0
-    for rows in tl.groups(work.device << 32 | work.stream & 0xFFFFFFFF).values():
+def _cut_overruns(work: Work) -> int:
+    """End each kernel that runs far past the next one where that begins. Return how many did."""
+    count = 0
+    for rows in tl.groups(work.stream_keys).values():
         rows = rows[np.argsort(work.start[rows], kind="stable")]
+        this = rows[:-1]
+        following = rows[1:]
+        is_overrun = work.end[this] > work.end[following] + TOO_LONG_NS
+        until_next_end = work.end[following] - work.start[this]
+        is_overrun &= work.end[this] - work.start[this] > 10 * until_next_end
         # A graph's branches run side by side under one stream's number.
-        is_overrun = (work.end[rows[:-1]] > work.end[rows[1:]] + TOO_LONG_NS) & (
-            np.diff(work.correlation[rows]) != 0
-        )
-        is_overrun &= work.end[rows[:-1]] - work.start[rows[:-1]] > 10 * (
-            work.end[rows[1:]] - work.start[rows[:-1]]
-        )
-        work.end[rows[:-1][is_overrun]] = work.start[rows[1:][is_overrun]]
-        clipped += int(is_overrun.sum())
-    parts = [
-        f"{counted(count, 'kernel')} {what}"
-        for count, what in (
-            (int(is_impossible.sum()), "left out"),
-            (clipped, "cut short"),
-        )
-        if count
-    ]
-    if parts:
+        is_overrun &= work.correlation[this] != work.correlation[following]
+        work.end[this[is_overrun]] = work.start[following[is_overrun]]
+        count += int(is_overrun.sum())
+    return count
+
+
+def repair_work(trace: RawTrace) -> None:
+    rows = rows_by_correlation(trace.calls, trace.work.correlation)
+    launched = tl.pick(trace.calls.start, rows)
+    is_too_early = (rows != NONE) & (trace.work.start < launched - TOO_EARLY_NS)
+    trace.work = trace.work.take(~is_too_early)
+    overruns = _cut_overruns(trace.work)
+
+    repairs = []
+    if is_too_early.any():
+        repairs.append(f"{counted(int(is_too_early.sum()), 'kernel')} left out")
+    if overruns:
+        repairs.append(f"{counted(overruns, 'kernel')} cut short")
+    if repairs:
         trace.warnings["kernels-impossible"] = (
-            f"{trace.path} has impossible kernel times: {' and '.join(parts)}"
+            f"{trace.path} has impossible kernel times: {' and '.join(repairs)}"
         )
+
+
+def _ranks_of_work(work: Work, calls: Calls, call_ranks: Ints, rank_count: int) -> Ints:
+    """Each process counts its calls from 1, so a kernel goes to the nearest launch of its number."""
+    ranks = np.zeros(len(work), np.int64)
+    nearest = np.full(len(work), np.inf)
+    for rank in range(rank_count):
+        own = calls.take(call_ranks == rank)
+        rows = rows_by_correlation(own, work.correlation)
+        gap = np.where(rows != NONE, abs(work.start - tl.pick(own.start, rows)), np.inf)
+        ranks[gap < nearest] = rank
+        nearest = np.minimum(gap, nearest)
+
+    # Where each rank has streams of its own, those are the better guide.
+    streams = list(tl.groups(work.stream_keys).values())
+    majorities = [int(np.bincount(ranks[rows]).argmax()) for rows in streams]
+    if len(set(majorities)) == rank_count:
+        for rows, majority in zip(streams, majorities):
+            ranks[rows] = majority
+    return ranks
 
 
 def by_process(trace: RawTrace) -> list[RawTrace]:
-    """Several processes that launch work are ranks, in the order of their ids."""
+    """Split a trace in which several processes launch work. They are ranks, in the order of their ids."""
     calls = trace.calls
-    work = trace.work
-    names = sorted(
-        {
-            trace.processes.get(t, "")
-            for t in np.unique(calls.thread[calls.kind == tl.LAUNCH]).tolist()
-        },
-        key=lambda name: (len(name), name),
-    )
-    if len(names) < 2:
+    launchers = np.unique(calls.thread[calls.kind == tl.LAUNCH]).tolist()
+    processes = {trace.processes.get(thread, "") for thread in launchers}
+    if len(processes) < 2:
         return [trace]
+    ordered = sorted(processes, key=lambda name: (len(name), name))
+    ranks = {process: rank for rank, process in enumerate(ordered)}
 
-    def ranks_of(threads: tl.Ints) -> tl.Ints:
-        distinct, inverse = np.unique(threads, return_inverse=True)
-        owners = (trace.processes.get(thread, "") for thread in distinct.tolist())
-        return np.array(
-            [names.index(name) if name in names else NONE for name in owners], np.int64
-        )[inverse]
+    def rank_of(thread: int) -> int:
+        return ranks.get(trace.processes.get(thread, ""), NONE)
 
-    # Each process counts its calls from 1, so a kernel goes to the latest launch of its number, and then by device.
-    call_ranks = ranks_of(calls.thread)
-    work_ranks = np.zeros(len(work), np.int64)
-    lead = np.full(len(work), np.inf)
-    for rank in range(len(names)):
-        own = calls.take(call_ranks == rank)
-        rows = rows_by_correlation(own, work.correlation)
-        gap = np.where(
-            rows != NONE, abs(work.start - tl.pick(own.start, rows, default=0)), np.inf
-        )
-        work_ranks = np.where(gap < lead, rank, work_ranks)
-        lead = np.minimum(gap, lead)
-    streams = tl.groups(work.device << 32 | work.stream & 0xFFFFFFFF)
-    majorities = {
-        key: int(np.bincount(work_ranks[rows]).argmax())
-        for key, rows in streams.items()
-    }
-    if len(set(majorities.values())) == len(names):
-        for key, rows in streams.items():
-            work_ranks[rows] = majorities[key]
+    call_ranks = tl.map_distinct(rank_of, calls.thread)
+    work_ranks = _ranks_of_work(trace.work, calls, call_ranks, len(ranks))
     parts = []
-    for rank in range(len(names)):
-        tables: dict[str, Any] = {
-            name: (table := getattr(trace, name)).take(ranks_of(table.thread) == rank)
-            for name in _BY_THREAD
-        }
+    for rank in ranks.values():
+        tables: dict[str, Any] = {"work": trace.work.take(work_ranks == rank)}
+        for name in _BY_THREAD:
+            table = getattr(trace, name)
+            tables[name] = table.take(tl.map_distinct(rank_of, table.thread) == rank)
         parts.append(
             replace(
                 trace,
                 **tables,
-                work=work.take(work_ranks == rank),
                 rank=rank,
-                world_size=len(names),
+                world_size=len(ranks),
                 warnings=dict(trace.warnings),
             )
         )

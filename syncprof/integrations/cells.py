@@ -6,7 +6,7 @@ Many libraries import IPython, so this is loaded in scripts too. It imports noth
 from __future__ import annotations
 
 import sys
-from types import FrameType, FunctionType
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from syncprof.importing import import_ours
@@ -49,14 +49,13 @@ def display(session: Session) -> None:
 
 
 def running_cell() -> int | None:
-    """The number of the cell that is being run."""
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_back:
-        if (
-            frame.f_back.f_code.co_name == "run_code"
-            and (number := cell_number(frame.f_code.co_filename)) is not None
-        ):
-            return number
+    """Return the number of the cell that is being run."""
+    frame = sys._getframe()
+    while frame.f_back:
+        if frame.f_back.f_code.co_name == "run_code":
+            number = cell_number(frame.f_code.co_filename)
+            if number is not None:
+                return number
         frame = frame.f_back
     return None
 
@@ -66,10 +65,9 @@ def _shell() -> Any:
 
 
 def _hits() -> int:
-    instruments = controller.instruments
-    counters = memoryview(
-        instruments.client.shared.counters() if instruments else b""
-    ).cast("q")
+    if not controller.instruments:
+        return 0
+    counters = memoryview(controller.instruments.client.shared.counters()).cast("q")
     return sum(counters[layout.HITS :: layout.NODE_WORDS])
 
 

@@ -51,25 +51,30 @@ def _parser() -> Parser:
     return parser
 
 
+def _unquoted(word: str) -> str:
+    return shlex.split(word)[0] if word.startswith(("'", '"')) else word
+
+
 def _split(parser: Parser, line: str) -> tuple[list[str], str]:
-    """Our options, and the statement exactly as it was typed."""
+    """Return our options, and the statement exactly as it was typed."""
     words = list(_WORD.finditer(line))
-    count = len(parser.split_at_program([word[1] for word in words])[0])
-    statement = line[words[count].start(1) :] if count < len(words) else ""
-    return [
-        word[1] if word[1][0] not in "\"'" else shlex.split(word[1])[0]
-        for word in words[:count]
-    ], statement
+    ours, _ = parser.split_at_program([word[1] for word in words])
+    statement = line[words[len(ours)].start(1) :] if len(ours) < len(words) else ""
+    return [_unquoted(word[1]) for word in words[: len(ours)]], statement
 
 
-def _compiled(shell: Any, source: str, is_body: bool, keeps_value: bool) -> CodeType:
-    """With the number of the running cell, and for its body, the lines' numbers in it."""
-    source = "# %%syncprof\n" * is_body + shell.transform_cell(source)
-    file = shell.compile.cache(
-        source, cells.running_cell() or shell.execution_count, raw_code=source
-    )
+def _compiled(shell: Any, source: str, *, is_body: bool, keeps_value: bool) -> CodeType:
+    """Compile under the number of the running cell."""
+    source = shell.transform_cell(source)
+    if is_body:
+        source = (
+            "# %%syncprof\n" + source
+        )  # so that lines have their numbers in the cell
+    number = cells.running_cell() or shell.execution_count
+    file = shell.compile.cache(source, number, raw_code=source)
     tree = shell.transform_ast(ast.parse(source, file))
-    if keeps_value and tree.body and isinstance(last := tree.body[-1], ast.Expr):
+    last = tree.body[-1] if tree.body else None
+    if keeps_value and isinstance(last, ast.Expr):
         target = ast.copy_location(ast.Name(_VALUE, ast.Store()), last)
         tree.body[-1] = ast.copy_location(ast.Assign([target], last.value), last)
     return compile(tree, file, "exec")
@@ -112,7 +117,9 @@ class SyncprofMagics(Magics):
             )
             targets = [self._evaluate(name, namespaces) for name in parsed.functions]
             keeps_value = cell is not None and not source.rstrip().endswith(";")
-            code = _compiled(shell, source, not statement, keeps_value)
+            code = _compiled(
+                shell, source, is_body=not statement, keeps_value=keeps_value
+            )
             wanted = (
                 Wanted(functions=named_code(targets)) if targets else Wanted.for_run(())
             )

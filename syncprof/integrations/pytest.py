@@ -26,16 +26,13 @@ def _targets(item: pytest.Item) -> list[object]:
 
 
 def file_name(test: str) -> str:
-    """A test's id may hold anything. Where that is lost, a checksum keeps two tests apart."""
+    """Name a test's profile. Where something of its id is lost, a checksum keeps two tests apart."""
     plain = test.replace(".py::", ".").replace("::", ".").replace("/", ".")
-    name = re.sub(r"[^a-z0-9_.-]+", "_", plain, flags=re.IGNORECASE | re.ASCII).strip(
-        "._"
-    )[-LONGEST_NAME:]
-    return (
-        f"{name}.json"
-        if name == plain
-        else f"{name}-{zlib.crc32(ascii(test).encode()):08x}.json"
-    )
+    name = re.sub(r"[^A-Za-z0-9_.-]+", "_", plain).strip("._")[-LONGEST_NAME:]
+    if name == plain:
+        return f"{name}.json"
+    checksum = zlib.crc32(ascii(test).encode())
+    return f"{name}-{checksum:08x}.json"
 
 
 class _Profiling:
@@ -66,10 +63,8 @@ class _Profiling:
             ]
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        count = len(self._saved)
-        terminalreporter.write_line(
-            f"syncprof: saved {count} profile{'s' * (count != 1)} in {self._folder}"
-        )
+        profiles = _ours("model.text").counted(len(self._saved), "profile")
+        terminalreporter.write_line(f"syncprof: saved {profiles} in {self._folder}")
         if self._saved:
             terminalreporter.write_line(
                 f"syncprof: for the slowest test, see `syncprof report {max(self._saved)[1]}`"
@@ -128,6 +123,4 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
         if outcome.excinfo is None:
             decorator.raise_if_gate_failed(gate)
     except SyncError as error:
-        if not hasattr(outcome, "force_exception"):  # before pluggy 1.1
-            raise
         outcome.force_exception(pytest.fail.Exception(str(error), pytrace=False))

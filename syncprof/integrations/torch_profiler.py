@@ -74,21 +74,14 @@ def handler(
         analysis = _analyse(profiler)
         profile = analysis.profile(_ImportPath(()))
         profile.environment |= describe()
-        is_rank = profile.rank is not None and profile.world_size
-        run_id = (
-            run_identity.id_of_ranks(profile.world_size or 0)
-            if is_rank
-            else run_identity.RUN_ID
-        )
+        run_id = run_identity.RUN_ID
+        if profile.rank is not None and profile.world_size:
+            run_id = run_identity.id_of_ranks(profile.world_size)
         profile.run = Run(run_id, run_identity.STARTED, "ok", utc_now())
-        files = output_names.extend(Files(details=details), paths).for_rank(
-            profile.rank
-        )
-        saved = saving.save(
-            profile,
-            files,
-            saving.renderer(profile, files, lambda: analysis.export(profile)),
-        )
+        files = output_names.extend(Files(details=details), paths)
+        files = files.for_rank(profile.rank)
+        render = saving.renderer(profile, files, lambda: analysis.export(profile))
+        saved = saving.save(profile, files, render)
         if saved.problems:
             console.say(f"warning [not-saved]: {'; '.join(saved.problems)}")
         if not quiet and not profile.rank:

@@ -19,21 +19,21 @@ if TYPE_CHECKING:
     from syncprof.profile import Profile
 
 
+def _is_torchs(function: FunctionType) -> bool:
+    file = function.__code__.co_filename
+    return f"{os.sep}torch{os.sep}" in file and not is_users_file(file)
+
+
 def model_code(model: Any) -> list[FunctionType]:
-    """The user's own methods, and the `forward` of every module that is not one of torch's building blocks."""
+    """Find the user's own methods, and the `forward` of every module that is no building block."""
     functions = functions_of(model)
     for owner in dict.fromkeys(type(module) for module in model.modules()):
-        if not owner.__module__.startswith(
+        is_building_block = owner.__module__.startswith(
             ("torch.", "lightning.", "pytorch_lightning.")
-        ) and hasattr(owner, "forward"):
+        )
+        if not is_building_block and hasattr(owner, "forward"):
             functions += functions_of(owner.forward)
-    is_torchs = f"{os.sep}torch{os.sep}"
-    return [
-        f
-        for f in functions
-        if is_users_file(f.__code__.co_filename)
-        or is_torchs not in f.__code__.co_filename
-    ]
+    return [function for function in functions if not _is_torchs(function)]
 
 
 class TrainerWindow:

@@ -11,20 +11,23 @@ from transformers import Trainer, TrainerCallback
 from syncprof.integrations.trainer import TrainerWindow
 
 
-def _step_code() -> list[object]:
-    """A callback is not given its Trainer, whose methods are the user's step. It is on the stack, though."""
+def _running_trainer() -> Any:
+    """A callback is not given its Trainer, but that is on the stack."""
     frame: FrameType | None = sys._getframe()
     while frame:
-        if frame.f_code.co_name == "train" and isinstance(
-            trainer := frame.f_locals.get("self"), Trainer
-        ):
-            return [
-                trainer.training_step,
-                trainer.compute_loss,
-                *filter(None, [getattr(trainer, "compute_loss_func", None)]),
-            ]
+        if frame.f_code.co_name == "train":
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, Trainer):
+                return owner
         frame = frame.f_back
-    return []
+    return None
+
+
+def _step_code() -> list[object]:
+    trainer = _running_trainer()
+    names = "training_step", "compute_loss", "compute_loss_func"
+    methods = (getattr(trainer, name, None) for name in names)
+    return [method for method in methods if method]
 
 
 class SyncprofCallback(TrainerWindow, TrainerCallback):

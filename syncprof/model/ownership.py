@@ -7,8 +7,9 @@ import os
 import re
 import sys
 
-# RUNTIME is Python, torch, their generated code and syncprof itself.
-USER, LIBRARY, RUNTIME = range(3)
+USER = 0
+LIBRARY = 1
+RUNTIME = 2  # Python, torch, their generated code and syncprof itself
 
 COMMAND_FILE = "<syncprof-command>"  # the name of code that was given with -c
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
@@ -19,9 +20,15 @@ KNOWN_LIBRARIES = frozenset(
     einops numpy scipy pandas sklearn PIL cv2 tqdm wandb tensorboard triton sympy ray hydra omegaconf click fire absl
     apex flash_attn xformers vllm sglang IPython ipykernel tornado zmq traitlets psutil""".split()
 )
-_RUNTIME_NAMES = (
-    set(sys.stdlib_module_names) - {"test", "code", "profile", "trace", "parser"}
-) | {*("torch", "functorch", "typing_extensions", "sitecustomize", "usercustomize")}
+_LIKELY_USERS = {"test", "code", "profile", "trace", "parser"}
+_RUNTIME_NAMES = set(sys.stdlib_module_names) - _LIKELY_USERS
+_RUNTIME_NAMES |= {
+    "torch",
+    "functorch",
+    "typing_extensions",
+    "sitecustomize",
+    "usercustomize",
+}
 _INSTALLED = re.compile(r".*(?:site|dist)-packages/([^/]*)")
 _RUNTIME_PATH = re.compile(
     r"/[Ll]ib(64)?/python3[^/]*/|/Python3\d+/[Ll]ib/|/(site|user)customize\.py$|/\.triton/|/torchinductor_"
@@ -55,11 +62,8 @@ def owner_of(file: str) -> int:
     if installed or top in KNOWN_LIBRARIES:
         return LIBRARY
     is_standard = file.startswith(os.path.dirname(os.__file__) + os.sep)
-    is_installed_command = os.path.dirname(file) == os.path.join(
-        sys.prefix, "bin"
-    ) and not file.endswith(".py")
-    return (
-        RUNTIME
-        if is_standard or is_installed_command or _RUNTIME_PATH.search(path)
-        else USER
-    )
+    is_in_bin = os.path.dirname(file) == os.path.join(sys.prefix, "bin")
+    is_installed_command = is_in_bin and not file.endswith(".py")
+    if is_standard or is_installed_command or _RUNTIME_PATH.search(path):
+        return RUNTIME
+    return USER

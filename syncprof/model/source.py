@@ -45,7 +45,7 @@ def decode_source(content: bytes) -> str:
 
 
 def _tokens(source: str) -> Iterator[tokenize.TokenInfo]:
-    """Of any stretch of a file, as far as it can be read."""
+    """Tokenize any stretch of a file, as far as it can be read."""
     unindented = "\n".join(line.lstrip() for line in source.split("\n"))
     with contextlib.suppress(tokenize.TokenError, SyntaxError, ValueError):
         yield from tokenize.generate_tokens(io.StringIO(unindented).readline)
@@ -81,9 +81,8 @@ def function_source(file_lines: list[str], first_line: int, last_recorded: int) 
     start = first_line - 1
     length = 0
     if file_lines[start].lstrip().startswith(("@", "def ", "async ")):
-        with contextlib.suppress(
-            tokenize.TokenError, SyntaxError
-        ):  # it is not the file that ran
+        # It may not be the file that ran.
+        with contextlib.suppress(tokenize.TokenError, SyntaxError):
             length = len(inspect.getblock(_LinesFrom(file_lines, start)))
     end = start + length
     if last_recorded > end:

@@ -5,26 +5,27 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection
 
-TRAINER, EXPLICIT, OPTIMIZER, BACKWARD = range(1, 5)
+TRAINER = 1
+EXPLICIT = 2
+OPTIMIZER = 3
+BACKWARD = 4
 FIRST_MODULE_KEY = 5  # outermost calls of one class of module
 FIRST_CALL_KEY = 256  # outermost calls of one profiled function, by its code id
 MARKED = ("trainer", "explicit", "optimizer")
 SOURCES = (*MARKED, "backward", "module", "calls")
-_PREFERENCE = (*MARKED, "chosen", "backward", "module")
+_PREFERENCE = (*MARKED, "chosen", "backward", "module", "repeated")
 
 
 def source_of(key: int) -> str:
-    return (
-        "calls"
-        if key >= FIRST_CALL_KEY
-        else "module"
-        if key >= FIRST_MODULE_KEY
-        else SOURCES[key - 1]
-    )
+    if key >= FIRST_CALL_KEY:
+        return "calls"
+    if key >= FIRST_MODULE_KEY:
+        return "module"
+    return SOURCES[key - 1]
 
 
 class StepChoice:
-    """Adding and asking take the same time however many candidates there are."""
+    """Picks the best of the candidates, in constant time however many there are."""
 
     def __init__(self, sources: Collection[str], least_passes: int = 2) -> None:
         """`least_passes` is how often backward() or a module must be called to count."""
@@ -51,21 +52,18 @@ class StepChoice:
         if self._times[key] >= self._times[self._leaders.get(group, key)]:
             self._leaders[group] = key
 
+    def _is_helper(self, key: int) -> bool:
+        """A function that is called often is no step of a main() that takes far longer."""
+        main = self._leaders.get("calls")
+        return main is not None and self._times[key] * 10 < self._times[main]
+
     @property
     def best(self) -> int | None:
-        once = self._leaders.get("calls")
-        for group in (*_PREFERENCE, "repeated"):
+        for group in _PREFERENCE:
             key = self._leaders.get(group)
-            # A helper that is called often is no step of a main() that takes far longer.
-            is_helper = (
-                key
-                and once
-                and group in ("chosen", "repeated")
-                and self._times[key] * 10 < self._times[once]
-            )
-            if key and not is_helper:
+            if key and not (group in ("chosen", "repeated") and self._is_helper(key)):
                 return key
-        return once
+        return self._leaders.get("calls")
 
     @property
     def count(self) -> int:

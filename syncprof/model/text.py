@@ -21,17 +21,19 @@ def duration(seconds: float | None) -> str:
     if seconds is None:
         return DASH
     size = abs(seconds)
+    if size >= 1000:
+        return f"{seconds:.0f}s"
+    if size >= 10:
+        return f"{seconds:.1f}s"
     if size >= 1:
-        return (
-            f"{seconds:.2f}s"
-            if size < 10
-            else f"{seconds:.1f}s"
-            if size < 1000
-            else f"{seconds:.0f}s"
-        )
+        return f"{seconds:.2f}s"
+    if size >= 0.01:
+        return f"{seconds * 1e3:.0f}ms"
     if size >= 1e-4:
-        return f"{seconds * 1e3:.{int(size < 0.01)}f}ms"
-    return f"{seconds * 1e6:.0f}us" if size >= 5e-7 else "0"
+        return f"{seconds * 1e3:.1f}ms"
+    if size >= 5e-7:
+        return f"{seconds * 1e6:.0f}us"
+    return "0"
 
 
 def percent(share: float) -> str:
@@ -41,28 +43,30 @@ def percent(share: float) -> str:
 def size(count: int | None) -> str:
     if count is None:
         return DASH
-    unit, name = next(
-        (
-            pair
-            for pair in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"))
-            if count >= pair[0]
-        ),
-        (1, "B"),
-    )
-    return f"{count / unit:.{int(count < 10 * unit and unit > 1)}f}{name}"
+    for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
+        if count >= 10 * unit:
+            return f"{count / unit:.0f}{name}"
+        if count >= unit:
+            return f"{count / unit:.1f}{name}"
+    return f"{count:.0f}B"
+
+
+def _plural(noun: str) -> str:
+    if noun.endswith("child"):
+        return f"{noun}ren"
+    if noun.endswith(("s", "ch")):
+        return f"{noun}es"
+    return f"{noun}s"
 
 
 def counted(count: float, noun: str) -> str:
-    ending = (
-        "ren" if noun.endswith("child") else "es" if noun.endswith(("s", "ch")) else "s"
-    )
-    return f"{count:,.10g} {noun}{'' if count == 1 else ending}"
+    return f"{count:,.10g} {noun if count == 1 else _plural(noun)}"
 
 
 def shortened(name: str, width: int) -> str:
-    """A kernel's name is told by its two ends."""
-    return (
-        name
-        if len(name) <= width
-        else f"{name[: width * 2 // 3]}…{name[width * 2 // 3 + 1 - width :]}"
-    )
+    """Cut out the middle, since a kernel's name is told by its two ends."""
+    if len(name) <= width:
+        return name
+    head = width * 2 // 3
+    tail = width - head - 1
+    return f"{name[:head]}…{name[-tail:]}"

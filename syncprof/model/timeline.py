@@ -6,7 +6,7 @@ Live runs and imported traces meet here, so there is one attribution algorithm.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,32 +22,36 @@ UNUSED = "unused"
 UNRECORDED = "unrecorded"
 
 # Kinds of runtime call.
-(
-    OTHER,
-    LAUNCH,
-    COPY,
-    STREAM_SYNC,
-    DEVICE_SYNC,
-    EVENT_SYNC,
-    FREE,
-    EVENT_RECORD,
-    STREAM_WAIT,
-) = range(9)
+OTHER = 0
+LAUNCH = 1
+COPY = 2
+STREAM_SYNC = 3
+DEVICE_SYNC = 4
+EVENT_SYNC = 5
+FREE = 6
+EVENT_RECORD = 7
+STREAM_WAIT = 8
+
 SYNC_CALLS = STREAM_SYNC, DEVICE_SYNC, EVENT_SYNC
 # Kinds of work. UNSEEN is work that was pending when recording began, or that is another block's.
-KERNEL, COLLECTIVE, UPLOAD, DOWNLOAD, DEVICE_COPY, MEMSET, UNSEEN = range(7)
+KERNEL = 0
+COLLECTIVE = 1
+UPLOAD = 2
+DOWNLOAD = 3
+DEVICE_COPY = 4
+MEMSET = 5
+UNSEEN = 6
+
 # Kinds of wait, as far as the records tell. analysis/sync_kinds.py names them for people.
-(
-    ON_STREAM,
-    ON_DEVICE,
-    ON_EVENT,
-    ON_DOWNLOAD,
-    ON_UPLOAD,
-    ON_PAGEABLE,
-    ON_FREE,
-    ON_QUEUE,
-    ON_PROFILER,
-) = range(9)
+ON_STREAM = 0
+ON_DEVICE = 1
+ON_EVENT = 2
+ON_DOWNLOAD = 3
+ON_UPLOAD = 4
+ON_PAGEABLE = 5
+ON_FREE = 6
+ON_QUEUE = 7
+ON_PROFILER = 8
 
 
 @dataclass
@@ -450,3 +454,9 @@ def sums(values: Any, *keys: Ints) -> Iterator[tuple[Any, ...]]:
         totals.tolist(),
         np.diff(firsts, append=len(order)).tolist(),
     )
+
+
+def map_distinct(function: Callable[[int], int], values: Ints) -> Ints:
+    """Apply a function to each value, calling it once for each distinct one."""
+    distinct, inverse = np.unique(values, return_inverse=True)
+    return np.array([function(value) for value in distinct.tolist()], np.int64)[inverse]

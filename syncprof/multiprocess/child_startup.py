@@ -108,10 +108,7 @@ def start() -> None:
         finder = _UserImportFinder(job)
         sys.meta_path.insert(0, finder)
         after_import("torch", finder.on_torch)
-    make_way_for(
-        job.directory
-        if is_worker
-        else os.path.dirname(os.path.realpath(script))
-        if script
-        else ""
-    )
+    if is_worker:
+        make_way_for(job.directory)
+    else:
+        make_way_for(os.path.dirname(os.path.realpath(script)) if script else "")

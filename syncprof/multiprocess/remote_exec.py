@@ -35,9 +35,11 @@ def _main() -> None:
     if not folder:
         return
     if "syncprof" not in sys.modules:
-        with open(path := f"{folder}multiprocess/hook/startup.py", "rb") as file:
-            exec(compile(file.read(), path, "exec"), hook := {"__name__": "hook"})
-        hook["import_package"](folder)  # type: ignore[operator]
+        path = f"{folder}multiprocess/hook/startup.py"
+        hook: dict = {"__name__": "hook"}
+        with open(path, "rb") as file:
+            exec(compile(file.read(), path, "exec"), hook)
+        hook["import_package"](folder)
     sys.modules["syncprof"]._ours("multiprocess.standby").answer()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,16 +12,16 @@ import numpy as np
 from syncprof.analysis.line_slices import line_slices
 from syncprof.model import timeline as tl
 from syncprof.model.stacks import CONTINUED, Location, Stacks, line_label
-from syncprof.model.timeline import NONE, Calls, Timeline
+from syncprof.model.timeline import NONE, Calls, Ranges, Timeline, Work
 from syncprof.profile import Profile
+from syncprof.reports.chrome_events import HOST, EventWriter, Point, Track
 
-HOST = 1000  # a process id above every device's
-# They cross line boundaries, so they cannot nest under lines.
-SIDE_TRACKS = {
-    "ranges": 1000,
-    "phases": 2000,
-}
+# Track numbers. Ranges and phases cross line boundaries, so they cannot nest under lines.
 STEP_TRACK = 999
+FIRST_RANGE_TRACK = 1000
+FIRST_PHASE_TRACK = 2000
+FIRST_SYNC_TRACK = 10_000
+ANNOTATION = "user_annotation"
 MAX_CALLS = 100_000
 _CATEGORIES = {
     tl.UPLOAD: "gpu_memcpy",
@@ -29,10 +30,11 @@ _CATEGORIES = {
     tl.MEMSET: "gpu_memset",
 }
 _SYNC_NAMES = {
-    tl.STREAM_SYNC: "Stream Sync", tl.DEVICE_SYNC: "Context Sync", tl.EVENT_SYNC: "Event Sync",
+    tl.STREAM_SYNC: "Stream Sync",
+    tl.DEVICE_SYNC: "Context Sync",
+    tl.EVENT_SYNC: "Event Sync",
     tl.STREAM_WAIT: "Stream Wait Event",
-}  # fmt: skip
-Event = dict[str, Any]
+}
 
 
 def _rows(table: tl.Table, *columns: str) -> Iterator[Any]:
@@ -49,189 +51,123 @@ def _calls_for_brackets(timeline: Timeline, first_id: int) -> tuple[Calls, tl.In
         if spans:
             # A bracket closes just after its line has ended.
             late = rows[spans.at(launched[rows]) != work.stack[rows]]
-            launched[late] = (
-                spans.times[
-                    np.maximum(
-                        np.searchsorted(spans.times, launched[late], "right") - 1, 0
-                    )
-                ]
-                - 1
-            )
-    ids = first_id + np.arange(len(work) + len(waits))
-    names = (
-        timeline.names.add("cudaLaunchKernel"),
-        timeline.names.add("cudaStreamSynchronize"),
-    )
+            line_rows = np.searchsorted(spans.times, launched[late], "right") - 1
+            launched[late] = spans.times[np.maximum(line_rows, 0)] - 1
     launches = Calls.of(
-        start=launched, end=launched, thread=work.thread, kind=tl.LAUNCH, name=names[0]
+        start=launched,
+        end=launched,
+        thread=work.thread,
+        kind=tl.LAUNCH,
+        name=timeline.names.add("cudaLaunchKernel"),
     )
     syncs = Calls.of(
         start=waits.called,
         end=waits.returned,
         thread=waits.thread,
         kind=tl.STREAM_SYNC,
-        name=names[1],
-    )
-    syncs.device, syncs.stream = (
-        tl.pick(column, waits.target) for column in (work.device, work.stream)
+        name=timeline.names.add("cudaStreamSynchronize"),
+        device=tl.pick(work.device, waits.target),
+        stream=tl.pick(work.stream, waits.target),
     )
     calls = Calls.concatenate([launches, syncs])
-    calls.correlation = ids
-    return calls, ids[: len(work)]
+    calls.correlation = first_id + np.arange(len(calls))
+    return calls, calls.correlation[: len(work)]
+
+
+def _ids(correlation: int) -> dict[str, int]:
+    return {"External id": correlation, "correlation": correlation}
 
 
 class _Exporter:
-    def __init__(self, stacks: Stacks, origin: int) -> None:
+    def __init__(self, stacks: Stacks, writer: EventWriter) -> None:
         self._stacks = stacks
-        self._origin = origin
-        self.events: list[Event] = []
-        self._threads: dict[int, int] = {}
-        self._tracks: set[tuple[int, int]] = set()
+        self._writer = writer
         self._next_id = 1 << 30
-        # Lines that the last timeline ended on.
+        # The lines that the last timeline ended on, with their threads.
         self._unfinished: set[tuple[int, Location]] = set()
-
-    def _time(self, nanoseconds: int) -> float:
-        return (nanoseconds - self._origin) / 1000
-
-    def _track(self, process: int, track: int, name: str) -> None:
-        if (process, track) in self._tracks:
-            return
-        common = {"ph": "M", "ts": 0, "pid": process, "tid": track}
-        if all(process != known for known, _ in self._tracks):
-            label = "CPU" if process == HOST else f"GPU {process}"
-            self.events.append(
-                {**common, "name": "process_name", "args": {"name": label}}
-            )
-            self.events.append(
-                {**common, "name": "process_labels", "args": {"labels": label}}
-            )
-            self.events.append(
-                {
-                    **common,
-                    "name": "process_sort_index",
-                    "args": {"sort_index": process % HOST + (process != HOST)},
-                }
-            )
-        self._tracks.add((process, track))
-        self.events.append({**common, "name": "thread_name", "args": {"name": name}})
-
-    def _thread(self, thread: int) -> int:
-        number = self._threads.setdefault(thread, len(self._threads) + 1)
-        self._track(HOST, number, f"thread {number}")
-        return number
-
-    def _slice(
-        self,
-        category: str,
-        name: str,
-        track: tuple[int, int],
-        start: int,
-        end: int,
-        **args: Any,
-    ) -> None:
-        times = {"ts": self._time(start), "dur": (end - start) / 1000}
-        self.events.append(
-            {
-                "ph": "X",
-                "cat": category,
-                "name": name,
-                "pid": track[0],
-                "tid": track[1],
-                **times,
-                "args": args,
-            }
-        )
-
-    def _arrow(
-        self, category: str, number: int, *ends: tuple[tuple[int, int], int]
-    ) -> None:
-        for phase, ((process, track), time) in zip("sf", ends):
-            event = {
-                "ph": phase,
-                "id": number,
-                "pid": process,
-                "tid": track,
-                "ts": self._time(time),
-            }
-            self.events.append(
-                {
-                    **event,
-                    "cat": category,
-                    "name": category,
-                    **({"bp": "e"} if phase == "f" else {}),
-                }
-            )
 
     def add(self, timeline: Timeline) -> None:
         calls = timeline.calls
         correlations = timeline.work.correlation
-        end = timeline.end
+        until = timeline.end
         if not len(calls) and len(timeline.work):
             calls, correlations = _calls_for_brackets(timeline, self._next_id)
             self._next_id += len(calls)
         if len(calls) > MAX_CALLS:
-            end = int(np.sort(calls.start)[MAX_CALLS])
-            calls = calls.take(calls.start < end)
-        self._add_host(timeline, end)
-        launchers = self._add_calls(timeline, calls)
-        self._add_work(timeline, correlations, launchers, end)
+            until = int(np.sort(calls.start)[MAX_CALLS])
+            calls = calls.take(calls.start < until)
+        work = timeline.work
+        is_shown = (work.launched >= timeline.start) & (work.launched < until)
+        is_shown &= work.kind != tl.UNSEEN
 
-    def _add_host(self, timeline: Timeline, end: int) -> None:
+        self._add_lines(timeline, until)
+        self._add_callbacks(timeline, until)
+        self._add_side_tracks(
+            timeline, until, timeline.ranges, "ranges", FIRST_RANGE_TRACK
+        )
+        self._add_side_tracks(
+            timeline, until, timeline.phases, "phases", FIRST_PHASE_TRACK
+        )
+        self._add_steps(timeline, until)
+        launches = self._add_calls(timeline, calls)
+        self._add_work(timeline, work.take(is_shown), correlations[is_shown], launches)
+        self._add_waits(timeline, until, is_shown)
+
+    def _add_lines(self, timeline: Timeline, until: int) -> None:
         resumed = self._unfinished
         self._unfinished = set()
         for thread, spans in timeline.lines.items():
-            track = HOST, self._thread(thread)
-            found = sorted(
-                line_slices(spans, self._stacks, timeline.start, end),
-                key=lambda item: (item[2], item[0]),
-            )
-            for _, location, start, stop in found:
+            track = self._writer.thread_track(thread)
+            slices = line_slices(spans, self._stacks, timeline.start, until)
+            ordered = sorted(slices, key=lambda item: (item.start, item.depth))
+            for _, location, start, end in ordered:
                 label = line_label(location) if location.line else location.scope.name
-                if start == found[0][2] and (thread, location) in resumed:
+                if start == ordered[0].start and (thread, location) in resumed:
                     label += CONTINUED
-                if stop == end:
+                if end == until:
                     self._unfinished.add((thread, location))
-                self._slice("user_annotation", label, track, start, stop)
-        for start, stop, thread in _rows(timeline.callbacks, "start", "end", "thread"):
-            if thread in timeline.lines and stop <= end:
-                self._slice(
-                    "syncprof", "syncprof", (HOST, self._thread(thread)), start, stop
-                )
-        for table, offset in SIDE_TRACKS.items():
-            for start, stop, thread, name in _rows(
-                getattr(timeline, table), "start", "end", "thread", "name"
-            ):
-                if start < end and stop > timeline.start:
-                    owner = self._thread(thread)
-                    self._track(HOST, owner + offset, f"{table} of thread {owner}")
-                    times = max(start, timeline.start), min(stop, end)
-                    self._slice(
-                        "user_annotation",
-                        timeline.names[name],
-                        (HOST, owner + offset),
-                        *times,
-                        **{f"{table} of": owner},
-                    )
-        edges = timeline.step_edges.tolist()
-        for number, (start, stop) in enumerate(
-            zip(edges, edges[1:]), timeline.first_step
-        ):
-            if timeline.start <= start and stop <= end:
-                self._track(HOST, STEP_TRACK, "steps")
-                self._slice(
-                    "user_annotation",
-                    f"ProfilerStep#{number}",
-                    (HOST, STEP_TRACK),
-                    start,
-                    stop,
+                self._writer.slice(ANNOTATION, label, track, start, end)
+
+    def _add_callbacks(self, timeline: Timeline, until: int) -> None:
+        for start, end, thread in _rows(timeline.callbacks, "start", "end", "thread"):
+            if thread in timeline.lines and end <= until:
+                track = self._writer.thread_track(thread)
+                self._writer.slice("syncprof", "syncprof", track, start, end)
+
+    def _add_side_tracks(
+        self,
+        timeline: Timeline,
+        until: int,
+        ranges: Ranges,
+        title: str,
+        first_track: int,
+    ) -> None:
+        for start, end, thread, name in _rows(ranges, "start", "end", "thread", "name"):
+            if start >= until or end <= timeline.start:
+                continue
+            owner = self._writer.thread_track(thread).number
+            track = self._writer.track(
+                HOST, first_track + owner, f"{title} of thread {owner}"
+            )
+            times = max(start, timeline.start), min(end, until)
+            args = {f"{title} of": owner}
+            self._writer.slice(ANNOTATION, timeline.names[name], track, *times, **args)
+
+    def _add_steps(self, timeline: Timeline, until: int) -> None:
+        steps = itertools.pairwise(timeline.step_edges.tolist())
+        for number, (start, end) in enumerate(steps, timeline.first_step):
+            if timeline.start <= start and end <= until:
+                track = self._writer.track(HOST, STEP_TRACK, "steps")
+                self._writer.slice(
+                    ANNOTATION, f"ProfilerStep#{number}", track, start, end
                 )
 
-    def _add_calls(
-        self, timeline: Timeline, calls: Calls
-    ) -> dict[int, tuple[tuple[int, int], int]]:
-        launchers = {}
-        columns = (
+    def _add_calls(self, timeline: Timeline, calls: Calls) -> dict[int, Point]:
+        """Return where each call begins, by its correlation id."""
+        writer = self._writer
+        launches = {}
+        rows = _rows(
+            calls,
             "start",
             "end",
             "thread",
@@ -241,91 +177,58 @@ class _Exporter:
             "device",
             "stream",
         )
-        for start, end, thread, kind, name, correlation, device, stream in _rows(
-            calls, *columns
-        ):
-            track = (HOST, self._thread(thread))
-            ids = {"External id": correlation, "correlation": correlation}
-            self._slice("cuda_runtime", timeline.names[name], track, start, end, **ids)
-            launchers[correlation] = track, start
+        for start, end, thread, kind, name, correlation, device, stream in rows:
+            track = writer.thread_track(thread)
+            ids = _ids(correlation)
+            writer.slice("cuda_runtime", timeline.names[name], track, start, end, **ids)
+            launches[correlation] = Point(track, start)
             if kind in _SYNC_NAMES and device != NONE:
-                self._track(device, 10_000 + track[1], f"syncs of thread {track[1]}")
-                self._slice(
-                    "cuda_sync",
-                    _SYNC_NAMES[kind],
-                    (device, 10_000 + track[1]),
-                    start,
-                    end,
-                    device=device,
-                    stream=stream,
-                    **ids,
-                )
-        return launchers
+                title = f"syncs of thread {track.number}"
+                track = writer.track(device, FIRST_SYNC_TRACK + track.number, title)
+                args = {"device": device, "stream": stream, **ids}
+                writer.slice("cuda_sync", _SYNC_NAMES[kind], track, start, end, **args)
+        return launches
 
     def _add_work(
         self,
         timeline: Timeline,
+        work: Work,
         correlations: tl.Ints,
-        launchers: dict[int, Any],
-        until: int,
+        launches: dict[int, Point],
     ) -> None:
+        writer = self._writer
+        rows = _rows(work, "start", "end", "device", "stream", "kind", "name")
+        for row, correlation in zip(rows, correlations.tolist()):
+            start, end, device, stream, kind, name = row
+            track = writer.track(device, stream, f"stream {stream}")
+            category = _CATEGORIES.get(kind, "kernel")
+            text = timeline.names[name] or "GPU work"
+            args = {**_ids(correlation), "device": device, "stream": stream}
+            writer.slice(category, text, track, start, end, **args)
+            if correlation in launches:
+                writer.arrow(
+                    "ac2g", correlation, launches[correlation], Point(track, start)
+                )
+
+    def _add_waits(self, timeline: Timeline, until: int, is_shown: tl.Mask) -> None:
+        """Draw an arrow from the awaited work to the end of each wait."""
         work = timeline.work
-        is_shown = (
-            (work.kind != tl.UNSEEN)
-            & (work.launched >= timeline.start)
-            & (work.launched < until)
-        )
-        columns = _rows(
-            work.take(is_shown), "start", "end", "device", "stream", "kind", "name"
-        )
-        for (start, end, device, stream, kind, name), correlation in zip(
-            columns, correlations[is_shown].tolist()
-        ):
-            self._track(device, stream, f"stream {stream}")
-            args = {
-                "External id": correlation,
-                "correlation": correlation,
-                "device": device,
-                "stream": stream,
-            }
-            self._slice(
-                _CATEGORIES.get(kind, "kernel"),
-                timeline.names[name] or "GPU work",
-                (device, stream),
-                start,
-                end,
-                **args,
-            )
-            if correlation in launchers:
-                self._arrow(
-                    "ac2g",
-                    correlation,
-                    launchers[correlation],
-                    ((device, stream), start),
-                )
-        waits = timeline.waits.take(
-            (timeline.waits.end > timeline.waits.start)
-            & (timeline.waits.target != NONE)
-        )
+        waits = timeline.waits
+        waits = waits.take((waits.end > waits.start) & (waits.target != NONE))
         for end, thread, target in _rows(waits, "end", "thread", "target"):
-            if is_shown[target] and end <= until:
-                self._next_id += 1
-                source = (
-                    (int(work.device[target]), int(work.stream[target])),
-                    min(int(work.end[target]), end) - 2,
-                )
-                self._arrow(
-                    "wait",
-                    self._next_id,
-                    source,
-                    ((HOST, self._thread(thread)), end - 1),
-                )
+            if not is_shown[target] or end > until:
+                continue
+            stream = Track(int(work.device[target]), int(work.stream[target]))
+            # An arrow's ends must lie inside their slices.
+            source = Point(stream, min(int(work.end[target]), end) - 2)
+            waiter = Point(self._writer.thread_track(thread), end - 1)
+            self._next_id += 1
+            self._writer.arrow("wait", self._next_id, source, waiter)
 
 
 def export(timelines: Sequence[Timeline], stacks: Stacks, profile: Profile) -> bytes:
-    exporter = _Exporter(
-        stacks, min((timeline.start for timeline in timelines), default=0)
-    )
+    writer = EventWriter(min((timeline.start for timeline in timelines), default=0))
+    exporter = _Exporter(stacks, writer)
     for timeline in timelines:
         exporter.add(timeline)
     header = {
@@ -339,5 +242,6 @@ def export(timelines: Sequence[Timeline], stacks: Stacks, profile: Profile) -> b
         "syncprof": profile.gpu_mode,
     }
     # HolisticTraceAnalysis finds the rank by reading lines, with a space after the colon.
-    events = ",\n".join(map(json.dumps, exporter.events))
-    return f'{json.dumps(header, indent=1)[:-2]},\n"traceEvents": [\n{events}\n]}}\n'.encode()
+    events = ",\n".join(map(json.dumps, writer.events))
+    opening = json.dumps(header, indent=1).removesuffix("\n}")
+    return f'{opening},\n"traceEvents": [\n{events}\n]}}\n'.encode()

@@ -24,7 +24,10 @@ class Activities:
 
     def note(self, activity: int, entering: bool) -> None:
         threads = self._under_way[activity]
-        threads.add(get_ident()) if entering else threads.discard(get_ident())
+        if entering:
+            threads.add(get_ident())
+        else:
+            threads.discard(get_ident())
 
     def is_in(self, *activities: int) -> bool:
         ident = get_ident()

@@ -9,35 +9,38 @@ from types import FrameType
 from syncprof.runtime.tracing.targets import is_users_file
 
 
-def users_python(frame: FrameType) -> tuple[int, str] | None:
-    """The id and name of the process that this frame of subprocess or multiprocessing has started.
+def _words(arguments: object) -> list[str]:
+    words = arguments if isinstance(arguments, list | tuple) else [arguments]
+    return [
+        os.fsdecode(word)
+        for word in words
+        if isinstance(word, str | bytes | os.PathLike)
+    ]
 
-    None for another program, and for a library's helper.
+
+def _is_called_by_user(frame: FrameType) -> bool:
+    """Look at the first caller outside the frame's own file."""
+    caller: FrameType | None = frame
+    while caller and caller.f_code.co_filename == frame.f_code.co_filename:
+        caller = caller.f_back
+    return caller is not None and is_users_file(caller.f_code.co_filename)
+
+
+def users_python(frame: FrameType) -> tuple[int, str] | None:
+    """Return the id and name of the process that this frame of subprocess or multiprocessing has started.
+
+    Return None for another program, and for a library's helper.
     """
     process = frame.f_locals["self"]
     if frame.f_code.co_name == "start":
         pid = getattr(getattr(process, "_popen", None), "pid", None)
         return (pid, "multiprocessing") if pid else None
-    words = process.args if isinstance(process.args, list | tuple) else [process.args]
-    words = [
-        os.fsdecode(word)
-        for word in words
-        if isinstance(word, str | bytes | os.PathLike)
-    ]
-    if (
-        not process.pid
-        or not words
-        or not re.fullmatch(r"python[\d.]*t?", os.path.basename(words[0]))
-    ):
+    words = _words(process.args)
+    program = os.path.basename(words[0]) if words else ""
+    if not process.pid or not re.fullmatch(r"python[\d.]*t?", program):
         return None
-    caller: FrameType | None = frame
-    while caller and caller.f_code.co_filename == frame.f_code.co_filename:
-        caller = caller.f_back
     script = next((word for word in words[1:] if word.endswith(".py")), "")
-    if (
-        is_users_file(script)
-        if script
-        else caller and is_users_file(caller.f_code.co_filename)
-    ):
-        return process.pid, os.path.basename(script or words[0])
-    return None
+    is_users = is_users_file(script) if script else _is_called_by_user(frame)
+    if not is_users:
+        return None
+    return process.pid, os.path.basename(script) or program

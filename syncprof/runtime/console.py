@@ -13,7 +13,7 @@ from syncprof.unpatched import system
 
 
 def terminal_of(stream: Any) -> tuple[int, bool, str]:
-    """Its width, whether it shows colour, and its encoding."""
+    """Return its width, whether it shows colour, and its encoding."""
     try:
         width = os.get_terminal_size(stream.fileno()).columns
         is_terminal = True
@@ -24,11 +24,10 @@ def terminal_of(stream: Any) -> tuple[int, bool, str]:
     is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     has_colour = (is_terminal or bool(os.environ.get("FORCE_COLOR"))) and not is_plain
     encoding = getattr(stream, "encoding", None)
-    return (
-        int(columns) if columns.isdecimal() else width or 80,
-        has_colour,
-        encoding if isinstance(encoding, str) else "utf-8",
-    )
+    if not isinstance(encoding, str):
+        encoding = "utf-8"
+    width = int(columns) if columns.isdecimal() else width or 80
+    return width, has_colour, encoding
 
 
 def _write_unbuffered(descriptor: int, content: bytes) -> None:
@@ -54,14 +53,11 @@ def write(stream: Any, text: str) -> None:
     if stream is None or not text:
         return
     try:
-        if (
-            id(stream) in (id(sys.__stderr__), id(sys.__stdout__))
-            and os.name == "posix"
-        ):
+        is_standard = stream is sys.__stderr__ or stream is sys.__stdout__
+        if is_standard and os.name == "posix":
             stream.flush()
-            _write_unbuffered(
-                stream.fileno(), text.encode(stream.encoding, "backslashreplace")
-            )
+            content = text.encode(stream.encoding, "backslashreplace")
+            _write_unbuffered(stream.fileno(), content)
         else:
             stream.write(text)
             stream.flush()

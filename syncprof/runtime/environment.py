@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
+from collections import Counter
+from typing import Any, NamedTuple
 
 from syncprof.ipc.messages import DeviceProperties
 from syncprof.runtime import extensions, torch_internals
@@ -16,7 +18,6 @@ _RANK_VARIABLES = (
     ("PMI_RANK", "PMI_SIZE"),
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
 )
-_NO_RANK = 0, 1, False
 _SETTINGS = (
     "CUDA_LAUNCH_BLOCKING",
     "CUDA_DEVICE_MAX_CONNECTIONS",
@@ -25,74 +26,94 @@ _SETTINGS = (
 )
 
 
-def _from_variables() -> tuple[int, int, bool]:
+class ApparentRank(NamedTuple):
+    number: int = 0
+    world_size: int = 1
+    is_from_torch: bool = False  # and not from variables, which a child inherits
+
+
+_NO_RANK = ApparentRank()
+
+
+def _from_variables() -> ApparentRank:
     for names in _RANK_VARIABLES:
-        rank, size = (os.environ.get(name, "").strip() for name in names)
-        if (
-            rank.isdecimal()
-            and size.isdecimal()
-            and int(rank) < int(size) <= 2**20
-            and int(size) > 1
-        ):
-            return int(rank), int(size), False
+        texts = [os.environ.get(name, "").strip() for name in names]
+        if not all(text.isdecimal() for text in texts):
+            continue
+        number, size = map(int, texts)
+        if number < size and 1 < size <= 2**20:
+            return ApparentRank(number, size)
     return _NO_RANK
 
 
 class Rank:
-    """Remembered as the run goes, since the process group is gone by the end."""
+    """Remembers the rank as the run goes, since the process group is gone by the end."""
 
     def __init__(self, parents: tuple[int, int, bool] = _NO_RANK) -> None:
-        self._parents = parents
-        self.apparent = _NO_RANK  # its number, the world's size, and whether torch.distributed says so
+        self._parents = ApparentRank(*parents)
+        self.apparent = _NO_RANK
         self.refresh()
+
+    def _is_inherited(self) -> bool:
+        own = self.apparent
+        parents = self._parents
+        if own.is_from_torch and not parents.is_from_torch:
+            return False
+        return own.number == parents.number and own.world_size == parents.world_size
 
     def refresh(self) -> None:
         is_initialized = torch_internals.find("torch.distributed", "is_initialized")
         if is_initialized and is_initialized():
             distributed = sys.modules["torch.distributed"]
-            self.apparent = distributed.get_rank(), distributed.get_world_size(), True
-        elif not self.apparent[2]:
+            self.apparent = ApparentRank(
+                distributed.get_rank(), distributed.get_world_size(), is_from_torch=True
+            )
+        elif not self.apparent.is_from_torch:
             self.apparent = _from_variables()
-        is_inherited = (
-            self.apparent[:2] == self._parents[:2]
-            and self.apparent[2] <= self._parents[2]
-        )
-        self.number, self.world_size, _ = _NO_RANK if is_inherited else self.apparent
+        rank = _NO_RANK if self._is_inherited() else self.apparent
+        self.number = rank.number
+        self.world_size = rank.world_size
+
+
+def _platform() -> str:
+    if not hasattr(os, "uname"):
+        return sys.platform
+    system = os.uname()
+    return f"{system.sysname} {system.release} {system.machine}"
+
+
+def _cpu_count() -> int | None:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count()
+
+
+def _describe_torch(torch: Any, *, is_final: bool) -> dict[str, str]:
+    facts = {"torch": str(torch.__version__)}
+    if is_final:  # asking fixes the number
+        facts["torch threads"] = str(torch.get_num_threads())
+    if torch.version.hip:
+        facts["cuda"] = f"ROCm {torch.version.hip}"
+    else:
+        facts["cuda"] = torch.version.cuda or "not in this build"
+    if torch_internals.cuda_is_started():
+        devices = range(torch.cuda.device_count())
+        names = Counter(map(torch.cuda.get_device_name, devices))
+        facts["gpu"] = ", ".join(f"{count} x {name}" for name, count in names.items())
+    return facts
 
 
 def describe(is_final: bool = True) -> dict[str, str]:
-    system = os.uname() if hasattr(os, "uname") else None
     facts = {
         "syncprof": sys.modules["syncprof"].__version__,
         "recorder": "c" if extensions.load("tracing._recorder") else "python",
         "python": sys.version.split()[0],
-        "platform": f"{system.sysname} {system.release} {system.machine}"
-        if system
-        else sys.platform,
-        "cpus": str(
-            len(os.sched_getaffinity(0))
-            if hasattr(os, "sched_getaffinity")
-            else os.cpu_count()
-        ),
+        "platform": _platform(),
+        "cpus": str(_cpu_count()),
     }
     torch = sys.modules.get("torch")
-    if torch is not None and hasattr(torch, "cuda"):
-        facts["torch"] = str(torch.__version__)
-        if is_final:  # asking fixes the number
-            facts["torch threads"] = str(torch.get_num_threads())
-        facts["cuda"] = (
-            f"ROCm {torch.version.hip}"
-            if torch.version.hip
-            else torch.version.cuda or "not in this build"
-        )
-        if torch_internals.cuda_is_started():
-            names = [
-                torch.cuda.get_device_name(device)
-                for device in range(torch.cuda.device_count())
-            ]
-            facts["gpu"] = ", ".join(
-                f"{names.count(name)} x {name}" for name in dict.fromkeys(names)
-            )
+    if hasattr(torch, "cuda"):
+        facts |= _describe_torch(torch, is_final=is_final)
     return facts | {name: os.environ[name] for name in _SETTINGS if name in os.environ}
 
 

@@ -16,6 +16,13 @@ Context = Callable[[], AbstractContextManager[Any]]
 _Hooks = tuple[Callable[[], None] | None, Context | None]
 
 
+def _can_patch(loader: object) -> bool:
+    """Tell whether it is an instance, and its exec_module is still that of its class."""
+    if isinstance(loader, type) or not hasattr(loader, "exec_module"):
+        return False
+    return hasattr(loader, "__dict__") and "exec_module" not in vars(loader)
+
+
 class _Watcher:
     """There is one, and it is on sys.meta_path only while something is awaited."""
 
@@ -43,11 +50,7 @@ class _Watcher:
         finally:
             self._searching.discard(name)
         loader: Any = spec and spec.loader
-        if (
-            not hasattr(loader, "exec_module")
-            or isinstance(loader, type)
-            or "exec_module" in getattr(loader, "__dict__", ["exec_module"])
-        ):
+        if not _can_patch(loader):
             return spec
         execute = loader.exec_module
 
@@ -75,7 +78,7 @@ _watcher = _Watcher()
 def after_import(
     name: str, callback: Callable[[], None] | None, context: Context | None = None
 ) -> Callable[[], None]:
-    """Returns what cancels it."""
+    """Call back once a module is imported. Return what cancels that."""
     request = callback, context
     if sys.modules.get(name) is None:
         _watcher.requests.setdefault(name, []).append(request)

@@ -209,7 +209,9 @@ class Probes:
     def _pass(self, activity: int, key: int, entering: bool) -> None:
         if entering:
             self._began[get_ident(), activity] = monotonic_ns()
-        elif start := self._began.pop((get_ident(), activity), 0):
+            return
+        start = self._began.pop((get_ident(), activity), 0)
+        if start:
             self._listener.on_pass(activity == layout.BACKWARD)
             self._listener.on_step(key, start)
 
@@ -388,7 +390,8 @@ class Probes:
             child.end_batch()
 
     def _on_child(self, entering: bool, frame: FrameType) -> None:
-        if not entering and (started := children.users_python(frame)):
+        started = None if entering else children.users_python(frame)
+        if started:
             self._send(ChildStarted(*started))
 
     def _on_child_exit(self, entering: bool, frame: FrameType) -> None:

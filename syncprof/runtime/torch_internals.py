@@ -46,6 +46,7 @@ def module_call_code() -> CodeType | None:
 
 # Dynamo
 
+MAX_REASON_LENGTH = 200
 # Before torch 2.7, hiding a function does not reach its callees, so Dynamo is switched off around them.
 dynamo_switch: list[Callable[[Any], Any]] = []
 
@@ -59,80 +60,71 @@ def is_dynamos_compile(code: CodeType) -> bool:
     return code.co_name == "_compile"
 
 
+def _first_line(text: object) -> str:
+    return str(text or "").strip().partition("\n")[0]
+
+
+def _reason(metrics: object, name: str) -> str:
+    text, _, _ = _first_line(getattr(metrics, name, None)).partition("  #")
+    return re.sub(r"^\d+/\d+: ", "", text)[:MAX_REASON_LENGTH]
+
+
 def last_compile_reasons() -> tuple[str, str]:
-    """Why Dynamo compiled its latest function again, and why it gave that up, if it did either."""
-    metrics: Any = (find("torch._dynamo.utils", "get_compilation_metrics") or list)()
-    texts = (
-        getattr(metrics[-1], name, None) if metrics else None
-        for name in ("recompile_reason", "fail_reason")
-    )
-    recompile, failure = (
-        re.sub(
-            r"^\d+/\d+: ",
-            "",
-            str(text or "").strip().partition("\n")[0].partition("  #")[0],
-        )[:200]
-        for text in texts
-    )
-    return recompile, failure
+    """Return why Dynamo compiled its latest function again, and why it gave that up, if it did either."""
+    get_metrics = find("torch._dynamo.utils", "get_compilation_metrics")
+    metrics = get_metrics() if get_metrics else None
+    latest = metrics[-1] if metrics else None
+    return _reason(latest, "recompile_reason"), _reason(latest, "fail_reason")
 
 
 def graph_breaks() -> list[tuple[str, int, str]]:
-    found = [
-        one
-        for one in find("torch._dynamo.utils", "graph_break_reasons") or ()
-        if one.user_stack
-    ]
-    return [
-        (
-            one.user_stack[-1].filename,
-            one.user_stack[-1].lineno or 0,
-            str(one.reason).strip().partition("\n")[0][:200],
-        )
-        for one in found
-    ]
+    """Return the file, the line and the reason of each."""
+    found = []
+    for graph_break in find("torch._dynamo.utils", "graph_break_reasons") or ():
+        if graph_break.user_stack:
+            frame = graph_break.user_stack[-1]
+            reason = _first_line(graph_break.reason)[:MAX_REASON_LENGTH]
+            found.append((frame.filename, frame.lineno or 0, reason))
+    return found
+
+
+def _graph_nodes(frame: FrameType) -> Any:
+    """Return the nodes of the graph that Inductor's compile_fx was given."""
+    graph = getattr(frame.f_locals.get("model_"), "graph", None)
+    return getattr(graph, "nodes", ())
 
 
 def node_traces(frame: FrameType) -> dict[str, str]:
-    """The source stack of each node in the graph that Inductor's compile_fx was given."""
-    nodes = getattr(getattr(frame.f_locals.get("model_"), "graph", None), "nodes", ())
+    """Return the source stack of each node."""
     return {
-        node.name: trace
-        for node in nodes
-        if node.op.startswith("call") and (trace := node.meta.get("stack_trace"))
+        node.name: node.meta["stack_trace"]
+        for node in _graph_nodes(frame)
+        if node.op.startswith("call") and node.meta.get("stack_trace")
     }
 
 
 def node_modules(frame: FrameType) -> dict[str, list[tuple[int, object]]]:
-    """The id and class of the nn.Modules around each node of that graph, outermost first."""
-    nodes = getattr(getattr(frame.f_locals.get("model_"), "graph", None), "nodes", ())
-    stacks = ((node.name, node.meta.get("nn_module_stack") or {}) for node in nodes)
-    return {
-        name: [
-            (int(key.partition("@")[0]), entry[1])
-            for key, entry in stack.items()
-            if re.fullmatch(r"[\d@]+", key)
-        ]
-        for name, stack in stacks
-    }
+    """Return the id and class of the nn.Modules around each node, outermost first."""
+    found: dict[str, list[tuple[int, object]]] = {}
+    for node in _graph_nodes(frame):
+        found[node.name] = []
+        for key, entry in (node.meta.get("nn_module_stack") or {}).items():
+            if re.fullmatch(r"[\d@]+", key):
+                address, _, _ = key.partition("@")
+                found[node.name].append((int(address), entry[1]))
+    return found
 
 
 def generated_wrapper(frame: FrameType) -> tuple[str, str, str, bool] | None:
-    """The file, text and graph of the CompiledFxGraph that is being made ready, and whether it is a backward pass."""
+    """Describe the CompiledFxGraph that is being made ready: its file, text and graph, and whether it is backward."""
     graph = frame.f_locals.get("self")
     code = getattr(getattr(graph, "current_callable", None), "__code__", None)
     source = getattr(graph, "source_code", None)
-    text = getattr(graph, "inductor_post_grad_graph_str", "")
-    return (
-        (
-            code.co_filename,
-            source,
-            text or "",
-            bool(getattr(graph, "fx_kwargs", {}).get("is_backward")),
-        )
-        if code and source
-        else None
-    )
+    if not code or not source:
+        return None
+    graph_text = getattr(graph, "inductor_post_grad_graph_str", None) or ""
+    is_backward = bool(getattr(graph, "fx_kwargs", {}).get("is_backward"))
+    return code.co_filename, source, graph_text, is_backward
 
 
 def hide_from_dynamo(code: CodeType) -> None:
@@ -143,10 +135,9 @@ def hide_from_dynamo(code: CodeType) -> None:
         frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
     elif hasattr(frames, "skip_code"):
         frames.skip_code(code)
-        for nested in (
-            constant for constant in code.co_consts if isinstance(constant, CodeType)
-        ):
-            hide_from_dynamo(nested)
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                hide_from_dynamo(constant)
         dynamo_switch[:] = [frames.set_eval_frame]
 
 
@@ -193,11 +184,12 @@ def devices_with_context() -> list[int]:
 
 def allocator_statistics(device: int) -> Any:
     """Four times as quick as torch.cuda.memory_stats(), which flattens and sorts it."""
+    read = (
+        find("torch._C", "_cuda_memoryStats")
+        or torch().cuda.memory_stats_as_nested_dict
+    )
     try:
-        return (
-            find("torch._C", "_cuda_memoryStats")
-            or torch().cuda.memory_stats_as_nested_dict
-        )(device)
+        return read(device)
     except RuntimeError as error:
         raise Unavailable("this allocator keeps no statistics") from error
 
@@ -272,14 +264,10 @@ def _quiet_kineto() -> Iterator[None]:
 def _profiler_config(state: str, shapes: bool = False) -> Any:
     profiler = find("torch._C", "_profiler")
     extras = profiler._ExperimentalConfig(enable_cuda_sync_events=state == "KINETO")
+    # Memory, stacks, FLOPs and modules.
+    left_out = False, False, False, False
     return profiler.ProfilerConfig(
-        getattr(profiler.ProfilerState, state),
-        shapes,
-        False,
-        False,
-        False,
-        False,
-        extras,
+        getattr(profiler.ProfilerState, state), shapes, *left_out, extras
     )
 
 
@@ -334,12 +322,16 @@ def program_has_prepared_a_profiler() -> bool:
 
 
 def patch(owner: Any, name: str, replace: Callable[[Any], Any]) -> Callable[[], None]:
-    """Returns what undoes it, unless somebody else has patched it since."""
+    """Replace an attribute. Return what undoes that, unless somebody else has patched it since."""
     original = getattr(owner, name)
-    setattr(owner, name, replacement := replace(original))
-    return lambda: (
-        setattr(owner, name, original) if getattr(owner, name) is replacement else None
-    )
+    replacement = replace(original)
+    setattr(owner, name, replacement)
+
+    def undo() -> None:
+        if getattr(owner, name) is replacement:
+            setattr(owner, name, original)
+
+    return undo
 
 
 def before_program_profiles(
@@ -404,9 +396,9 @@ def has_subgroups() -> bool:
 
 
 def describe_optimizer(optimizer: Any) -> tuple[str, bool | None]:
-    """Its class, and whether it is fused; None if it cannot be."""
+    """Return its class's name, and whether it is fused, or None if it cannot be."""
+    name = type(optimizer).__name__
     defaults = getattr(optimizer, "defaults", None)
-    can_fuse = isinstance(defaults, dict) and "fused" in defaults
-    return type(optimizer).__name__, any(
-        group.get("fused") for group in optimizer.param_groups
-    ) if can_fuse else None
+    if not isinstance(defaults, dict) or "fused" not in defaults:
+        return name, None
+    return name, any(group.get("fused") for group in optimizer.param_groups)

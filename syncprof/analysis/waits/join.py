@@ -15,7 +15,7 @@ HELD_UP_NS = 10_000  # work that starts this late had something else to wait for
 
 
 def _distinct_calls(calls: Calls) -> Calls:
-    """Sorted by start, without the driver call that some tools record inside each runtime call."""
+    """Sort by start, and leave out the driver call that some tools record inside each runtime call."""
     calls = calls.take(np.lexsort((-calls.end, calls.start)))
     _, first = np.unique(calls.correlation, return_index=True)
     keep = calls.correlation <= 0
@@ -24,13 +24,12 @@ def _distinct_calls(calls: Calls) -> Calls:
 
 
 def _skew(work: Work, launches: Calls, syncs: Calls) -> int:
-    """How far one device's times must move so that no effect comes before its cause."""
+    """Return how far one device's times must move so that no effect comes before its cause."""
     lead = work.start - launches.start
     early = lead[(lead < 0) & (lead > -MAX_SKEW_NS)]
     if len(early):
-        return int(
-            np.median(np.sort(launches.length)[: len(work) // 2 + 1]) - early.min()
-        )
+        quick_launch = np.median(np.sort(launches.length)[: len(work) // 2 + 1])
+        return int(quick_launch - early.min())
     overrun = 0
     for stream, rows in tl.groups(work.stream).items():
         own = syncs.take((syncs.stream == stream) | (syncs.kind == tl.DEVICE_SYNC))
@@ -45,9 +44,8 @@ def _correct_skew(work: Work, calls: Calls, call_rows: Ints) -> None:
     syncs = calls.take(np.isin(calls.kind, (tl.STREAM_SYNC, tl.DEVICE_SYNC)))
     devices = tl.groups(work.device)
     # A record that names no device still tells by its stream, or because there is only one.
-    is_placed = (syncs.device == NONE) & (
-        (syncs.kind == tl.STREAM_SYNC) | (len(devices) == 1)
-    )
+    is_placed = (syncs.kind == tl.STREAM_SYNC) | (len(devices) == 1)
+    is_placed &= syncs.device == NONE
     for device, rows in devices.items():
         known = rows[call_rows[rows] != NONE]
         if len(known):
@@ -61,20 +59,30 @@ def _correct_skew(work: Work, calls: Calls, call_rows: Ints) -> None:
 
 
 def _launch_times(work: Work, calls: Calls, call_rows: Ints, start: int) -> Ints:
-    """Work whose launch is not on record was launched right after the work before it."""
-    launched = np.where(
-        call_rows != NONE, tl.pick(calls.start, call_rows, default=0), start
-    )
+    """Return when the work was launched. Without a record, that was right after the work before it."""
+    is_known = call_rows != NONE
+    launched = tl.pick(calls.start, call_rows, default=start)
     for rows in tl.groups(work.stream_keys).values():
-        if (call_rows[rows] == NONE).all():
-            # Nothing to go by, so it was never seen pending.
+        if not is_known[rows].any():
+            # There is nothing to go by, so it was never seen pending.
             launched[rows] = np.maximum(work.start[rows], start)
-        launched[rows] = np.where(
-            call_rows[rows] != NONE,
-            launched[rows],
-            np.maximum.accumulate(launched[rows]),
-        )
+        latest_so_far = np.maximum.accumulate(launched[rows])
+        launched[rows] = np.where(is_known[rows], launched[rows], latest_so_far)
     return launched
+
+
+def _link_named_events(work: Work, streams: Streams, calls: Calls, ready: Ints) -> None:
+    """Before CUPTI 12.9, the records name the awaited event, which beats any inference."""
+    is_named = (calls.awaited != NONE) & (calls.stream != NONE)
+    waits = calls.take(is_named & (calls.kind == tl.STREAM_WAIT))
+    causes = streams.behind_event(rows_by_correlation(calls, waits.awaited), calls)
+    waiters = streams.first_launched(waits.stream, waits.start)
+    for row, cause in zip(waiters.tolist(), causes.tolist()):
+        if NONE in (row, cause):
+            continue
+        delay = work.start[row] - work.end[cause]
+        if work.end[cause] > ready[row] and 0 <= delay < 2 * HELD_UP_NS:
+            work.after[row] = cause
 
 
 def _link(work: Work, streams: Streams, calls: Calls, call_rows: Ints) -> None:
@@ -83,37 +91,19 @@ def _link(work: Work, streams: Streams, calls: Calls, call_rows: Ints) -> None:
     work.after[:] = np.where(streams.is_first, NONE, rows - 1)
     if len(streams.rows) < 2:
         return
-    issued = np.where(
-        call_rows != NONE, tl.pick(calls.end, call_rows, default=0), work.launched
-    )
-    ready = np.maximum(
-        np.minimum(issued, work.start),
-        np.where(streams.is_first, 0, work.end[rows - 1]),
-    )
+    issued = np.where(call_rows != NONE, tl.pick(calls.end, call_rows), work.launched)
+    stream_free = np.where(streams.is_first, 0, work.end[rows - 1])
+    ready = np.maximum(np.minimum(issued, work.start), stream_free)
     held = rows[work.start - ready > HELD_UP_NS]
     cause = streams.releaser(work.start[held], ready[held], work.launched[held])
     work.after[held[cause != NONE]] = cause[cause != NONE]
-    # Before CUPTI 12.9, the records name the awaited event, which beats any inference.
-    named = calls.take(
-        (calls.kind == tl.STREAM_WAIT)
-        & (calls.awaited != NONE)
-        & (calls.stream != NONE)
-    )
-    awaited = streams.behind_event(rows_by_correlation(calls, named.awaited), calls)
-    waiter = streams.first_launched(named.stream, named.start)
-    for row, cause_row in zip(waiter.tolist(), awaited.tolist()):
-        if (
-            NONE not in (row, cause_row)
-            and ready[row] < work.end[cause_row] <= work.start[row]
-        ):
-            if work.start[row] - work.end[cause_row] < 2 * HELD_UP_NS:
-                work.after[row] = cause_row
+    _link_named_events(work, streams, calls, ready)
 
 
 def callers(
     timeline: Timeline, stacks: Stacks, threads: Ints, times: Ints
 ) -> tuple[Ints, Ints]:
-    """The thread and stack behind each moment. Autograd's threads answer to whoever called backward()."""
+    """Find the thread and stack behind each moment. Autograd's threads answer to whoever called backward()."""
     own = tl.look_up(timeline.lines, threads, times)
     phases = timeline.phases
     threads = threads.copy()
@@ -127,11 +117,8 @@ def callers(
     for _ in range(len(np.unique(backward.thread)) - 1):
         # An earlier call in another thread may still be on.
         latest -= (latest > 0) & (backward.end[latest] < times[rows])
-    inside = (
-        (latest >= 0)
-        & (times[rows] <= backward.end[latest])
-        & (backward.thread[latest] != threads[rows])
-    )
+    inside = (latest >= 0) & (times[rows] <= backward.end[latest])
+    inside &= backward.thread[latest] != threads[rows]
     rows = rows[inside]
     latest = latest[inside]
     threads[rows] = backward.thread[latest]
@@ -142,26 +129,22 @@ def callers(
 
 
 def _lost_launches(timeline: Timeline, call_rows: Ints) -> Calls:
-    """An empty memset leaves no record, and nor does a launch into a graph that is being captured."""
+    """Find launches whose work is not on record, though it should be."""
     calls = timeline.calls
-
-    def named(part: str) -> tl.Mask:
-        return np.array([part in text for text in [*timeline.names.texts, ""]])[
-            calls.name
-        ]
-
-    is_lost = (
-        (calls.kind == tl.LAUNCH)
-        & ~named("Memset")
-        & (np.cumsum(named("BeginCapture")) <= np.cumsum(named("EndCapture")))
-    )
+    names = timeline.names
+    is_lost = calls.kind == tl.LAUNCH
     is_lost[call_rows[call_rows != NONE]] = False
+    # An empty memset leaves no record, and nor does a launch into a graph that is being captured.
+    is_lost &= ~names.matching("Memset")[calls.name]
+    captures_begun = np.cumsum(names.matching("BeginCapture")[calls.name])
+    captures_ended = np.cumsum(names.matching("EndCapture")[calls.name])
+    is_lost &= captures_begun <= captures_ended
     captures = tl.Coverage.of(timeline.named(timeline.overheads, "capture"))
-    return calls.take(is_lost & (~captures.holds(calls.start)))
+    return calls.take(is_lost & ~captures.holds(calls.start))
 
 
 def join(timeline: Timeline, stacks: Stacks) -> Ints:
-    """Complete the timeline's work and find its waits. Returns the thread that really made each wait."""
+    """Complete the timeline's work and find its waits. Return the thread that really made each wait."""
     calls = _distinct_calls(timeline.calls)
     timeline.calls = calls
     work = timeline.work

@@ -10,27 +10,28 @@ from syncprof.analysis.constants import EARLY_NS, HANDOVER_NS
 from syncprof.model import timeline as tl
 from syncprof.model.timeline import NONE, Calls, Ints, Work
 
+RELEASE_SLACK_NS = 2000  # by which work may seem to end after what it let go on
+
 
 def rows_by_correlation(calls: Calls, correlations: Ints) -> Ints:
+    """Find the call of each correlation id, or NONE."""
     if not len(calls):
         return np.full(len(correlations), NONE, np.int64)
     order = np.argsort(calls.correlation, kind="stable")
-    rows = order[
-        np.minimum(
-            np.searchsorted(calls.correlation[order], correlations), len(calls) - 1
-        )
-    ]
-    return np.where(
-        (calls.correlation[rows] == correlations) & (correlations != NONE), rows, NONE
-    )
+    positions = np.searchsorted(calls.correlation[order], correlations)
+    rows = order[np.minimum(positions, len(calls) - 1)]
+    is_found = (calls.correlation[rows] == correlations) & (correlations != NONE)
+    return np.where(is_found, rows, NONE)
 
 
 class Streams:
+    """Indexes work that is sorted by device, stream and start. Answers are rows of it, or NONE."""
+
     def __init__(self, work: Work, calls: Calls, call_rows: Ints) -> None:
         self.work = work
         self.rows = {
             (key >> 32, key & 0xFFFFFFFF): rows
-            for key, rows in self._by_stream(work).items()
+            for key, rows in tl.groups(work.stream_keys).items()
         }
         self.is_first = np.zeros(len(work), bool)
         # Running maxima keep these sorted where records overlap or threads race.
@@ -47,14 +48,9 @@ class Streams:
             self._has_event[last[last != NONE]] = True
 
     @staticmethod
-    def _by_stream(work: Work) -> dict[int, Ints]:
-        return tl.groups(work.stream_keys)
-
-    @staticmethod
     def _last(values: Ints, rows: Ints, times: Ints) -> Ints:
-        position = (
-            np.searchsorted(values[rows[0] : rows[-1] + 1], times, side="right") - 1
-        )
+        of_stream = values[rows[0] : rows[-1] + 1]
+        position = np.searchsorted(of_stream, times, side="right") - 1
         return np.where(position >= 0, rows[0] + position, NONE)
 
     def last_launched(self, rows: Ints, times: Ints) -> Ints:
@@ -70,7 +66,7 @@ class Streams:
         return np.where(self.end_of(second) > self.end_of(first), second, first)
 
     def first_launched(self, streams: Ints, times: Ints) -> Ints:
-        """The first work launched on each given stream after each time."""
+        """Find the first work launched on each given stream after each time."""
         found = np.full(len(times), NONE, np.int64)
         for (_, stream), rows in self.rows.items():
             own = np.flatnonzero(streams == stream)
@@ -79,7 +75,7 @@ class Streams:
         return found
 
     def behind_event(self, record_rows: Ints, calls: Calls) -> Ints:
-        """The work that each event was recorded behind, where the record's stream is known."""
+        """Find the work that each event was recorded behind, where the record's stream is known."""
         found = np.full(len(record_rows), NONE, np.int64)
         known = np.flatnonzero(record_rows != NONE)
         records = calls.take(record_rows[known])
@@ -89,34 +85,28 @@ class Streams:
         return found
 
     def releaser(self, went_on: Ints, waiting_since: Ints, asked_at: Ints) -> Ints:
-        """The work whose end let something go on, inferred from timing.
+        """Infer from timing the work whose end let something go on.
 
         It was launched before the question, and ended last. Work with an event behind it is
         preferred, since a busy unrelated stream always has something that has just ended.
         """
+        marked_rows = np.where(self._has_event, np.arange(len(self.work)), NONE)
+        last_marked = np.append(np.maximum.accumulate(marked_rows), NONE)
         nearest = np.full(len(went_on), NONE, np.int64)
-        marked = nearest.copy()
-        marked_rows = np.append(
-            np.where(self._has_event, np.arange(len(self.work)), NONE), NONE
-        )
-        last_marked = np.append(np.maximum.accumulate(marked_rows[:-1]), NONE)
+        nearest_marked = nearest.copy()
         for rows in self.rows.values():
-            row = np.minimum(
-                self.last_ended(rows, went_on + 2000),
-                self.last_launched(rows, asked_at - 1),
-            )
+            last_ended = self.last_ended(rows, went_on + RELEASE_SLACK_NS)
+            row = np.minimum(last_ended, self.last_launched(rows, asked_at - 1))
+            marked = np.where(last_marked[row] >= rows[0], last_marked[row], NONE)
             nearest = self.later(nearest, row)
-            marked = self.later(
-                marked, np.where(last_marked[row] >= rows[0], last_marked[row], NONE)
-            )
-        is_recent = self.end_of(marked) > np.maximum(
-            waiting_since, went_on - 10 * HANDOVER_NS
-        )
-        found = np.where(is_recent, marked, nearest)
+            nearest_marked = self.later(nearest_marked, marked)
+        recent_since = np.maximum(waiting_since, went_on - 10 * HANDOVER_NS)
+        is_recent = self.end_of(nearest_marked) > recent_since
+        found = np.where(is_recent, nearest_marked, nearest)
         return np.where(self.end_of(found) > waiting_since, found, NONE)
 
     def drained_by(self, calls: Calls) -> Ints:
-        """For each sync, the last work of the streams that it can have covered."""
+        """Find for each sync the last work of the streams that it can have covered."""
         found = np.full(len(calls), NONE, np.int64)
         numbers = Counter(stream for _, stream in self.rows)
         for (device, stream), rows in self.rows.items():
@@ -126,19 +116,16 @@ class Streams:
             is_possible = calls.stream == NONE
             if numbers[stream] > 1:
                 is_named &= np.isin(calls.device, (device, NONE))
-            is_done = self.end_of(row) <= calls.end + np.where(
-                is_named, 100 * EARLY_NS, EARLY_NS
-            )
+            slack = np.where(is_named, 100 * EARLY_NS, EARLY_NS)
+            is_done = self.end_of(row) <= calls.end + slack
+
             # Another thread's launch may have been under way when the sync began.
-            racing = (
-                ~is_done
-                & (row > rows[0])
-                & (self._launching_thread[row] != calls.thread)
-            )
-            racing &= calls.start - self.work.launched[row] < 100 * EARLY_NS
-            row = np.where(racing, row - 1, row)
-            is_done |= racing & (self.end_of(row) <= calls.end + EARLY_NS)
-            found = self.later(
-                found, np.where((is_named | is_possible) & is_done, row, NONE)
-            )
+            is_racing = ~is_done & (row > rows[0])
+            is_racing &= self._launching_thread[row] != calls.thread
+            is_racing &= calls.start - self.work.launched[row] < 100 * EARLY_NS
+            row = np.where(is_racing, row - 1, row)
+            is_done |= is_racing & (self.end_of(row) <= calls.end + EARLY_NS)
+
+            is_covered = (is_named | is_possible) & is_done
+            found = self.later(found, np.where(is_covered, row, NONE))
         return found

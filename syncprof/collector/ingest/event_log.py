@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 
-from syncprof.analysis.waits.event_brackets import Brackets, Lane, MarkedSync, Marker
+from syncprof.analysis.waits.event_brackets import Brackets
+from syncprof.analysis.waits.markers import Lane, MarkedSync, Marker
 from syncprof.collector.ingest.catalog import Catalog
 from syncprof.collector.ingest.line_log import LineLog
 from syncprof.ipc import messages

@@ -30,12 +30,13 @@ NEWEST_TORCH = 2, 14
 _relay = extensions.load("gpu._relay")
 SLOTS = 128  # as in relay.c; torch 2.14 has 44
 _SIGNATURE = None, ctypes.c_void_p, ctypes.c_int8, ctypes.c_size_t, ctypes.c_size_t
-# The others have one.
+# The other callbacks take one argument.
 _ARGUMENT_COUNTS = {
     "DeviceSynchronization": 0,
     "EventRecord": 2,
     "EventWait": 2,
 }
+# Each of these has its counterpart in the next slot.
 _NEXT_SLOTS = {
     "MemoryAllocation": "MemoryDeallocation",
     "EventCreation": "EventDeletion",
@@ -67,39 +68,39 @@ def _check_version() -> None:
     version = str(torch_internals.torch().__version__)
     if setting == "0":
         raise Unavailable("SYNCPROF_GPU_TRACE=0 turns torch's GPU trace off")
-    if (
-        tuple(map(int, re.findall(r"\d+", version)[:2])) > NEWEST_TORCH
-        and setting != "1"
-    ):
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if release > NEWEST_TORCH and setting != "1":
         raise Unavailable(
             f"the GPU trace of torch {version} is newer than this syncprof knows (SYNCPROF_GPU_TRACE=1 tries it)"
         )
 
 
+def _address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _torch_library(name: str) -> str:
+    return os.path.join(os.path.dirname(torch_internals.torch().__file__), "lib", name)
+
+
 class _TraceTable:
     def __init__(self) -> None:
         try:
-            folder = os.path.join(
-                os.path.dirname(torch_internals.torch().__file__), "lib"
-            )
-            library = ctypes.CDLL(os.path.join(folder, "libc10.so"))
-            self._is_on = ctypes.c_bool.in_dll(
-                library, "_ZN3c104impl8GPUTrace9haveStateE"
-            )
+            c10 = ctypes.CDLL(_torch_library("libc10.so"))
+            self._is_on = ctypes.c_bool.in_dll(c10, "_ZN3c104impl8GPUTrace9haveStateE")
             self._target = ctypes.c_size_t.in_dll(
-                library, "_ZN3c104impl8GPUTrace13gpuTraceStateE"
+                c10, "_ZN3c104impl8GPUTrace13gpuTraceStateE"
             )
             # Not through _activate_gpu_trace(), which works once in a process, and is the program's to call.
-            interpreter = ctypes.PyDLL(
-                os.path.join(folder, "libtorch_python.so")
-            )._Z16getPyInterpreterv
+            bindings = ctypes.PyDLL(_torch_library("libtorch_python.so"))
+            interpreter = bindings._Z16getPyInterpreterv
             hooks = vars(importlib.import_module("torch.cuda._gpu_trace"))
         except (OSError, ValueError, ImportError, AttributeError) as error:
             raise Unavailable("this torch has no GPU trace callbacks") from error
         self.registries = {
-            n.removesuffix("Callbacks"): value
-            for n, value in hooks.items()
-            if n.endswith("Callbacks")
+            name.removesuffix("Callbacks"): registry
+            for name, registry in hooks.items()
+            if name.endswith("Callbacks")
         }
         interpreter.restype = ctypes.c_size_t
         self._torchs_target = interpreter()
@@ -110,33 +111,8 @@ class _TraceTable:
             name: [] for name in self.registries
         }
         self._lock = RLock()
-        self._do_nothing = (
-            ctypes.cast(ctypes.CDLL(None).pthread_self, ctypes.c_void_p).value or 0
-        )
-
-        receive = self._receive
-
-        def thunk(slot: int, _: int, device_type: int, first: int, second: int) -> None:
-            receive(slot, device_type, first, second)
-
-        for function in (
-            receive,
-            thunk,
-            *(registry.fire_callbacks for registry in self.registries.values()),
-        ):
-            torch_internals.hide_from_dynamo(function.__code__)
-        if _relay:
-            self._entries = list(
-                array("Q", _relay.connect(receive, threading.main_thread().ident))
-            )
-        else:
-            self._thunks = [
-                ctypes.CFUNCTYPE(*_SIGNATURE)(functools.partial(thunk, slot))
-                for slot in range(SLOTS)
-            ]
-            self._entries = [
-                ctypes.cast(thunk, ctypes.c_void_p).value or 0 for thunk in self._thunks
-            ]
+        self._do_nothing = _address_of(ctypes.CDLL(None).pthread_self)
+        self._entries = self._make_entries()
         self.keeps_exceptions = _relay is not None
         # A PyInterpreter points to an object, which points to its table.
         self._table = (ctypes.c_size_t * SLOTS)(*self._entries)
@@ -145,14 +121,35 @@ class _TraceTable:
         # torch's threads may outlive this module.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
+    def _make_entries(self) -> list[int]:
+        """Return the address of a function for each slot."""
+        receive = self._receive
+
+        def thunk(slot: int, _: int, device_type: int, first: int, second: int) -> None:
+            receive(slot, device_type, first, second)
+
+        torch_internals.hide_from_dynamo(receive.__code__)
+        torch_internals.hide_from_dynamo(thunk.__code__)
+        for registry in self.registries.values():
+            torch_internals.hide_from_dynamo(registry.fire_callbacks.__code__)
+        if _relay:
+            return list(
+                array("Q", _relay.connect(receive, threading.main_thread().ident))
+            )
+        as_c_function = ctypes.CFUNCTYPE(*_SIGNATURE)
+        self._thunks = [
+            as_c_function(functools.partial(thunk, slot)) for slot in range(SLOTS)
+        ]
+        return [_address_of(function) for function in self._thunks]
+
     def _pass_on(self, slot: int, *arguments: int) -> None:
         torchs_object = _pointer_at(self._torchs_target)
-        function = _pointer_at(
-            _pointer_at(torchs_object) + slot * ctypes.sizeof(ctypes.c_size_t)
-        )
+        torchs_table = _pointer_at(torchs_object)
+        function = _pointer_at(torchs_table + slot * ctypes.sizeof(ctypes.c_size_t))
         ctypes.PYFUNCTYPE(*_SIGNATURE)(function)(torchs_object, *arguments)
 
     def _learn(self, slot: int, *arguments: int) -> None:
+        """Pass a call on to torch, and see which of its registries fires."""
         thread = get_ident()
 
         def note(name: str, *_: int) -> None:
@@ -170,10 +167,8 @@ class _TraceTable:
             }
             try:
                 for name, registry in self.registries.items():
-                    registry.callback_list = [
-                        *programs[name] * self._program_traces,
-                        spies[name],
-                    ]
+                    wanted = programs[name] if self._program_traces else []
+                    registry.callback_list = [*wanted, spies[name]]
                 self._pass_on(slot, *arguments)
             finally:
                 for name, registry in self.registries.items():
@@ -188,8 +183,9 @@ class _TraceTable:
         if get_ident() in _muted:
             return
         name = self._names.get(slot, "")
+        arguments = (first, second)[: _ARGUMENT_COUNTS.get(name, 1)]
         for callback in self._callbacks.get(name, ()):
-            callback(*(first, second)[: _ARGUMENT_COUNTS.get(name, 1)])
+            callback(*arguments)
 
     def _activating(self, activate: Callable[[], None]) -> Callable[[], None]:
         def activate_beside_ours() -> None:
@@ -227,7 +223,7 @@ class _TraceTable:
         with self._lock:
             for name, callback in callbacks.items():
                 others = [other for other in self._callbacks[name] if other != callback]
-                self._callbacks[name] = others + [callback] * is_on
+                self._callbacks[name] = [*others, callback] if is_on else others
             self._wire()
 
 
@@ -235,7 +231,7 @@ _trace_table = functools.cache(_TraceTable)
 
 
 def add_callbacks(callbacks: Callbacks) -> None:
-    """By the names of `torch.cuda._gpu_trace`'s registries, such as "StreamSynchronization"."""
+    """Listen, by the names of `torch.cuda._gpu_trace`'s registries, such as "StreamSynchronization"."""
     _check_version()
     table = _trace_table()
     if not callbacks.keys() <= table.registries.keys():
@@ -244,14 +240,14 @@ def add_callbacks(callbacks: Callbacks) -> None:
         raise Unavailable(
             "following frees needs syncprof's C extension, which a compiler builds at install"
         )
-    table.listen(callbacks, True)
+    table.listen(callbacks, is_on=True)
 
 
 def remove_callbacks(callbacks: Callbacks) -> None:
-    _trace_table().listen(callbacks, False)
+    _trace_table().listen(callbacks, is_on=False)
 
 
 def let_go() -> None:
-    """In a forked child, or after a failure."""
+    """Stop listening, in a forked child or after a failure."""
     if _trace_table.cache_info().currsize:
         _trace_table().silence()

@@ -2,44 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
 from syncprof.model.ownership import LIBRARY, USER
 from syncprof.runtime.tracing.code_ids import ANONYMOUS
-from syncprof.runtime.tracing.selection import CO_OPTIMIZED, Selection
+from syncprof.runtime.tracing.selection import Selection
 from syncprof.runtime.tracing.targets import (
+    CO_OPTIMIZED,
+    CO_VARIADIC,
     absolute,
     functions_of,
     hidden_by,
     owner_of_file,
 )
 
-# After the last find; a prime, so that no step's rhythm hides a caller.
-EAGER_LOOKS = 200
-LATER_ONE_IN = 37
+EAGER_LOOKS = 200  # after the last find
+LATER_ONE_IN = 37  # a prime, so that no step's rhythm hides a caller
 MAX_FOLLOWED = 500
 MAX_DATASETS = 32
-_TAKES_ANYTHING = 0x4 | 0x8  # *args, **kwargs
 _PLUMBING = {"__call__", "__getattr__", "__getattribute__", "__enter__", "__exit__"}
 
 
 def _only_passes_on(code: CodeType) -> bool:
-    is_decorator = code.co_flags & _TAKES_ANYTHING == _TAKES_ANYTHING and (
-        code.co_freevars or code.co_argcount <= 2
-    )
-    is_short = (
-        len(
-            {
-                line
-                for *_, line in code.co_lines()
-                if line and line > code.co_firstlineno
-            }
-        )
-        <= 1
-    )
-    return bool(is_decorator) or is_short or code.co_name in _PLUMBING
+    takes_anything = code.co_flags & CO_VARIADIC == CO_VARIADIC
+    if takes_anything and (code.co_freevars or code.co_argcount <= 2):
+        return True  # a decorator
+    body = {line for *_, line in code.co_lines() if line and line > code.co_firstlineno}
+    return len(body) <= 1 or code.co_name in _PLUMBING
+
+
+def _is_named_function(code: CodeType) -> bool:
+    return bool(code.co_flags & CO_OPTIMIZED) and code.co_name not in ANONYMOUS
+
+
+def _code_behind(method: object) -> Iterator[CodeType]:
+    if callable(method):
+        for function in functions_of(method):
+            for inner in hidden_by(function) or [function]:
+                yield inner.__code__
+
+
+def _with_wrapped(dataset: Any) -> list[Any]:
+    """List a dataset and those that it wraps, as Subset and ConcatDataset do."""
+    datasets = [dataset]
+    for outer in datasets:
+        if len(datasets) >= MAX_DATASETS:
+            break
+        attributes = getattr(outer, "__dict__", {})
+        if type(attributes.get("datasets")) is list:
+            datasets += attributes["datasets"][:MAX_DATASETS]
+        elif "dataset" in attributes:
+            datasets.append(attributes["dataset"])
+    return datasets
 
 
 def users_line(frame: FrameType | None) -> tuple[str, int]:
@@ -63,82 +79,56 @@ class Libraries:
         if is_new:
             self._selection.followed.set(code, users_line(frame))
             self._looks = 0
-            self._count = self._count + 1
+            self._count += 1
         return is_new
 
     def is_time_to_look(self) -> bool:
         self._looks += 1
         return self._looks < EAGER_LOOKS or self._looks % LATER_ONE_IN == 0
 
-    def on_the_way_to(self, frame: FrameType | None) -> list[CodeType]:
-        """`frame` is a module's call, a backward pass, an optimizer's step, a loader or a sync."""
-        found = list[FrameType]()
-        between = list[FrameType]()
+    def _library_frames(self, frame: FrameType | None) -> list[FrameType]:
+        """Return the library's functions that lie between this frame and the user's code."""
+        found: list[FrameType] = []
+        between: list[FrameType] = []
         while frame and not self._selection.left_out.get(frame.f_code):
-            code = frame.f_code
             owner = owner_of_file(frame.f_code.co_filename)
-            if (
-                owner == LIBRARY
-                and code.co_flags & CO_OPTIMIZED
-                and code.co_name not in ANONYMOUS
-            ):
+            if owner == LIBRARY and _is_named_function(frame.f_code):
                 between.append(frame)
             elif owner == USER:
-                found = found + between
+                found += between
                 between = []
             frame = frame.f_back
         # What calls the user's outermost code, such as pytest, is not the user's work. A library that is run is.
-        found += between if frame or self._selection.runs_library else []
-        new = (
-            at
-            for at in found
-            if not self._selection.followed.get(at.f_code)
-            and not _only_passes_on(at.f_code)
-        )
-        return [at.f_code for at in new if self._follow(at.f_code, at)]
+        if frame or self._selection.runs_library:
+            found += between
+        return found
+
+    def on_the_way_to(self, frame: FrameType | None) -> list[CodeType]:
+        """Follow the callers of a module, a backward pass, an optimizer's step, a loader or a sync."""
+        new = []
+        for caller in self._library_frames(frame):
+            code = caller.f_code
+            if self._selection.followed.get(code) or _only_passes_on(code):
+                continue
+            if self._follow(code, caller):
+                new.append(code)
+        return new
 
     def _methods_of(
-        self, instances: Iterable[Any], names: Iterable[str], frame: FrameType
+        self, instances: Iterable[Any], names: list[str], frame: FrameType
     ) -> list[CodeType]:
-        methods = (
-            getattr(owner, name, None)
-            for owner in dict.fromkeys(map(type, instances))
-            for name in names
-        )
-        functions = (
-            function
-            for method in methods
-            if callable(method)
-            for function in functions_of(method)
-        )
-        codes = [
-            inner.__code__
-            for function in functions
-            for inner in hidden_by(function) or [function]
-        ]
-        return [
-            code
-            for code in codes
-            if owner_of_file(code.co_filename) == LIBRARY and self._follow(code, frame)
-        ]
+        new = []
+        for owner in dict.fromkeys(map(type, instances)):
+            for name in names:
+                for code in _code_behind(getattr(owner, name, None)):
+                    is_library = owner_of_file(code.co_filename) == LIBRARY
+                    if is_library and self._follow(code, frame):
+                        new.append(code)
+        return new
 
     def forwards_of(self, modules: Iterable[Any], frame: FrameType) -> list[CodeType]:
         return self._methods_of(modules, ["forward"], frame)
 
     def readers_of(self, dataset: Any, frame: FrameType) -> list[CodeType]:
-        """Of a dataset, and of those that it wraps, as Subset and ConcatDataset do."""
-        datasets = [dataset]
-        for attributes in (
-            getattr(outer, "__dict__", {})
-            for outer in datasets
-            if len(datasets) < MAX_DATASETS
-        ):
-            inner = attributes.get("datasets")
-            datasets += (
-                inner[:MAX_DATASETS]
-                if type(inner) is list
-                else [attributes.get("dataset")] * bool(attributes)
-            )
-        return self._methods_of(
-            datasets, ["__getitem__", "__getitems__", "__iter__"], frame
-        )
+        names = ["__getitem__", "__getitems__", "__iter__"]
+        return self._methods_of(_with_wrapped(dataset), names, frame)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from functools import partial
 from typing import Any
@@ -29,26 +30,35 @@ class Modules:
     def _root_name(self, root: Any) -> str:
         """A loss that is made anew in each step is one root. A teacher and its student are two."""
         name = type(root).__name__
-        count = 1
-        while (
-            holder := self._roots.get(name, lambda: None)()
-        ) is not None and holder is not root:
-            count += 1
+        for count in itertools.count(2):
+            holder = self._roots[name]() if name in self._roots else None
+            if holder is None or holder is root:
+                break
             name = f"{type(root).__name__}#{count}"
         self._roots[name] = weakref.ref(root)
         return name
 
+    def _number_for(self, full_name: tuple[str, str, str], known: int | None) -> int:
+        """Return 0 once there are too many."""
+        if full_name in self._by_name:
+            return self._by_name[full_name]
+        if known:
+            # One that was called by itself at first keeps its number, and gets its place in the tree.
+            number = int(known)
+            self._by_name.pop(self._names[number], None)
+            self._names[number] = full_name
+        elif len(self._names) < MAX_MODULES:
+            number = len(self._names)
+            self._names.append(full_name)
+        else:
+            return 0
+        self._by_name[full_name] = number
+        self._send(ModuleName(number, *full_name))
+        return number
+
     def _add(self, module: Any, root: str, name: str) -> None:
         full_name = (root, name, type(module).__name__)
-        known = self.numbers.get(id(module))
-        number = self._by_name.get(full_name) or known or len(self._names) % MAX_MODULES
-        if number and full_name not in self._by_name:
-            # One that was called by itself at first keeps its number, and gets its place in the tree.
-            self._by_name.pop(self._names[number] if known else full_name, None)
-            self._by_name[full_name] = int(number)
-            self._names[number : number + 1] = [full_name]
-            self._send(ModuleName(int(number), *full_name))
-        entry = _Number(number)
+        entry = _Number(self._number_for(full_name, self.numbers.get(id(module))))
         self.numbers[id(module)] = entry
         entry.reference = weakref.ref(module, partial(self.numbers.pop, id(module)))
 
@@ -64,7 +74,10 @@ class Modules:
         return int(self.numbers.get(address, 0))
 
     def add(self, module: Any, callers: list[Any]) -> list[Any]:
-        """`callers` are the modules whose calls are under way, innermost first. Returns those that were added."""
+        """Number a module and its members, and return them.
+
+        `callers` are the modules whose calls are under way, innermost first.
+        """
         for caller in callers:
             if id(caller) not in self.numbers:
                 self.add(caller, [])
@@ -72,13 +85,10 @@ class Modules:
             return [module]
         if callers:  # it is in no tree, or joined one late
             root, outer, _ = self._names[self.numbers[id(callers[0])]]
-            own = next(
-                (name for name, child in callers[0].named_modules() if child is module),
-                None,
-            )
-            prefix = ".".join(
-                filter(None, (outer, own or f"<{type(module).__name__}>"))
-            )
+            children = callers[0].named_modules()
+            own = next((name for name, child in children if child is module), "")
+            own = own or f"<{type(module).__name__}>"
+            prefix = f"{outer}.{own}" if outer else own
         else:
             root = self._root_name(module)
             prefix = ""

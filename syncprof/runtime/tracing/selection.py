@@ -25,12 +25,15 @@ from syncprof.runtime.tracing.kinds import (
 )
 from syncprof.runtime.tracing.patterns import PatternMatch, first_match
 from syncprof.runtime.tracing.sources import Sources
-from syncprof.runtime.tracing.targets import absolute, is_users_file, nested_code
+from syncprof.runtime.tracing.targets import (
+    CO_OPTIMIZED,
+    CO_RESUMABLE,
+    absolute,
+    is_users_file,
+    nested_code,
+)
 from syncprof.runtime.tracing.weak import ByIdentity
 
-# Flags of a code object. Importing inspect for them would be slow.
-CO_OPTIMIZED = 0x1  # it is a function
-CO_RESUMABLE = 0x20 | 0x80 | 0x200  # a generator, a coroutine or an async generator
 NOT_SELECTED = IGNORED, 0
 
 

@@ -19,13 +19,12 @@ _TRAINING = (b".step(", b".fit(", b".train(")
 
 
 def _process_start_ns() -> int:
-    """On the wall clock, erring early. Without /proc, every file may have been edited since."""
+    """Return when this process began, erring early. Without /proc, every file may have been edited since."""
     fields = processes.read("self", "stat").rpartition(b")")[2].split()
     if not fields or not hasattr(time, "CLOCK_BOOTTIME"):
         return 0
-    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / system.sysconf(
-        "SC_CLK_TCK"
-    )
+    started = int(fields[19]) / system.sysconf("SC_CLK_TCK")
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - started
     return time_ns() - int(age * 1e9)
 
 
@@ -57,13 +56,15 @@ class Sources:
     def read_file(
         self, name: str, namespace: dict[str, Any] | None = None
     ) -> tuple[object, bool]:
-        """Its version, None if it has no text; and whether it may have been edited since it was imported."""
+        """Send a file. Return its version or None, and whether it may have been edited since it was imported."""
         file = absolute(name)
         if self._sent.get(file) == "given":
             return "given", False
         cached = getattr(sys.modules.get("linecache"), "cache", {}).get(name, ())
         if len(cached) == 4 and cached[1] is None:  # a cell, or a command
-            if self._sent.get(file) != (version := hash(text := "".join(cached[2]))):
+            text = "".join(cached[2])
+            version = hash(text)
+            if self._sent.get(file) != version:
                 self.give(file, text, version)
             number = cell_number(name)
             if number is not None:
@@ -90,10 +91,8 @@ class Sources:
     def read(
         self, code: CodeType, namespace: dict[str, Any] | None = None
     ) -> tuple[object, bytes | None]:
-        """What tells versions of it apart; and the code itself, if the text must be checked against it."""
+        """Send the code's file. Return its version, and the code itself if the text must be checked against it."""
         version, is_edited = self.read_file(code.co_filename, namespace)
-        return (
-            ((version, hash(code)), marshal.dumps(code))
-            if is_edited
-            else (version, None)
-        )
+        if not is_edited:
+            return version, None
+        return (version, hash(code)), marshal.dumps(code)

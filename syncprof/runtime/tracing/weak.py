@@ -25,8 +25,5 @@ class ByIdentity(Generic[T]):
         )
 
     def objects(self) -> list[Any]:
-        return [
-            key
-            for _, reference in list(self._entries.values())
-            if (key := reference()) is not None
-        ]
+        keys = [reference() for _, reference in list(self._entries.values())]
+        return [key for key in keys if key is not None]

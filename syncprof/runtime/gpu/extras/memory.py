@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
+from typing import NamedTuple
 
 from syncprof.ipc.messages import CodePlace, FailedAllocation, MemoryUse
 from syncprof.runtime import torch_internals
@@ -15,8 +16,17 @@ from syncprof.unpatched import RLock
 
 HOLDERS = 8
 REPORT_NS = 5_000_000_000
-# The node that called backward() or 0, and the thread's own node.
-Where = tuple[int, int]
+
+
+class Where(NamedTuple):
+    backward_caller: int  # the node that called backward(), or 0
+    node: int
+
+
+class Block(NamedTuple):
+    device: int
+    size: int
+    where: Where
 
 
 class MemoryTracker:
@@ -31,8 +41,7 @@ class MemoryTracker:
             lambda where: [place for node in where for place in path_of(nodes, node)]
         )
         self._places = functools.cache(lambda where: frozenset(self._path(where)))
-        # address: device, bytes, where.
-        self._blocks: dict[int, tuple[int, int, Where]] = {}
+        self._blocks: dict[int, Block] = {}  # by address
         self._ever_allocated: dict[int, int] = {}
         self._in_use: dict[int, int] = {}
         self._stale: set[int] = set()
@@ -59,10 +68,11 @@ class MemoryTracker:
         gpu_trace.remove_callbacks(self._callbacks)
 
     def _read(self, device: int) -> int:
-        """Returns the bytes allocated since the last reading."""
-        figures = self._recorder.call_untimed(
+        """Return the bytes allocated since the last reading."""
+        statistics = self._recorder.call_untimed(
             torch_internals.allocator_statistics, device
-        )["allocated_bytes"]["all"]
+        )
+        figures = statistics["allocated_bytes"]["all"]
         before = self._ever_allocated.get(device, 0)
         ever = figures["allocated"]
         self._ever_allocated[device] = ever
@@ -71,16 +81,16 @@ class MemoryTracker:
         return ever - before if ever >= before else ever
 
     def _where(self) -> Where:
-        return (self._context.activities.backward_caller() or (0, 0))[
-            1
-        ], self._recorder.position()[0]
+        _, caller = self._context.activities.backward_caller() or (0, 0)
+        node, _ = self._recorder.position()
+        return Where(caller, node)
 
     def _on_allocation(self, address: int) -> None:
         device = torch_internals.current_device_reader()()
         where = self._where()
         with self._lock:
             size = self._read(device)
-            self._blocks[address] = device, size, where
+            self._blocks[address] = Block(device, size, where)
             for place in self._places(where):
                 self._alive[place] += size
             self._grown |= self._places(where)
@@ -104,7 +114,7 @@ class MemoryTracker:
             torch_internals.observe_out_of_memory(
                 self._context.guard(self._on_out_of_memory)
             )
-        where = 0, node
+        where = Where(0, node)
         with self._lock:
             while self._stale:
                 self._read(self._stale.pop())
@@ -121,24 +131,22 @@ class MemoryTracker:
         if not self._is_on:
             return
         held: Counter[CodePlace | None] = Counter()
-        for block_device, size, where in list(self._blocks.values()):
-            held[self._leaf(where)] += size * (block_device == device)
+        for block in list(self._blocks.values()):
+            if block.device == device:
+                held[self._leaf(block.where)] += block.size
         held[None] += max(self._in_use.get(device, 0) - sum(held.values()), 0)
-        holders = [holder for holder in held.most_common(HOLDERS) if holder[1]]
+        holders = [(place, size) for place, size in held.most_common(HOLDERS) if size]
         self._failure = FailedAllocation(self._leaf(self._where()), requested, holders)
         self.report()
 
     def _leaf(self, where: Where) -> CodePlace | None:
+        """Return the innermost of the user's lines."""
         scopes = self._context.tracer.selection.scopes
-        return next(
-            (
-                place
-                for place in reversed(self._path(where))
-                if not scopes[place[0]].is_followed
-                and scopes[place[0]].kind != "generated"
-            ),
-            None,
-        )
+        for code_id, line in reversed(self._path(where)):
+            scope = scopes[code_id]
+            if not scope.is_followed and scope.kind != "generated":
+                return code_id, line
+        return None
 
     def tick(self, now: int) -> None:
         if now - self._reported_at > REPORT_NS:
@@ -147,14 +155,11 @@ class MemoryTracker:
 
     def report(self) -> None:
         with self._lock:
-            kept = self._kept | Counter(
-                {place: self._alive[place] for place in self._grown}
-            )
+            growing = Counter({place: self._alive[place] for place in self._grown})
+            kept = self._kept | growing
             peaks: dict[CodePlace, int] = {}
             for where, peak in self._peaks.items():
-                peaks |= {
-                    place: peak
-                    for place in self._places(where)
-                    if peak > peaks.get(place, 0)
-                }
+                for place in self._places(where):
+                    if peak > peaks.get(place, 0):
+                        peaks[place] = peak
         self._context.client.send(MemoryUse(dict(kept), peaks, self._failure))
