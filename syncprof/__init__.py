@@ -48,7 +48,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def _ours(name: str) -> Any:
-    """The package's modules are built on one another, not on this one, which only passes calls on to them."""
+    """Import one of the package's modules, none of which depends on this one."""
     with _import_lock:
         __import__("syncprof.importing")
         return sys.modules["syncprof.importing"].import_ours(f"syncprof.{name}")
@@ -70,7 +70,9 @@ def step() -> None:
 
 
 def no_syncs(gpu: str = "kernels") -> Profiler:
-    """A context manager or decorator that raises SyncError if its code waits for the GPU."""
+    """Return a context manager or decorator that raises SyncError if its code waits for
+    the GPU.
+    """
     options = _ours("options").Options.checked(gpu=gpu, quiet=True)
     return _ours("runtime.decorator").NoSyncs(options)
 
@@ -81,7 +83,9 @@ def load(path: str | os.PathLike[str]) -> Profile:
 
 
 def from_torch_profiler(profiler: Any = None, **options: Any) -> Any:
-    """Analyse a finished torch.profiler session and return its Profile. It also serves as `on_trace_ready`.
+    """Analyse a finished torch.profiler session and return its Profile.
+
+    It also serves as `on_trace_ready`.
 
     With options alone (`output`, `quiet`, `details`), it returns such a handler.
     """
@@ -94,7 +98,9 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 class _Syncprof(ModuleType):
-    """Makes the module callable, so that `import syncprof` and `from syncprof import syncprof` are alike."""
+    """Makes the module callable, so that `import syncprof` and `from syncprof import
+    syncprof` are alike.
+    """
 
     @overload
     def __call__(self, target: T, /, **options: Any) -> T: ...

@@ -32,7 +32,10 @@ def build_profile(
     describe: Callable[[Profile], Profile],
     source_policy: Callable[[Function], Keep],
 ) -> Assembled:
-    """`describe` adds what the totals do not hold, such as the environment and warnings."""
+    """Make the profile, with its advice.
+
+    `describe` adds what the totals do not hold, such as the environment and warnings.
+    """
     profile, observed = build_figures(totals, counters, context)
     profile = describe(profile)
     profile, findings = advise(profile, observed)

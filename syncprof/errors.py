@@ -8,7 +8,10 @@ Warn = Callable[[str, str], None]
 
 
 class SyncprofError(ValueError):
-    """Bad input or usage. The command line prints the message alone and exits with status 2."""
+    """Bad input or usage.
+
+    The command line prints the message alone and exits with status 2.
+    """
 
 
 class SyncError(AssertionError):

@@ -10,7 +10,10 @@ from syncprof.errors import SyncprofError
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
-    """Refuse a bad path before a long run rather than after it. Missing folders are made when saving."""
+    """Refuse a bad path before a long run rather than after it.
+
+    Missing folders are made when saving.
+    """
     try:
         target = os.path.abspath(path)
         folder = os.path.dirname(target)
@@ -68,7 +71,10 @@ def _replace(target: str, content: bytes, backup: str | None) -> None:
 def write_atomically(
     path: str | os.PathLike[str], content: bytes, backup: str | None = None
 ) -> None:
-    """Write a file, and flush it to disk. The one that it replaces is renamed to `backup`."""
+    """Write a file, and flush it to disk.
+
+    The one that it replaces is renamed to `backup`.
+    """
     try:
         target = os.path.realpath(path)
         is_ordinary = os.path.isfile(target) or os.path.isdir(target)

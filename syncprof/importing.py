@@ -1,4 +1,6 @@
-"""Imports our modules without meeting the program's: its folder may hold a signal.py or a statistics.py."""
+"""Imports our modules without meeting the program's: its folder may hold a signal.py or
+a statistics.py.
+"""
 
 from __future__ import annotations
 
@@ -51,12 +53,14 @@ def forget(names: set[str]) -> dict[str, ModuleType]:
 
 
 def make_way_for(folder: str) -> None:
-    """Before a program starts: its own module must win over one of the same name that only we had imported."""
+    """Forget our modules that the program's folder has its own of, so that those win."""
     forget(shadowed_by(folder) - _ALWAYS_LOADED)
 
 
 class AsideFromProgram:
-    """Within it, the modules in the program's folder that bear the names of others are out of sight."""
+    """Within it, the modules in the program's folder that bear the names of others are
+    out of sight.
+    """
 
     def __enter__(self) -> None:
         folder = sys.path[0] if sys.path and isinstance(sys.path[0], str) else None

@@ -1,4 +1,6 @@
-"""The options of a recording, checked once for the decorator, the callbacks and the command line."""
+"""The options of a recording, checked once for the decorator, the callbacks and the
+command line.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +60,9 @@ def ending_of(path: str) -> str:
 
 
 def is_profile_path(path: str) -> bool:
-    """Whether it gets the JSON, from which all the other formats can be made again."""
+    """Tell whether it gets the JSON, from which all the other formats can be made
+    again.
+    """
     return split_ending(path)[1].lower() == ".json"
 
 
@@ -196,11 +200,17 @@ class Options(NamedTuple):
         return options
 
     def as_plain_data(self) -> dict[str, Any]:
-        """Return the options for another process. A schedule is a function, so it stays behind."""
+        """Return the options for another process.
+
+        A schedule is a function, so it stays behind.
+        """
         return {**self._asdict(), "schedule": None}
 
     def merged(self, later: Options) -> tuple[Options, list[str]]:
-        """Fill in from `later` what was left at its default. Also return the names on which the two differ."""
+        """Fill in from `later` what was left at its default.
+
+        Also return the names on which the two differ.
+        """
         changes: dict[str, Any] = {}
         conflicts = []
         for name, default in self._field_defaults.items():

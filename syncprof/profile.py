@@ -59,7 +59,9 @@ class Spread(Struct):
 
 
 class Rate(Struct):
-    """What was reached in the sampled step, forward and backward together, and its share of the GPU's peaks."""
+    """What was reached in the sampled step, forward and backward together, and its
+    share of the GPU's peaks.
+    """
 
     flops_per_s: Amount
     bytes_per_s: Amount
@@ -212,7 +214,10 @@ class OutOfMemory(Struct):
 
 
 class Excerpt(Struct):
-    """A typical step, for drawing. Slices are (lane, start µs, length µs, label, place); -1 is no place."""
+    """A typical step, for drawing.
+
+    Slices are (lane, start µs, length µs, label, place); -1 is no place.
+    """
 
     title: str
     length_us: Seconds
@@ -261,7 +266,10 @@ class Loop(Struct):
 
 
 class Frame(Struct, array_like=True):
-    """A line under its callers, with its own adjusted time in the loop. A parent comes first, and -1 is none."""
+    """A line under its callers, with its own adjusted time in the loop.
+
+    A parent comes first, and -1 is none.
+    """
 
     parent: int
     name: str
@@ -326,7 +334,10 @@ class Advice(Struct):
 
 
 class Child(Struct):
-    """The job's other processes of one role, added up. Loader workers also have their samples and the time on them."""
+    """The job's other processes of one role, added up.
+
+    Loader workers also have their samples and the time on them.
+    """
 
     role: str
     count: Count
@@ -422,14 +433,18 @@ class Profile(Struct, kw_only=True):
             return text.encode(errors="replace")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """The ending picks the format: .json, .html, .md, .txt, .csv, .speedscope.json or .lprof."""
+        """Save the profile.
+
+        The ending picks the format: .json, .html, .md, .txt, .csv, .speedscope.json or
+        .lprof.
+        """
         # The reports are built on this module, so it knows them only by name.
         write_atomically(
             path, import_ours("syncprof.reports.formats").render(self, os.fspath(path))
         )
 
     def to_dataframe(self, table: str = "lines") -> Any:
-        """A pandas DataFrame of "lines", "modules", "kernels" or "syncs"."""
+        """Return a pandas DataFrame of "lines", "modules", "kernels" or "syncs"."""
         return import_ours("syncprof.reports.csv").dataframe(self, table)
 
     def _repr_html_(self) -> str:
@@ -450,7 +465,10 @@ class _RunOnly(Struct):
 
 
 def _as_utf8(content: bytes) -> bytes:
-    """PowerShell redirects as UTF-16, and Windows editors add a byte-order mark."""
+    """Convert a file's content to UTF-8.
+
+    PowerShell redirects as UTF-16, and Windows editors add a byte-order mark.
+    """
     encoding = json.detect_encoding(content)
     return (
         content if encoding == "utf-8" else content.decode(encoding, "replace").encode()
@@ -506,7 +524,10 @@ def load(path: str | os.PathLike[str]) -> Profile:
 
 
 def run_in(path: str) -> Run | None:
-    """The run that a file names, if it can be read. This is much quicker than loading it."""
+    """Return the run that a file names, if it can be read.
+
+    This is much quicker than loading it.
+    """
     if not os.path.isfile(path):  # a pipe can be read only once
         return None
     try:

@@ -1,4 +1,6 @@
-"""Run against an installed wheel: it has the extensions that its system can have, and profiles a program."""
+"""Run against an installed wheel: it has the extensions that its system can have, and
+profiles a program.
+"""
 
 import importlib
 import os

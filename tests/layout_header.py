@@ -1,4 +1,7 @@
-"""Writes syncprof/ipc/layout.h from the numbers in the Python files. Run it as a script."""
+"""Writes syncprof/ipc/layout.h from the numbers in the Python files.
+
+Run it as a script.
+"""
 
 from pathlib import Path
 

@@ -105,7 +105,9 @@ def hotspot():
 
 
 def steps_of(actions, count=12, slow=()):
-    """`actions` are (line, kind, µs), done in each step by a host that runs ahead of one stream."""
+    """`actions` are (line, kind, µs), done in each step by a host that runs ahead of
+    one stream.
+    """
     trace = Trace()
     now = 100
     free_at = 0
@@ -148,7 +150,9 @@ def by_line(profile, figure):
 
 
 def profile_of(rows, steps=10, waits=(), file="/work/train.py", **fields):
-    """`rows` are (text, adjusted seconds); `waits` are (line, seconds, the line waited for)."""
+    """`rows` are (text, adjusted seconds); `waits` are (line, seconds, the line waited
+    for).
+    """
     lines = [
         Line(n, steps, seconds, seconds, 0.0, 0.0, 0.0, self_adjusted_s=seconds)
         for n, (_, seconds) in enumerate(rows, 2)

@@ -1,7 +1,8 @@
-"""Runs of GPU programs that were saved with the simulator's log, and are replayed instead of run.
+"""Runs of GPU programs that were saved with the simulator's log, and are replayed
+instead of run.
 
-A file holds no path of the machine that made it, and no text of a library: that is read from the
-installed library, which tests/requirements.txt pins.
+A file holds no path of the machine that made it, and no text of a library: that is read
+from the installed library, which tests/requirements.txt pins.
 """
 
 import getpass
@@ -37,7 +38,10 @@ TIMED_SYNCS = "full-queue", "pageable-copy", "allocator"
 
 @dataclass
 class Job:
-    """How a program is run. Without `flags`, it is a script that starts syncprof itself."""
+    """How a program is run.
+
+    Without `flags`, it is a script that starts syncprof itself.
+    """
 
     source: str
     file: str  # in the project, or "program.py"

@@ -1,4 +1,6 @@
-"""The names that a program may use, read from source. A release is recorded once, from a checkout of it:
+"""The names that a program may use, read from source.
+
+A release is recorded once, from a checkout of it:
 
 python tests/released.py CHECKOUT > tests/fixtures/released-COMMIT.json
 """

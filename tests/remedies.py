@@ -1,4 +1,6 @@
-"""For each piece of advice, a program that gets it, and with FOLLOWED set, the same program with the change made."""
+"""For each piece of advice, a program that gets it, and with FOLLOWED set, the same
+program with the change made.
+"""
 
 import textwrap
 

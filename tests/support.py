@@ -1,4 +1,6 @@
-"""Runs programs under syncprof: on a real GPU if there is one, else on the simulated device."""
+"""Runs programs under syncprof: on a real GPU if there is one, else on the simulated
+device.
+"""
 
 import functools
 import importlib.util
@@ -30,7 +32,9 @@ def has_real_gpu():
 
 
 def launcher(*, needs_simulator=False):
-    """`needs_simulator` is for tests of its truth log or of its faults, which run on it anywhere."""
+    """`needs_simulator` is for tests of its truth log or of its faults, which run on it
+    anywhere.
+    """
     if has_real_gpu() and not needs_simulator:
         return []
     return [sys.executable, str(TESTS / "simgpu" / "simgpu")]
@@ -90,7 +94,8 @@ class Run(ProfileView):
 def line_of(profile, text):
     """The figures of the first recorded line that holds this text.
 
-    A profile lacks the text of lines that cost nothing, so those are read from the file.
+    A profile lacks the text of lines that cost nothing, so those are read from the
+    file.
     """
     for function in profile["functions"]:
         kept = dict(enumerate(function["source"].split("\n"), function["first_line"]))
@@ -166,7 +171,8 @@ def run_with_truth(folder, program, *flags, **options):
     )
 
 
-# Starts GPU programs in tests: work of a known length on any device, whatever its clock rate.
+# Starts GPU programs in tests: work of a known length on any device, whatever its clock
+# rate.
 GPU_PRELUDE = """
 import time
 import torch

@@ -1,4 +1,6 @@
-"""From a profile's figures to recommendations: rules find facts, which are then worded and ranked."""
+"""From a profile's figures to recommendations: rules find facts, which are then worded
+and ranked.
+"""
 
 from __future__ import annotations
 
@@ -108,7 +110,9 @@ def _best_first(advice: list[Advice], span_s: float) -> list[Advice]:
 
 
 def advise(profile: Profile, observed: Observations) -> tuple[Profile, list[Finding]]:
-    """Return the profile with its syncs, their fixes and its advice, and the findings behind that."""
+    """Return the profile with its syncs, their fixes and its advice, and the findings
+    behind that.
+    """
     failures = _Failures()
     with failures.caught():
         syncs = with_fixes(AdviceContext(profile, observed))
@@ -130,7 +134,10 @@ def advise(profile: Profile, observed: Observations) -> tuple[Profile, list[Find
 
 
 def advise_merged(profile: Profile) -> Profile:
-    """Add what only a merge shows: which rank is late. That explains exposed communication."""
+    """Add what only a merge shows: which rank is late.
+
+    That explains exposed communication.
+    """
     failures = _Failures()
     context = AdviceContext(profile)
     late = _worded(_find([straggler.find], context, failures), context, failures)

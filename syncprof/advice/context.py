@@ -1,4 +1,6 @@
-"""What every rule is given: a profile, what else was observed, and questions about both."""
+"""What every rule is given: a profile, what else was observed, and questions about
+both.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +54,10 @@ class AdviceContext:
         return sum(self.touched(code).values())
 
     def best_saving_s(self, idle_s: float, place: SourceLine) -> float:
-        """Without a line's work the CPU may run ahead, which hides other idle time too."""
+        """Return the most that removing this time can save.
+
+        Without a line's work the CPU may run ahead, which hides other idle time too.
+        """
         work_s = sum(line.loop_wall_s or 0 for line in self.lines_at(place))
         busy_s = sum(
             self.budget.get(key, 0) for key in ("compute", "transfer", "communication")
@@ -75,7 +80,10 @@ class AdviceContext:
         return self._rows[place][-1][0] if place in self._rows else None
 
     def _compiled_function_at(self, place: SourceLine) -> Function | None:
-        """A compiled region has the text of lines for which it has no rows."""
+        """Find the function whose text holds the line.
+
+        A compiled region has the text of lines for which it has no rows.
+        """
         file, line = place
         for function in self.profile.functions:
             if function.file == file and function.kind == "compiled":

@@ -9,7 +9,9 @@ from syncprof.model.timeline import Site
 
 
 class _Switch(NamedTuple):
-    """`file`, `function` and `expression` are patterns for a call on the way to the sync."""
+    """`file`, `function` and `expression` are patterns for a call on the way to the
+    sync.
+    """
 
     file: str
     fix: str

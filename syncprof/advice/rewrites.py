@@ -1,4 +1,7 @@
-"""Rewrites the user's expression that syncs. Each rewrite matches a syntax tree, and gives up when unsure."""
+"""Rewrites the user's expression that syncs.
+
+Each rewrite matches a syntax tree, and gives up when unsure.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,10 @@ class Fix(NamedTuple):
 
 
 class _Code:
-    """A piece of source and its tree. Rewrites quote its parts as the user wrote them."""
+    """A piece of source and its tree.
+
+    Rewrites quote its parts as the user wrote them.
+    """
 
     def __init__(self, text: str) -> None:
         self._text = text.strip()
@@ -61,7 +67,7 @@ def _number(node: ast.expr) -> float | None:
 
 
 def _has_keyword(call: ast.Call, name: str) -> bool:
-    """`**options` may hold any."""
+    """Tell whether the call may have the keyword. `**options` may hold any."""
     return any(keyword.arg in (name, None) for keyword in call.keywords)
 
 
@@ -199,7 +205,9 @@ def _check_on_device(code: _Code, statement: _Code) -> Fix | None:
 
 
 def rewrite(kind: str, expression: str, statement: str) -> Fix | None:
-    """Return the fix for a sync in the user's own expression and statement, if one is known."""
+    """Return the fix for a sync in the user's own expression and statement, if one is
+    known.
+    """
     code = _Code(expression)
     if kind == "upload":
         return (

@@ -1,4 +1,6 @@
-"""Chooses each sync's fix: a rewrite of the user's code, a library's switch, or the usual one for its kind."""
+"""Chooses each sync's fix: a rewrite of the user's code, a library's switch, or the
+usual one for its kind.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,6 @@
-"""Which syncs count against `syncprof check` and `no_syncs()`, and when a profile cannot tell."""
+"""Which syncs count against `syncprof check` and `no_syncs()`, and when a profile
+cannot tell.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +34,7 @@ def gated_syncs(profile: Profile) -> list[Sync]:
 
 
 def rate(profile: Profile, sync: Sync) -> float:
-    """Syncs a step. A run without steps is one step."""
+    """Return the syncs per step. A run without steps is one step."""
     return (
         sync.count / max(profile.step_count, 1)
         if sync.per_step is None
@@ -41,7 +43,9 @@ def rate(profile: Profile, sync: Sync) -> float:
 
 
 def gated_rate(profile: Profile) -> float | None:
-    """None if the GPU was not measured."""
+    """Return the syncs per step that a gate counts, or None if the GPU was not
+    measured.
+    """
     if (
         profile.blocked_s is None
         or profile.gpu_mode == "off"
@@ -52,7 +56,7 @@ def gated_rate(profile: Profile) -> float | None:
 
 
 def loss_in(profile: Profile) -> str | None:
-    """What is missing from a profile, if anything."""
+    """Return what is missing from a profile, if anything."""
     for notice in profile.warnings:
         # Most traces stop while some kernels are still queued.
         is_usual = notice.code == "kernels-lost" and profile.gpu_mode == "imported"
@@ -62,7 +66,7 @@ def loss_in(profile: Profile) -> str | None:
 
 
 def blind_spot(profile: Profile) -> str | None:
-    """Why syncs may have been missed."""
+    """Return why syncs may have been missed."""
     reason = failure_of(profile) or loss_in(profile)
     if reason:
         return reason

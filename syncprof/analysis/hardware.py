@@ -1,7 +1,7 @@
 """A GPU's peak rates, from its properties and a small table.
 
-The table follows NVIDIA's architecture white papers and data sheets, for dense products that
-accumulate in float32. None of it has been measured on hardware.
+The table follows NVIDIA's architecture white papers and data sheets, for dense products
+that accumulate in float32. None of it has been measured on hardware.
 """
 
 from __future__ import annotations
@@ -9,7 +9,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-# Operations a clock on one multiprocessor, by compute capability. A multiply-add is two.
+# Operations a clock on one multiprocessor, by compute capability. A multiply-add is
+# two.
 _OPERATIONS = {
     (7, 0): {"single": 128, "half": 1024},  # V100
     (7, 5): {"single": 128, "half": 1024},  # T4
@@ -18,7 +19,8 @@ _OPERATIONS = {
     (8, 9): {"single": 256, "tf32": 512, "half": 1024},  # L4, L40S
     (9, 0): {"single": 256, "tf32": 2048, "half": 4096},  # H100, H200
 }
-# Traces hold no clock rates: the boost clock in Hz, and bytes a second, of the fastest model of each name.
+# Traces hold no clock rates: the boost clock in Hz, and bytes a second, of the fastest
+# model of each name.
 _BY_NAME = {
     "V100": (1.53e9, 0.9e12),
     "A100": (1.41e9, 2.039e12),
@@ -49,7 +51,9 @@ class Device:
         }
 
     def peaks(self) -> dict[str, float]:
-        """Return FLOP/s by precision, and the bandwidth as "bytes". What is unknown is left out."""
+        """Return FLOP/s by precision, and the bandwidth as "bytes". What is unknown is
+        left out.
+        """
         by_name = (rates for name, rates in _BY_NAME.items() if name in self.name)
         clock_hz, bytes_per_s = next(by_name, (0, 0))
         clock_hz = self.clock_hz or clock_hz

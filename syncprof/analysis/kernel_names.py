@@ -1,4 +1,6 @@
-"""Readable names for kernels, whose real ones are C++ templates hundreds of characters long."""
+"""Readable names for kernels, whose real ones are C++ templates hundreds of characters
+long.
+"""
 
 from __future__ import annotations
 
@@ -63,7 +65,7 @@ def readable(name: str) -> str:
 
 @functools.lru_cache(4096)
 def precision_of(name: str) -> str:
-    """As far as a kernel's name tells: half, tf32, single or double. Empty if it does not."""
+    """Return half, tf32, single or double, or "" if the kernel's name does not tell."""
     for precision, pattern in _PRECISIONS:
         if re.search(pattern, name):
             return precision
@@ -72,7 +74,7 @@ def precision_of(name: str) -> str:
 
 @functools.lru_cache(4096)
 def family_of(name: str) -> str:
-    """One of the families that advice is about, or empty."""
+    """Return the kernel's family among those that advice is about, or ""."""
     return next(
         (family for family, pattern in _FAMILIES if re.search(pattern, name)), ""
     )

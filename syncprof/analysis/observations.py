@@ -1,4 +1,7 @@
-"""What the rules of the advice need to know beyond the profile. All times are seconds of the loop."""
+"""What the rules of the advice need to know beyond the profile.
+
+All times are seconds of the loop.
+"""
 
 from __future__ import annotations
 

@@ -68,7 +68,9 @@ class Rollup:
         return level.scope not in self._hidden
 
     def _levels(self, stack: int) -> list[Level]:
-        """Return them innermost first, and each once, so that recursion does not count time twice."""
+        """Return them innermost first, and each once, so that recursion does not count
+        time twice.
+        """
         levels = reversed(self.stacks.levels(stack))
         return list(dict.fromkeys(filter(self._is_shown, levels)))
 
@@ -76,7 +78,10 @@ class Rollup:
         return [level for level in self.levels(stack) if not isinstance(level, int)]
 
     def leaf(self, stack: int) -> Location | None:
-        """Return the innermost line that is shown. For a fused kernel, that is of its last sharer."""
+        """Return the innermost line that is shown.
+
+        For a fused kernel, that is of its last sharer.
+        """
         stack = self.stacks.sharers(stack)[-1]
         leaf = self.stacks.leaves[stack]
         if leaf and leaf.scope in self._hidden:
@@ -119,7 +124,7 @@ class Rollup:
     def named(
         self, table: Mapping[tuple[int, str], float]
     ) -> dict[Location, Counter[str]]:
-        """Each line's sums by name, with its callees."""
+        """Return each line's sums by name, with its callees."""
         found: dict[Location, Counter[str]] = defaultdict(Counter)
         for (stack, label), value in table.items():
             sharers = self.stacks.sharers(stack)

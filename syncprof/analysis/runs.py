@@ -32,7 +32,9 @@ def _ended_before(first: Run, second: Run) -> bool:
 
 
 def is_same_run(first: Run | None, second: Run | None) -> bool:
-    """Profiles that name no run count as one.
+    """Tell whether two profiles are of one run.
+
+    Profiles that name no run count as one.
 
     Ranks that were started by hand get the same id each time, so their times must also
     overlap.
@@ -45,7 +47,10 @@ def is_same_run(first: Run | None, second: Run | None) -> bool:
 
 
 def worst_ending(endings: Iterable[str]) -> str:
-    """One that a later version has added counts as the worst."""
+    """Return the worst of the endings.
+
+    One that a later version has added counts as the worst.
+    """
     order = {ending: position for position, ending in enumerate(ENDINGS)}
     return max(endings, key=lambda ending: order.get(ending, len(order)))
 
@@ -62,7 +67,7 @@ def merged_run(runs: list[Run]) -> Run | None:
 
 
 def failure_of(profile: Profile) -> str | None:
-    """Why the program did not run to its end, if the profile says so."""
+    """Say why the program did not run to its end, if the profile tells."""
     if not profile.run or profile.run.ending == "ok":
         return None
     return _FAILURES.get(profile.run.ending, "the program did not end well")

@@ -1,7 +1,9 @@
-"""The sums that a timeline is reduced to. They add up, so memory does not grow with the length of a run.
+"""The sums that a timeline is reduced to.
 
-Times are nanoseconds. Where the GPU was not recorded, its figures are scaled from the same lines
-where it was: per hit for what a line launches, per second for what it waits.
+They add up, so memory does not grow with the length of a run.
+
+Times are nanoseconds. Where the GPU was not recorded, its figures are scaled from the
+same lines where it was: per hit for what a line launches, per second for what it waits.
 """
 
 from __future__ import annotations
@@ -25,7 +27,10 @@ EXACT = "exact"
 
 
 def table(scaling: str = EXACT) -> Any:
-    """A key of a table that scales per hit or per second is a stack, or starts with one."""
+    """Declare a table, and how it scales.
+
+    A key of a table that scales per hit or per second is a stack, or starts with one.
+    """
     return field(
         default_factory=lambda: defaultdict(float), metadata={"scaling": scaling}
     )
@@ -71,7 +76,10 @@ class SyncKey(NamedTuple):
 @dataclass
 class Sums:
     def add(self: S, other: S, factor: Callable[[str, Any], float] | None = None) -> S:
-        """Add the other's figures to these. `factor` takes how a figure scales, and its key."""
+        """Add the other's figures to these.
+
+        `factor` takes how a figure scales, and its key.
+        """
         for column in fields(self):
             mine = getattr(self, column.name)
             theirs = getattr(other, column.name)
@@ -135,7 +143,8 @@ class Sample(Sums):
     # By the stack that ran a backward node, and the one that made it.
     backward_gpu: defaultdict[tuple[int, int], float] = table()
     backward_wall: defaultdict[tuple[int, int], float] = table()
-    # By the forward stack and whether in backward; the first also by precision. The last two are of the same work.
+    # By the forward stack and whether in backward; the first also by precision. The
+    # last two are of the same work.
     flops: defaultdict[tuple[int, bool, str], float] = table()
     bytes: defaultdict[tuple[int, bool], float] = table()
     known_gpu: defaultdict[tuple[int, bool], float] = table()
@@ -144,7 +153,8 @@ class Sample(Sums):
 
 @dataclass
 class Figures(Sums):
-    # The log's view of host time, by what was known of the GPU. A hit there is any arrival on a line.
+    # The log's view of host time, by what was known of the GPU. A hit there is any
+    # arrival on a line.
     before_cuda: HostTime = field(default_factory=HostTime)
     recorded: HostTime = field(default_factory=HostTime)
     unrecorded: HostTime = field(default_factory=HostTime)
@@ -186,7 +196,9 @@ class Figures(Sums):
         return self.before_cuda.copy().add(self.recorded).add(self.unrecorded)
 
     def scaling(self, stacks: Stacks) -> Callable[[str, Any], float]:
-        """Return the `factor` for add() that makes up for the time in which the GPU was not recorded."""
+        """Return the `factor` for add() that makes up for the time in which the GPU was
+        not recorded.
+        """
         seen = self.recorded
         unseen = self.unrecorded
         by_span = 1 + unseen.span / seen.span if seen.span else 1
@@ -219,7 +231,10 @@ class Figures(Sums):
 
 @dataclass
 class Account(Sums):
-    """Where a span's time went, for the GPU and for the lines. Each moment is in it once."""
+    """Where a span's time went, for the GPU and for the lines.
+
+    Each moment is in it once.
+    """
 
     span: float = number()
     ours: float = number()  # in syncprof's callbacks

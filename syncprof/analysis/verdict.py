@@ -1,4 +1,7 @@
-"""What limits a run. It follows from the budget alone, so it cannot disagree with it."""
+"""What limits a run.
+
+It follows from the budget alone, so it cannot disagree with it.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ def verdict_of(budget: Mapping[str, float]) -> str:
 
 
 def budget_of(evidence: Evidence) -> dict[str, float]:
-    """As much as a profile from before there were budgets tells."""
+    """Make as much of a budget as a profile from before there were budgets tells."""
     parts = {
         "compute": evidence.busy,
         "communication": evidence.communication,

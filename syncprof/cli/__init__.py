@@ -10,7 +10,8 @@ from collections.abc import Callable
 from syncprof.errors import SyncprofError, describe_error
 from syncprof.importing import import_ours
 
-# The module of each. Only the one that is needed is imported, so that a program starts soon.
+# The module of each. Only the one that is needed is imported, so that a program starts
+# soon.
 COMMANDS = {
     "run": "run",
     "attach": "attach",
@@ -78,7 +79,9 @@ def _refuse(error: Exception) -> int:
 
 
 class _Stdout(io.TextIOBase):
-    """Lets a command run to its verdict when nobody reads its output, as under `| head`."""
+    """Lets a command run to its verdict when nobody reads its output, as under `|
+    head`.
+    """
 
     def __init__(self) -> None:
         self.real = sys.stdout

@@ -117,7 +117,9 @@ class Parser(argparse.ArgumentParser):
         return action
 
     def _last_of_bundle(self, word: str) -> int:
-        """Return where the flags end in a word such as -lvo: at the first that is no plain switch."""
+        """Return where the flags end in a word such as -lvo: at the first that is no
+        plain switch.
+        """
         for position in range(1, len(word)):
             if self._nargs.get(f"-{word[position]}") != 0:
                 return position

@@ -1,4 +1,7 @@
-"""`syncprof attach`: record a window of a job that is already running. This process is its collector."""
+"""`syncprof attach`: record a window of a job that is already running.
+
+This process is its collector.
+"""
 
 from __future__ import annotations
 
@@ -153,7 +156,8 @@ def _attach(parsed: argparse.Namespace, options: Options) -> int:
     pid = parsed.pid
     name = handoff.new_address()
     patterns = split_patterns(parsed.prof_mod)
-    # The outputs only tell the children's collectors whether to keep a timeline. They write no file.
+    # The outputs only tell the children's collectors whether to keep a timeline. They
+    # write no file.
     job = JobSpec(
         address=name,
         options=options.as_plain_data(),

@@ -15,13 +15,19 @@ from syncprof.runtime import console, job_spec
 
 
 def find_on_path(name: str) -> str | None:
-    """Our own environment's commands come last, since it need not be activated."""
+    """Find a command.
+
+    Our own environment's commands come last, since it need not be activated.
+    """
     directories = [*os.get_exec_path(), os.path.dirname(sys.executable)]
     return import_ours("shutil").which(name, path=os.pathsep.join(directories))
 
 
 def _hand_over_report() -> None:
-    """No process of ours stays in front of the command, so the collector will print."""
+    """Let the collector print the report.
+
+    No process of ours stays in front of the command, so the collector will print.
+    """
     job = job_spec.announced()
     if not job or not job.collector or job.first_pid != os.getpid():
         return
@@ -32,7 +38,10 @@ def _hand_over_report() -> None:
 
 
 def _undo_pythons_start() -> None:
-    """Python ignores two signals, and in the C locale it sets a variable."""
+    """Give the command the process that it would have had.
+
+    Python ignores two signals, and in the C locale it sets a variable.
+    """
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     inherited = processes.read("self", "environ").split(b"\0")

@@ -130,7 +130,9 @@ def _lines(result: Comparison, before: View, after: View, width: int) -> Iterato
 
 
 def _latest_two_runs() -> tuple[str, str]:
-    """Of the program that was profiled last in this directory, under its default name."""
+    """Find the latest two runs of the program that was profiled last in this directory,
+    under its default name.
+    """
     profiles = glob.glob(f"*{DEFAULT_ENDING}")
     if not profiles:
         raise SyncprofError(
@@ -155,7 +157,10 @@ def _doubts(path: str, profile: Profile) -> Iterator[str]:
 
 
 def _judge(result: Comparison, views: dict[str, View], limit: float) -> int:
-    """A run that crashed or lost records never passes."""
+    """Decide whether the second run passes.
+
+    A run that crashed or lost records never passes.
+    """
     is_slower = result.slowdown > limit
     for path, view in views.items():
         reason = failure_of(view.profile)

@@ -1,4 +1,6 @@
-"""`syncprof doctor`: the environment, and a self-test on this GPU, fit to paste into a bug report."""
+"""`syncprof doctor`: the environment, and a self-test on this GPU, fit to paste into a
+bug report.
+"""
 
 from __future__ import annotations
 

@@ -101,7 +101,7 @@ def _parser() -> Parser:
 
 
 def _imports_of(program: Program) -> list[str]:
-    """kernprof's --prof-imports: what the script imports by name."""
+    """List what the script imports by name, for --prof-imports."""
     spec = importlib.util.find_spec(program.target) if program.kind == "-m" else None
     path = spec.origin if spec and spec.origin else program.target
     try:

@@ -1,4 +1,6 @@
-"""Runs a script, a module or a string as `python` itself would, or becomes any other command."""
+"""Runs a script, a module or a string as `python` itself would, or becomes any other
+command.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +28,7 @@ _PYTHON_ENDINGS = (".py", ".pyc", ".pyz", ".zip")
 
 
 def _is_python_file(path: str) -> bool:
-    """Whether `python PATH` is what the user means, and not the file as a command."""
+    """Tell whether `python PATH` is what the user means, and not the file as a command."""
     if os.path.isdir(path):
         return os.path.exists(os.path.join(path, "__main__.py"))
     if not os.path.isfile(path):
@@ -37,7 +39,8 @@ def _is_python_file(path: str) -> bool:
         return False
     with open(path, "rb") as file:
         start = file.read(512)
-    # Without #!, only text is left to tell: some file systems make every file executable.
+    # Without #!, only text is left to tell: some file systems make every file
+    # executable.
     return (
         not start.startswith(b"#!") and b"\0" not in start and not path.endswith(".sh")
     )
@@ -80,7 +83,10 @@ class Program(NamedTuple):
 
     @property
     def name(self) -> str:
-        """What its files are named after. For a launcher, that is the script that it runs."""
+        """What its files are named after.
+
+        For a launcher, that is the script that it runs.
+        """
         if self.kind == "-c":
             return "command"
         words = self.arguments if self.kind == "command" else []
@@ -121,7 +127,8 @@ class Program(NamedTuple):
             raise SyncprofError(f"no module named {self.target}")
 
     def execute(self) -> None:
-        # It stays in place afterwards: threads and exit handlers may still pickle its classes.
+        # It stays in place afterwards: threads and exit handlers may still pickle its
+        # classes.
         main = ModuleType("__main__")
         sys.modules["__main__"] = main
         vars(main)["__builtins__"] = builtins
@@ -181,7 +188,8 @@ class Program(NamedTuple):
             controller.exit_error = error
             raise
         except BaseException:
-            # Python itself prints it and picks the exit status, so only our frames need hiding.
+            # Python itself prints it and picks the exit status, so only our frames need
+            # hiding.
             sys.excepthook = functools.partial(_without_our_frames, sys.excepthook)
             raise
         finally:

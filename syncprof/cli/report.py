@@ -57,7 +57,9 @@ def deliver(
 
 
 def is_rank_profile(path: str) -> bool:
-    """Tell a profile from the configs, traces and earlier runs that a folder also holds."""
+    """Tell a profile from the configs, traces and earlier runs that a folder also
+    holds.
+    """
     if not path.endswith(".json") or path.endswith(TRACE_ENDING):
         return False
     if is_earlier_run(path):
@@ -72,7 +74,10 @@ def is_rank_profile(path: str) -> bool:
 
 
 def _of_one_run(files: list[str], named: set[str]) -> list[str]:
-    """A directory gives its latest run. Files that were named must all be of one."""
+    """Choose the files of one run.
+
+    A directory gives its latest run. Files that were named must all be of one.
+    """
     runs = {file: run_in(file) for file in files}
     named_files = [file for file in files if file in named]
     latest = max(
@@ -120,7 +125,7 @@ def load_all(paths: list[str]) -> Profile:
 
 
 def _versions(paths: list[str]) -> list[tuple[str, int]] | None:
-    """None until the run has saved something."""
+    """Return the files with their times, or None until the run has saved something."""
     try:
         return [
             (file, os.stat(file).st_mtime_ns)

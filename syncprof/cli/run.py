@@ -29,7 +29,7 @@ from syncprof.runtime.tracing.selection import Wanted
 
 
 def files_for(program: Program, options: Options, paths: tuple[str, ...]) -> Files:
-    """The outputs of a run, which always include the JSON. Raises SyncprofError."""
+    """Return the outputs of a run, which always include the JSON. Raises SyncprofError."""
     files = Files(paths, details=options.details, lprof_times=options.lprof_times)
     files = with_profile(files, program.name)
     if files.default_path:

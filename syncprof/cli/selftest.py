@@ -1,4 +1,7 @@
-"""Work of known length, profiled in one GPU mode. `syncprof doctor` runs this in a process for each mode."""
+"""Work of known length, profiled in one GPU mode.
+
+`syncprof doctor` runs this in a process for each mode.
+"""
 
 from __future__ import annotations
 

@@ -64,7 +64,7 @@ class ChildProcess:
             self.header[layout.DISMISSED] = layout.ASKED_TO_FINISH
 
     def let_go(self) -> None:
-        """The job's report has been made."""
+        """Release the process, once the job's report has been made."""
         self.dismiss()
         self.header[layout.AWAITS_SAVE] = 0
         if self.pipe:
@@ -83,7 +83,7 @@ class ChildProcess:
             self._server.read(with_timeline=False)
 
     def counted(self, job: JobResults) -> list[Child]:
-        """What its counters say so far."""
+        """Return what its counters say so far."""
         result = self._server.counted_result(self.liveness.seen_at)
         if not result:
             return []
@@ -98,14 +98,15 @@ class ChildProcess:
         if all(in_command) and not self.awaits_save:
             job.add_if_users(self.pid, as_child(profile))
             return []
-        # multiprocessing imports the script into each of its processes, its helpers too.
+        # multiprocessing imports the script into each of its processes, its helpers
+        # too.
         has_calls = any(function.name != "<module>" for function in profile.functions)
         return (
             as_child(profile) if self.may_lead or any(in_command) or has_calls else []
         )
 
     def fork_collector(self) -> bool:
-        """Returns whether that worked. There may be no descriptor or process left."""
+        """Return whether that worked. There may be no descriptor or process left."""
         self._memory.advise(mmap.MADV_DOFORK)
         try:
             ours, theirs = Pipe()
@@ -125,7 +126,7 @@ class ChildProcess:
         return True
 
     def _collect(self, pipe: Connection) -> None:
-        """In the forked collector."""
+        """Serve the child, in the forked collector."""
         os.setsid()
         detach_from_job()
         os.closerange(0, pipe.fileno())

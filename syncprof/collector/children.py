@@ -31,7 +31,10 @@ NO_STDERR = -1
 
 
 def _raise_descriptor_limit() -> int:
-    """Each forked collector takes a descriptor. Returns how many there may be."""
+    """Allow as many forked collectors as can be, since each takes a descriptor.
+
+    Return how many.
+    """
     import resource
 
     with contextlib.suppress(OSError, ValueError):
@@ -67,7 +70,10 @@ class ChildRegistry:
     # Greetings
 
     def accept(self) -> None:
-        """Whoever comes after the first process's next recording belongs to that one."""
+        """Take the connections that are waiting.
+
+        Whoever comes after the first process's next recording belongs to that one.
+        """
         if not self._listener or self.next_recordings:
             return
         for greeting in handoff.accept_pending(self._listener):
@@ -101,7 +107,10 @@ class ChildRegistry:
             self.counted.append(ChildProcess(pid, memory, may_lead=may_lead))
 
     def turn_away(self, timeout_s: float) -> None:
-        """Wait for a greeting between jobs. A child that comes now has no report to join."""
+        """Wait for a greeting between jobs.
+
+        A child that comes now has no report to join.
+        """
         assert self._listener
         select.select([self._listener], [], [], timeout_s)
         self.accept()
@@ -120,7 +129,7 @@ class ChildRegistry:
         self._reap()
 
     def _close_stderr(self) -> None:
-        """Whoever reads it waits until nobody has it open."""
+        """Close stderr, since whoever reads it waits until nobody has it open."""
         if self.command_stderr not in (None, NO_STDERR):
             os.close(self.command_stderr)
         self.command_stderr = None
@@ -133,7 +142,7 @@ class ChildRegistry:
     # Serving
 
     def _serve_counted(self, child: ChildProcess, wants_leader: bool) -> bool:
-        """Returns whether it stays among them."""
+        """Return whether it stays among them."""
         is_there = child.liveness.holds() and not child.header[layout.HAS_LEFT]
         is_guess = (
             wants_leader and child.may_lead and len(self.analysed) < MAX_GUESSED_LEADERS
@@ -158,7 +167,7 @@ class ChildRegistry:
         return is_there
 
     def _serve_analysed(self, child: ChildProcess) -> bool:
-        """Returns whether it stays among them."""
+        """Return whether it stays among them."""
         assert child.pipe
         try:
             is_final = False
@@ -192,7 +201,10 @@ class ChildRegistry:
                 pass
 
     def serve(self, *, wants_leader: bool = False, stops: bool = False) -> None:
-        """`wants_leader` says that the first process runs none of the user's code."""
+        """Attend to the children once.
+
+        `wants_leader` says that the first process runs none of the user's code.
+        """
         self.accept()
         count = len(self.present)
         self.counted = [c for c in self.counted if self._serve_counted(c, wants_leader)]
@@ -206,7 +218,10 @@ class ChildRegistry:
             self._stop_the_program()
 
     def _stop_the_program(self) -> None:
-        """Those that had the steps have ended themselves, and it may be waiting for them."""
+        """End the program, for --stop.
+
+        Those that had the steps have ended themselves, and it may be waiting for them.
+        """
         stopped = [child for child in self.finished if child.header[layout.HAS_STOPPED]]
         is_ending = any(processes.is_running(child.pid) for child in stopped)
         if self.analysed or not stopped or is_ending:
@@ -225,7 +240,7 @@ class ChildRegistry:
             self.serve()
 
     def dismiss(self) -> list[int]:
-        """Ask all of them to finish. Returns their process ids."""
+        """Ask all of them to finish. Return their process ids."""
         for child in self.present:
             child.dismiss()
         return [child.pid for child in self.present]
@@ -238,7 +253,10 @@ class ChildRegistry:
         is_last: bool,
         wants_leader: bool,
     ) -> Result | None:
-        """With `is_last`, nothing more is recorded, so the children are finished first."""
+        """Add the children to a result.
+
+        With `is_last`, nothing more is recorded, so the children are finished first.
+        """
         self.serve(wants_leader=wants_leader)
         if is_last:
             self._wait(PEERS_S if own and own.profile.rank is not None else 0)

@@ -1,4 +1,7 @@
-"""Makes one result of what a job's processes have recorded. It touches no process, so tests give it made-up ones."""
+"""Makes one result of what a job's processes have recorded.
+
+It touches no process, so tests give it made-up ones.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,11 @@ _OF_THE_WHOLE_JOB = "incomplete", "internal-error", "collector-failed", "not-sav
 def _run_of_job(
     own: Result | None, lead: Result, candidates: list[Result]
 ) -> Run | None:
-    """A job has failed if its first process or the one that did the work has, or if any has raised."""
+    """Return how the job ended.
+
+    A job has failed if its first process or the one that did the work has, or if any
+    has raised.
+    """
     run = lead.profile.run
     if not run:
         return None
@@ -49,7 +56,10 @@ def _merged(ranks: list[Result]) -> Result:
 
 
 def _is_one_of(own: Result, ranks: list[Result]) -> bool:
-    """A launcher can inherit a rank from its scheduler."""
+    """Tell whether a process is one of the ranks.
+
+    A launcher can inherit a rank from its scheduler.
+    """
     if own.profile.world_size != ranks[0].profile.world_size:
         return False
     return all(own.profile.rank != other.profile.rank for other in ranks)
@@ -85,22 +95,27 @@ class JobResults:
         self._started |= result.started
 
     def add_if_users(self, pid: int, children: list[Child]) -> None:
-        """A Python that ran only a -c command. Its parent says, perhaps later, whether the user's code started it."""
+        """Add a Python that ran only a -c command, if its parent says, perhaps later,
+        that the user's code started it.
+        """
         if children and len(self._commands) < MAX_COMMANDS:
             self._commands[pid] = children
 
     def forget_command(self, pid: int) -> None:
-        """A snapshot may have counted it before it got a collector of its own."""
+        """Drop a Python that ran a -c command.
+
+        A snapshot may have counted it before it got a collector of its own.
+        """
         self._commands.pop(pid, None)
 
     def add_before_exec(self, result: Result) -> None:
-        """What the first process recorded as an earlier program."""
+        """Add what the first process recorded as an earlier program."""
         if result.profile.functions:
             self.note(result)
             self._before_exec = [*self._before_exec, result][-MAX_KEPT:]
 
     def add_analysed(self, key: object, result: Result, *, is_final: bool) -> None:
-        """It replaces that process's snapshot."""
+        """Add a process's profile, in place of its snapshot."""
         self.note(result)
         self._analysed[key] = result
         if is_final and result.profile.rank is None:
@@ -116,7 +131,9 @@ class JobResults:
     def _candidates(
         self, own: Result | None, chosen_ranks: frozenset[int] | None
     ) -> list[Result]:
-        """Return the first process unless it is a rank, the ranks' merge, and the other analysed processes."""
+        """Return the first process unless it is a rank, the ranks' merge, and the other
+        analysed processes.
+        """
         results = list(self._analysed.values())
         ranks = [result for result in results if result.profile.rank is not None]
         others = [result for result in results if result.profile.rank is None]
@@ -195,7 +212,8 @@ class JobResults:
     ) -> Result | None:
         """Return the job's result.
 
-        `own` is the first process's, and `running` the children that are neither analysed nor added up yet.
+        `own` is the first process's, and `running` the children that are neither
+        analysed nor added up yet.
         """
         if own:
             self.note(own)

@@ -1,4 +1,6 @@
-"""Finds out where and when a profile is made, which the collector's records do not tell."""
+"""Finds out where and when a profile is made, which the collector's records do not
+tell.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +33,10 @@ def _commit_of(directory: str) -> str:
 
 
 def origin_of(settings: SessionSettings) -> Origin:
-    """The script and its commit tell two runs apart. Its arguments could hold secrets."""
+    """Describe where a profile comes from.
+
+    The script and its commit tell two runs apart. Its arguments could hold secrets.
+    """
     origin = Origin(time=utc_now(), host=socket.gethostname())
     is_saved = settings.files.paths and not settings.is_private
     if not is_saved or not os.path.isfile(settings.script):

@@ -82,7 +82,7 @@ def _is_published(profile: Profile, state: SessionState) -> bool:
 def _save_own_rank(
     own: Result | None, merged: Result, settings: SessionSettings, *, is_snapshot: bool
 ) -> list[str]:
-    """Give the first process files of its own, if it is a rank. Returns the problems."""
+    """Give the first process files of its own, if it is a rank. Return the problems."""
     if not own or not own.profile.functions:
         return []
     if all(rank.rank != own.profile.rank for rank in merged.profile.ranks):
@@ -94,7 +94,10 @@ def _save_own_rank(
 def save_snapshot(
     result: Result, state: SessionState, own: Result | None = None
 ) -> None:
-    """A failure is not reported: the last save will meet it too, or not matter."""
+    """Save the profile so far.
+
+    A failure is not reported: the last save will meet it too, or not matter.
+    """
     settings = state.settings
     _save_own_rank(own, result, settings, is_snapshot=True)
     if _is_published(result.profile, state):
@@ -104,7 +107,7 @@ def save_snapshot(
 
 
 def _merge_ray_workers(result: Result, state: SessionState) -> tuple[Result, Saved]:
-    """Returns the merge, and the JSON files that were saved for the workers."""
+    """Return the merge, and the JSON files that were saved for the workers."""
     sent = [parse(content, "a worker's profile") for content in state.remote_profiles]
     workers, merged = merge_with_workers(result.profile, sent)
     saved = Saved([], [])
@@ -210,7 +213,10 @@ def _text(profile: Profile, state: SessionState, saved: list[str]) -> Reply:
 
 
 def publish(result: Result, state: SessionState, own: Result | None = None) -> Reply:
-    """Save the files, and return the reply. `own` is this process's part of a job's result."""
+    """Save the files, and return the reply.
+
+    `own` is this process's part of a job's result.
+    """
     settings = state.settings
     if settings.role is Role.GATE:
         from syncprof.reports.gates import gate_failure

@@ -1,4 +1,6 @@
-"""Serves one process from another for as long as its recording lasts, however that ends."""
+"""Serves one process from another for as long as its recording lasts, however that
+ends.
+"""
 
 from __future__ import annotations
 

@@ -143,7 +143,8 @@ class CollectorServer:
     ) -> Any:
         """Run a part of the analysis, unless one has failed.
 
-        After a failure the rings are still emptied, and the program is told when it asks.
+        After a failure the rings are still emptied, and the program is told when it
+        asks.
         """
         if self._failure:
             return None
@@ -214,7 +215,7 @@ class CollectorServer:
     def _with_others(
         self, result: Result, state: SessionState, *, is_final: bool
     ) -> Result:
-        """The result of the whole job, where this is its first process."""
+        """Return the result of the whole job, where this is its first process."""
         settings = state.settings
         if settings.role.is_child and self.pass_on and not settings.is_private:
             paths = settings.files.paths
@@ -270,7 +271,7 @@ class CollectorServer:
         ]
 
     def counted_result(self, until: int) -> Result | None:
-        """A child's, from its counters alone."""
+        """Return a child's result from its counters alone."""
         self.read(with_timeline=False)
         until = max(until, self._collector.last_sign_of_life)
         for number in self._child_sessions():
@@ -278,7 +279,8 @@ class CollectorServer:
         return None
 
     def pass_on_what_there_is(self) -> bool:
-        """For a child that has not finished when it was asked to.
+        """Pass on the profile so far of a child that has not finished when it was asked
+        to.
 
         Returns whether it has sessions of its own that must still be served.
         """
@@ -291,7 +293,9 @@ class CollectorServer:
     # When the program does not finish its sessions
 
     def conclude(self, until: int, fatal_signal: int = 0, reason: str = "") -> str:
-        """The program has ended, or is about to. Returns its sessions' reports."""
+        """Finish the sessions of a program that has ended or is about to, and return
+        their reports.
+        """
         self.read()
         if not fatal_signal:
             until = max(until, self._collector.last_sign_of_life)
@@ -330,7 +334,7 @@ class CollectorServer:
         return reply.stderr if reply else self._failure
 
     def _has_all_work(self, profile: Profile, until: int) -> bool:
-        """Whether no GPU work, and none of its records, were still outstanding."""
+        """Tell whether no GPU work, and none of its records, were still outstanding."""
         segment = self._collector.segments.open
         if segment is not None and segment.log.complete_until < until:
             return False
@@ -339,7 +343,7 @@ class CollectorServer:
     # After an exec, which the session of `syncprof run` outlives
 
     def note_exec(self) -> Result | None:
-        """End all the other sessions. Returns what the program recorded before it."""
+        """End all the other sessions. Return what the program recorded before it."""
         self.read()
         self._ended_at = self._collector.last_sign_of_life or self._clock()
         before = None
@@ -360,7 +364,7 @@ class CollectorServer:
                 self._attempt(self._save_snapshot, result, state)
 
     def finish_job(self) -> Reply:
-        """The command has ended. Save its profile, and return the report."""
+        """Save the profile of a command that has ended, and return the report."""
         for number in list(self._sessions):
             result = self._attempt(self._result, number, self._ended_at)
             reply = result and self._attempt(self._publish, number, result)

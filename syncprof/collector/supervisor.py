@@ -1,8 +1,8 @@
 """Follows one process through its recordings and its execs, until it ends.
 
 A process hands over new memory for each recording, so that a program with many blocks
-starts one collector. After an exec, the new program takes the run over if it is a Python
-with syncprof. Otherwise it is a command, whose subprocesses do the recording.
+starts one collector. After an exec, the new program takes the run over if it is a
+Python with syncprof. Otherwise it is a command, whose subprocesses do the recording.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """Saves all that a collector is given, so that its profile can be made again.
 
-A recording is a series of marshalled entries, compressed with gzip. The format is private.
+A recording is a series of marshalled entries, compressed with gzip. The format is
+private.
 """
 
 from __future__ import annotations
@@ -38,7 +39,9 @@ def pack(entry: Entry) -> bytes:
 
 
 class TapeWriter:
-    """Appends each entry at once, so that a recording outlasts a crash of the collector."""
+    """Appends each entry at once, so that a recording outlasts a crash of the
+    collector.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -58,7 +61,10 @@ class TapeWriter:
             self.problem = f"cannot write {self._path}: {error.strerror}"
 
     def add_chunk(self, chunk: Chunk) -> None:
-        """Of the recorder's table, only the rows that have changed are saved."""
+        """Save a chunk.
+
+        Of the recorder's table, only the rows that have changed are saved.
+        """
         is_changed = np.ones(len(chunk.nodes), bool)
         known = len(self._nodes)
         is_changed[:known] = (chunk.nodes[:known] != self._nodes).any(axis=1)
@@ -122,7 +128,9 @@ def _chunk(fields: dict[str, Any], earlier_nodes: Ints) -> Chunk:
 
 
 def replay(entries: Iterable[Entry]) -> Result:
-    """Return the last profile that was asked for, or without one, all that was recorded."""
+    """Return the last profile that was asked for, or without one, all that was
+    recorded.
+    """
     collector = Collector()
     nodes = as_table(b"", layout.NODE_WORDS)
     result = None

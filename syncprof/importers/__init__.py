@@ -19,7 +19,7 @@ from syncprof.profile import Profile
 
 
 def looks_like_trace(path: str) -> bool:
-    """For files met in a folder, which also holds configs and our own output."""
+    """Tell a trace from the configs and our own output that a folder also holds."""
     if not re.search(r"\.(json|sqlite|nsys-rep)(\.gz)?$", path):
         return False
     if path.endswith(".nsys-rep"):
@@ -52,7 +52,9 @@ def read(path: str) -> RawTrace:
 
 
 def _add_file(path: str, by_worker: dict[object, Analysis]) -> Analysis:
-    """Add each process in a file to its worker's analysis, and return the last of those."""
+    """Add each process in a file to its worker's analysis, and return the last of
+    those.
+    """
     traces = by_process(read(path))
     first_rank = len(by_worker) if len(traces) > 1 else 0
     for trace in traces:
@@ -74,7 +76,10 @@ def import_traces(
     *,
     library_frames: bool = False,
 ) -> tuple[Profile, Callable[[], bytes]]:
-    """Return the profile, and what exports the last trace. One rank's traces add up, and several ranks' are merged."""
+    """Return the profile, and what exports the last trace.
+
+    One rank's traces add up, and several ranks' are merged.
+    """
     by_worker: dict[object, Analysis] = defaultdict(
         lambda: Analysis(library_frames=library_frames)
     )

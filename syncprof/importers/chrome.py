@@ -33,7 +33,10 @@ def _by_text(function: Callable[[str], int], names: Names, numbers: Ints) -> Int
 
 
 def _calls(rows: Rows, syncs: Rows, names: Names) -> Calls:
-    """Sync records add the device, the stream and the awaited event to their calls."""
+    """Make the table of calls.
+
+    Sync records add the device, the stream and the awaited event to their calls.
+    """
     kind = _by_text(call_kind, names, rows.name)
     calls = Calls.of(**rows.ranges, kind=kind, correlation=rows.link)
     at = rows_by_correlation(calls, syncs.link)
@@ -63,7 +66,10 @@ def _work(rows: Rows, names: Names) -> Work:
 
 
 def _is_annotation(rows: Rows, names: Names, is_backward: Ints) -> tl.Mask:
-    """Until 2022, record_function ranges were filed as operators."""
+    """Tell annotations from operators.
+
+    Until 2022, record_function ranges were filed as operators.
+    """
     is_filed = rows.category == events.ANNOTATION
     is_known = (
         _by_text(lambda text: bool(_KNOWN_RANGE.match(text)), names, rows.name) > 0

@@ -67,7 +67,10 @@ _WIDTH = len(Rows._fields) - 2  # the times are kept apart, as floats
 
 
 def _number(value: Any) -> int:
-    """Old traces say "stream 7", and ROCm gives a stream as a hexadecimal address."""
+    """Parse an id.
+
+    Old traces say "stream 7", and ROCm gives a stream as a hexadecimal address.
+    """
     if type(value) is int:
         return value
     text = str(value).removeprefix("stream ").removeprefix("GPU ")
@@ -75,7 +78,10 @@ def _number(value: Any) -> int:
 
 
 def _mend_numbers(event: Event | None) -> bool:
-    """A tool that rewrote the file may have turned ids into 7.0 or "7"."""
+    """Turn an event's ids into integers, and return whether that worked.
+
+    A tool that rewrote the file may have turned ids into 7.0 or "7".
+    """
     if event is None or event.ph == "E" or not isinstance(event.args, Arguments):
         return False
     try:
@@ -113,7 +119,10 @@ class EventRows:
         self._opened: dict[tuple[Any, Any], list[Event]] = {}
 
     def _pair(self, event: Event) -> Event | None:
-        """Other exporters write a begin and an end in place of one complete event."""
+        """Return the complete event once its end has come.
+
+        Other exporters write a begin and an end in place of one complete event.
+        """
         if event.ph not in ("B", "E"):
             return None
         opened = self._opened.setdefault((event.pid, event.tid), [])
@@ -185,7 +194,10 @@ class EventRows:
                     self.skipped += 1
 
     def finish(self) -> None:
-        """Leave out the events with impossible times. CUPTI stamps a record that it could not finish with zero."""
+        """Leave out the events with impossible times.
+
+        CUPTI stamps a record that it could not finish with zero.
+        """
         start, length = np.frombuffer(self._times).reshape(-1, 2).T
         self._middle = np.nanmedian(start) if np.isfinite(start).any() else 0
         self._is_valid = np.abs(start - self._middle) < MAX_DISTANCE_US

@@ -1,7 +1,7 @@
 """Builds each thread's stack over time from the best that a trace offers.
 
-In order: our own line ranges; exact lines from `Call stack`; Python functions, with exact lines
-where `CallFrom` gives them; annotations, NVTX ranges and operators.
+In order: our own line ranges; exact lines from `Call stack`; Python functions, with
+exact lines where `CallFrom` gives them; annotations, NVTX ranges and operators.
 """
 
 from __future__ import annotations
@@ -98,7 +98,10 @@ def _sweep_thread(
 def sweep(
     ranges: Ranges, enter: Callable[[int, int], int], hits: Counter[int] | None = None
 ) -> dict[int, Spans]:
-    """Nest each thread's ranges. `enter` maps the enclosing value and a row to the value inside that row."""
+    """Nest each thread's ranges.
+
+    `enter` maps the enclosing value and a row to the value inside that row.
+    """
     found = {}
     for thread, rows in tl.groups(ranges.thread).items():
         outermost_first = rows[np.lexsort((-ranges.end[rows], ranges.start[rows]))]
@@ -177,7 +180,9 @@ class Attributor:
         return result if result.lines else None
 
     def _reach(self, files: set[str]) -> int | None:
-        """Choose whose frames are shown: the user's, or without any, those of libraries other than torch."""
+        """Choose whose frames are shown: the user's, or without any, those of libraries
+        other than torch.
+        """
         nearest = min(map(owner_of, files), default=RUNTIME)
         return None if nearest == RUNTIME else max(nearest, self._least_reach)
 
@@ -230,7 +235,9 @@ class Attributor:
         return self._nest("Python functions", frames, entries.get)
 
     def _moved_to_call_site(self, stack: int, origin: int) -> int:
-        """Return the caller's stack on the line that a call came from, or 0 if that is unknown."""
+        """Return the caller's stack on the line that a call came from, or 0 if that is
+        unknown.
+        """
         caller = self._stacks.leaves[stack]
         site = _CALL_SITE.fullmatch(self._texts[origin]) if origin != NONE else None
         # A caller that is already on a line is further out than this call's own.
@@ -245,7 +252,11 @@ class Attributor:
     def _by_call_sites(
         self, frames: Frames, entries: dict[int, Location]
     ) -> Attribution:
-        """A call says which line of its caller it came from. Between calls, only the function is known."""
+        """Attribute time by `CallFrom`.
+
+        A call says which line of its caller it came from. Between calls, only the
+        function is known.
+        """
         result = Attribution("lines (CallFrom), else Python functions")
         names = frames.name.tolist()
         origins = frames.origin.tolist()
@@ -287,7 +298,9 @@ class Attributor:
         return self._nest(" and ".join(parts) or "runtime calls", both, location_of)
 
     def innermost_frames(self, threads: Ints, times: Ints) -> list[TraceFrame | None]:
-        """Find the site of a sync at each moment: the innermost Python frame that is more than a wrapper."""
+        """Find the site of a sync at each moment: the innermost Python frame that is
+        more than a wrapper.
+        """
         if len(self._trace.stacked):
             ranges = self._trace.stacked
             texts = ranges.origin

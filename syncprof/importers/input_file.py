@@ -56,7 +56,8 @@ class InputFile:
         parts = []
         size = 0
         try:
-            # In small reads, so that a cut-off gzip stream still gives all that it holds.
+            # In small reads, so that a cut-off gzip stream still gives all that it
+            # holds.
             while (
                 size < BLOCK
                 and not self.is_cut_short
@@ -81,7 +82,7 @@ class InputFile:
         return b"".join(parts)
 
     def read(self) -> bytes:
-        """The next block, or nothing at the end."""
+        """Return the next block, or nothing at the end."""
         block = self._unread or self._read_block()
         self._unread = b""
         return block

@@ -1,7 +1,8 @@
-"""Decodes the event array of a Chrome trace a block at a time, so memory stays small and a cut-off file is readable.
+"""Decodes the event array of a Chrome trace a block at a time, so memory stays small
+and a cut-off file is readable.
 
-A block is cut between two events and decoded as an array of its own. A cut that falls inside an
-event cannot decode, and an earlier one is tried.
+A block is cut between two events and decoded as an array of its own. A cut that falls
+inside an event cannot decode, and an earlier one is tried.
 """
 
 from __future__ import annotations
@@ -22,7 +23,8 @@ _OPENING = re.compile(rb'"traceEvents"\s*:\s*\[')
 _SEPARATOR = re.compile(
     rb"\}\s*,\s*(?=\{\s*\"(?:ph|name|cat|pid|tid|ts|dur|args|id)\")"
 )
-# Older releases of torch write a name as it is, quotes and all. It ends where the event's next field begins.
+# Older releases of torch write a name as it is, quotes and all. It ends where the
+# event's next field begins.
 _BARE_QUOTES = re.compile(
     rb'("name"\s*:\s*")([^\n]*?)("\s*(?:,\s*"(?:ph|cat|pid|tid|ts|dur|args|id|bp|s)"\s*:|\}\s*[,\]}]))'
 )
@@ -67,7 +69,9 @@ _decode = msgspec.json.Decoder(list[Event | None]).decode
 
 
 def _repaired(text: bytes, quotes: bool) -> bytes:
-    """Repair what exporters write: backslashes, encodings, bare quotes, control characters, NaN, a last comma."""
+    """Repair what exporters write: backslashes, encodings, bare quotes, control
+    characters, NaN, a last comma.
+    """
     if re.search(rb'\\[^"\\/bfnrtu]|\\u(?![0-9a-fA-F]{4})', text.replace(b"\\\\", b"")):
         text = re.sub(
             rb'\\\\|\\"(?!\s*[,}])|(\\)',
@@ -108,7 +112,10 @@ def _attempts(array: bytes) -> Iterator[bytes]:
 
 
 def _cuts(text: bytes) -> Iterator[re.Match[bytes]]:
-    """Yield some of the last separators. The whole text is searched only if those near its end will not do."""
+    """Yield some of the last separators.
+
+    The whole text is searched only if those near its end will not do.
+    """
     near_end = list(_SEPARATOR.finditer(text, max(len(text) - 4096, 0)))
     yield from reversed(near_end[-2:])
     yield from reversed(list(_SEPARATOR.finditer(text))[-3:])

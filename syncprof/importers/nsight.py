@@ -41,7 +41,10 @@ def _stream_key(process: Ints, stream: Ints) -> Ints:
 
 
 def _copy_name(key: int) -> str:
-    """`key` is twice the kind of copy, and one more if either side is pageable."""
+    """Name a copy.
+
+    `key` is twice the kind of copy, and one more if either side is pageable.
+    """
     kind, is_pageable = divmod(key, 2)
     direction = _COPIES.get(kind, "other")
     if is_pageable:
@@ -100,7 +103,9 @@ class _Export:
             )
 
     def _numbers(self, table: str, *columns: str) -> Ints:
-        """Return the start, the end and these columns of the records whose times are possible."""
+        """Return the start, the end and these columns of the records whose times are
+        possible.
+        """
         records = self._rows(_KIND + table, "start", "end", *columns, numbers=True)
         flat = array("q", chain.from_iterable(records))
         rows = np.frombuffer(flat, np.int64).reshape(-1, len(columns) + 2)
@@ -154,7 +159,9 @@ class _Export:
         calls.stream[rows[has_call]] = stream[has_call]
 
     def _work(self, table: str, *name_columns: str) -> tuple[Work, Ints]:
-        """Return the work, still without names, and the columns that those are made from."""
+        """Return the work, still without names, and the columns that those are made
+        from.
+        """
         columns = self._numbers(table, *_DEVICE_COLUMNS, *name_columns)
         start, end, device, stream, correlation, global_id = columns[:6]
         process = self._process(global_id)

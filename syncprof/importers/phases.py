@@ -1,4 +1,6 @@
-"""Finds in a trace's names what a live run's probes report: phases, overheads, ranges and steps."""
+"""Finds in a trace's names what a live run's probes report: phases, overheads, ranges
+and steps.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +45,11 @@ def _outermost_as(trace: RawTrace, name: str, *tables: Ranges) -> Ranges:
 
 
 def _backward_phases(trace: RawTrace) -> Ranges:
-    """Traces show autograd's operators, but seldom the backward() call that waits for them."""
+    """Infer the backward phases.
+
+    Traces show autograd's operators, but seldom the backward() call that waits for
+    them.
+    """
     operators = trace.operators.take(tl.outermost(trace.operators))
     nodes = operators.take(operators.is_backward == 1)
     forward = operators.take(operators.is_backward == 0)

@@ -83,7 +83,10 @@ def _fit_to_work(timeline: Timeline) -> None:
 
 
 def _ends_with_profilers_sync(trace: RawTrace, timeline: Timeline) -> bool:
-    """torch.profiler waits for the device as it stops."""
+    """Tell whether the last sync is the profiler's own.
+
+    torch.profiler waits for the device as it stops.
+    """
     waits = timeline.waits
     if (
         not trace.is_torch
@@ -268,7 +271,10 @@ class Analysis:
         return assembled.profile
 
     def forget_timeline(self) -> None:
-        """Only the last trace's is drawn and exported, so only one is held at a time."""
+        """Drop the timeline.
+
+        Only the last trace's is drawn and exported, so only one is held at a time.
+        """
         self._timelines = []
 
     def export(self, profile: Profile) -> bytes:

@@ -28,7 +28,10 @@ _BY_THREAD = (
 
 
 def _cut_overruns(work: Work) -> int:
-    """End each kernel that runs far past the next one where that begins. Return how many did."""
+    """End each kernel that runs far past the next one where that begins.
+
+    Return how many did.
+    """
     count = 0
     for rows in tl.groups(work.stream_keys).values():
         rows = rows[np.argsort(work.start[rows], kind="stable")]
@@ -63,7 +66,11 @@ def repair_work(trace: RawTrace) -> None:
 
 
 def _ranks_of_work(work: Work, calls: Calls, call_ranks: Ints, rank_count: int) -> Ints:
-    """Each process counts its calls from 1, so a kernel goes to the nearest launch of its number."""
+    """Assign the work to the ranks.
+
+    Each process counts its calls from 1, so a kernel goes to the nearest launch of its
+    number.
+    """
     ranks = np.zeros(len(work), np.int64)
     nearest = np.full(len(work), np.inf)
     for rank in range(rank_count):
@@ -83,7 +90,10 @@ def _ranks_of_work(work: Work, calls: Calls, call_ranks: Ints, rank_count: int) 
 
 
 def by_process(trace: RawTrace) -> list[RawTrace]:
-    """Split a trace in which several processes launch work. They are ranks, in the order of their ids."""
+    """Split a trace in which several processes launch work.
+
+    They are ranks, in the order of their ids.
+    """
     calls = trace.calls
     launchers = np.unique(calls.thread[calls.kind == tl.LAUNCH]).tolist()
     processes = {trace.processes.get(thread, "") for thread in launchers}

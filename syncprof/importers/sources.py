@@ -35,7 +35,9 @@ class SourceFinder:
         return found
 
     def candidates(self, file: str) -> list[Path]:
-        """The files that it may be, starting with those whose paths end most like it."""
+        """Return the files that it may be, starting with those whose paths end most
+        like it.
+        """
 
         def likeness(candidate: Path) -> tuple[int, int]:
             return _common_ending(file, candidate), -len(candidate.parts)
@@ -44,7 +46,7 @@ class SourceFinder:
         return [*sorted(same_name, key=likeness, reverse=True), Path(file)]
 
     def lines(self, file: str, locations: Collection[Location]) -> list[str]:
-        """The file's text, if one is found that fits what the trace says of it."""
+        """Return the file's text, if one is found that fits what the trace says of it."""
         # A trace may come from anyone, so it can name only Python files.
         for path in self.candidates(file) if file.endswith(".py") else ():
             text = _read(path)
@@ -67,13 +69,16 @@ def _read(path: Path) -> str:
 
 
 def _common_ending(file: str, path: Path) -> int:
-    """How many of their last parts are the same."""
+    """Return how many of their last parts are the same."""
     pairs = zip(reversed(PureWindowsPath(file).parts), reversed(path.parts))
     return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def _may_be_same_path(file: str, path: Path) -> bool:
-    """An absolute path is another machine's. A relative one is within the project."""
+    """Tell whether a file here can be the one that a trace names.
+
+    An absolute path is another machine's. A relative one is within the project.
+    """
     in_trace = PureWindowsPath(file)
     return bool(in_trace.root) or _common_ending(file, path) == len(in_trace.parts)
 
@@ -84,7 +89,8 @@ def _is_defined(location: Location, definitions: list[Definition]) -> bool:
     for definition in definitions:
         if definition.name.rpartition(".")[2] != name:
             continue
-        # Some versions of torch give the line that a running call had reached, for its first.
+        # Some versions of torch give the line that a running call had reached, for its
+        # first.
         if (
             definition.first_line
             <= scope.first_line
@@ -96,7 +102,7 @@ def _is_defined(location: Location, definitions: list[Definition]) -> bool:
 
 
 def _fits(text: str, locations: Collection[Location], *, is_same_path: bool) -> bool:
-    """Whether each function is where the trace says, and each line holds code."""
+    """Tell whether each function is where the trace says, and each line holds code."""
     lines = text.split("\n")
     definitions = definitions_in(text)
     has_function = False

@@ -1,1 +1,4 @@
-"""IPython, Lightning, Transformers, W&B and Ray. Each module imports its library only when used."""
+"""IPython, Lightning, Transformers, W&B and Ray.
+
+Each module imports its library only when used.
+"""

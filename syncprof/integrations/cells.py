@@ -1,6 +1,8 @@
-"""Under IPython, a decorated function reports after the cell that ran it, and a notebook shows reports as pages.
+"""Under IPython, a decorated function reports after the cell that ran it, and a
+notebook shows reports as pages.
 
-Many libraries import IPython, so this is loaded in scripts too. It imports nothing, and does nothing without a shell.
+Many libraries import IPython, so this is loaded in scripts too. It imports nothing, and
+does nothing without a shell.
 """
 
 from __future__ import annotations
@@ -121,7 +123,8 @@ class PlugIn(plugins.PlugIn):
         self._has_own_report = False
 
     def _after_cell(self, result: object = None) -> None:
-        # Closing waits for the GPU, so a cell that has nothing to report leaves it open for the next.
+        # Closing waits for the GPU, so a cell that has nothing to report leaves it open
+        # for the next.
         if self._cell and not self._has_own_report and _hits() != self._hits_before:
             cell = self._cell
             self._cell = None

@@ -90,11 +90,11 @@ class SyncprofMagics(Magics):
     ) -> Any:
         """Profile by line, with each GPU wait given back to its cause.
 
-        %syncprof [-f function]... [options] statement
-        %%syncprof [-f function]... [options]
+        %syncprof [-f function]... [options] statement %%syncprof [-f function]...
+        [options]
 
-        Without -f, all of your own code that runs is profiled. -r returns the profile, in place
-        of a cell's own value. The other options are those of `syncprof run`.
+        Without -f, all of your own code that runs is profiled. -r returns the profile,
+        in place of a cell's own value. The other options are those of `syncprof run`.
         """
         shell = self.shell
         parser = _parser()

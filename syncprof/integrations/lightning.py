@@ -8,7 +8,8 @@ from typing import Any
 
 from syncprof.integrations.trainer import TrainerWindow
 
-# The two packages' Callback classes are unrelated, so follow the one that the program uses.
+# The two packages' Callback classes are unrelated, so follow the one that the program
+# uses.
 if "lightning" not in sys.modules and (
     "pytorch_lightning" in sys.modules or not importlib.util.find_spec("lightning")
 ):
@@ -18,7 +19,10 @@ else:
 
 
 class SyncprofCallback(TrainerWindow, Callback):
-    """Profiles the LightningModule over `steps` batches, after `skip`. It takes the decorator's options."""
+    """Profiles the LightningModule over `steps` batches, after `skip`.
+
+    It takes the decorator's options.
+    """
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._open(module)

@@ -1,4 +1,7 @@
-"""The pytest plugin: a `no_syncs` marker, and `--syncprof`. Every pytest loads it, so it imports nothing until used."""
+"""The pytest plugin: a `no_syncs` marker, and `--syncprof`.
+
+Every pytest loads it, so it imports nothing until used.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,10 @@ def _targets(item: pytest.Item) -> list[object]:
 
 
 def file_name(test: str) -> str:
-    """Name a test's profile. Where something of its id is lost, a checksum keeps two tests apart."""
+    """Name a test's profile.
+
+    Where something of its id is lost, a checksum keeps two tests apart.
+    """
     plain = test.replace(".py::", ".").replace("::", ".").replace("/", ".")
     name = re.sub(r"[^A-Za-z0-9_.-]+", "_", plain).strip("._")[-LONGEST_NAME:]
     if name == plain:
@@ -54,7 +60,10 @@ class _Profiling:
             item.user_properties.append(("syncprof", str(path)))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """Under xdist, this is how the first process hears of it."""
+        """Note the profile that a test has saved.
+
+        Under xdist, this is how the first process hears of it.
+        """
         if report.when == "call":
             self._saved += [
                 (report.duration, str(path))
@@ -103,7 +112,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(hookwrapper=True, trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
-    """Fixtures may sync: only the test itself is guarded."""
+    """Guard a marked test. Fixtures may sync: only the test itself is guarded."""
     marker = item.get_closest_marker("no_syncs")
     if not marker:
         yield

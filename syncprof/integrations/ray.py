@@ -1,4 +1,6 @@
-"""Carries decoration to Ray's workers, and their profiles back through Ray's own key-value store."""
+"""Carries decoration to Ray's workers, and their profiles back through Ray's own
+key-value store.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +31,9 @@ COLLECT_S = 10.0
 
 
 class Tag:
-    """Sits in a decorated function's __dict__. Unpickling it in a Ray worker decorates the copy there."""
+    """Sits in a decorated function's __dict__. Unpickling it in a Ray worker decorates
+    the copy there.
+    """
 
     def __init__(self, code: CodeType, name: str, options: Options) -> None:
         self.code = code
@@ -78,7 +82,9 @@ def _prefix() -> bytes:
 
 
 class _Sender:
-    """A worker is killed without notice, so its profile goes out as each outermost call returns."""
+    """A worker is killed without notice, so its profile goes out as each outermost call
+    returns.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -131,7 +137,7 @@ def tag(function: FunctionType, options: Options) -> None:
 
 
 def serve_driver(session: Session) -> None:
-    """In a worker, make the session send its profile instead of printing or saving it."""
+    """Make a worker's session send its profile instead of printing or saving it."""
     if is_worker():
         sender = _Sender(session)
         session.on_call = sender.on_call

@@ -33,7 +33,10 @@ class _ImportPath(SourceFinder):
 
 
 def _leave_export_to_program(profiler: Any, path: str) -> None:
-    """torch exports a trace only once, so the program's own export gets a copy of ours."""
+    """Let the program export the trace too.
+
+    torch exports a trace only once, so the program's own export gets a copy of ours.
+    """
     cycle = getattr(profiler, "profiler", profiler)  # there is a new one for each cycle
     trace = open(path, "rb")  # it outlives its name
     weakref.finalize(cycle, trace.close)

@@ -25,7 +25,9 @@ def _is_torchs(function: FunctionType) -> bool:
 
 
 def model_code(model: Any) -> list[FunctionType]:
-    """Find the user's own methods, and the `forward` of every module that is no building block."""
+    """Find the user's own methods, and the `forward` of every module that is no
+    building block.
+    """
     functions = functions_of(model)
     for owner in dict.fromkeys(type(module) for module in model.modules()):
         is_building_block = owner.__module__.startswith(

@@ -12,7 +12,10 @@ from syncprof.integrations.trainer import TrainerWindow
 
 
 def _running_trainer() -> Any:
-    """A callback is not given its Trainer, but that is on the stack."""
+    """Find the Trainer.
+
+    A callback is not given its Trainer, but that is on the stack.
+    """
     frame: FrameType | None = sys._getframe()
     while frame:
         if frame.f_code.co_name == "train":
@@ -31,7 +34,10 @@ def _step_code() -> list[object]:
 
 
 class SyncprofCallback(TrainerWindow, TrainerCallback):
-    """Profiles the training step and the model over `steps` steps, after `skip`. It takes the decorator's options."""
+    """Profiles the training step and the model over `steps` steps, after `skip`.
+
+    It takes the decorator's options.
+    """
 
     def on_train_begin(
         self, args: Any, state: Any, control: Any, model: Any = None, **_: Any

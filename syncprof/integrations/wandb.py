@@ -18,7 +18,8 @@ MAX_ROWS = 1000
 
 
 def log(result: Any, run: Any = None) -> None:
-    """Log a finished session, a trainer's callback, or a Profile, which has no trace to log.
+    """Log a finished session, a trainer's callback, or a Profile, which has no trace to
+    log.
 
     Everything goes to the run's summary, so the run's step counter stays as it is.
     """

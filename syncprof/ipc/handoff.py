@@ -43,7 +43,7 @@ def new_address() -> str:
 
 
 def address_for_attach(pid: int) -> str:
-    """Where a process that is asked to record finds out how."""
+    """Return where a process that is asked to record finds out how."""
     return f"syncprof-attach-{os.geteuid()}-{pid}"
 
 

@@ -1,4 +1,6 @@
-"""What lies where in the shared memory, and what its rows mean. Every number is a 64-bit integer.
+"""What lies where in the shared memory, and what its rows mean.
+
+Every number is a 64-bit integer.
 
 After a change, run tests/layout_header.py, which writes layout.h for the C files.
 """
@@ -56,13 +58,15 @@ WALL = 5
 CPU = 6
 CPU_WALL = 7
 DETACHED = 8
-# In place of a parent, once there are too many paths. The time of such a line is in its caller's DETACHED.
+# In place of a parent, once there are too many paths. The time of such a line is in its
+# caller's DETACHED.
 NO_PATH = -1
 NO_PATH_REPEATED = -2  # the line is also among its own callers
 CALLS = -1  # in place of a line: the node counts its code's calls
 MODULE_CODE = 0  # in place of a code id: the line is the number of an nn.Module
 
-# Where each thread is now. A line is logged when it ends, so this is all that is known of the present one.
+# Where each thread is now. A line is logged when it ends, so this is all that is known
+# of the present one.
 THREAD_WORDS = 8
 MAX_THREADS = 4096
 IDENT = 0
@@ -72,7 +76,8 @@ CHARGED_UNTIL = 3
 IN_CALLBACK = 4
 
 # Rows of `lines`: start, thread << 32 | node.
-# Rows of `marks`: time, thread, one of these activities, and a value: 0 where it ends, and a name's number or 1.
+# Rows of `marks`: time, thread, one of these activities, and a value: 0 where it ends,
+# and a name's number or 1.
 OURS = 0
 GC = 1
 IMPORT = 2
@@ -90,11 +95,12 @@ PEER_WAIT = 13
 SYNC_SITE = 14
 PAUSE = 15
 
-# Rows of `steps`: key << 32 | how many steps, the first one's start, the last one's end, the time in them,
-# and their owner.
+# Rows of `steps`: key << 32 | how many steps, the first one's start, the last one's
+# end, the time in them, and their owner.
 STEP_WORDS = 5
 
-# Rows of `device`: one of these, start, end, correlation, and four more that go by the kind.
+# Rows of `device`: one of these, start, end, correlation, and four more that go by the
+# kind.
 DEVICE_WORDS = 8
 CALL_ROW = 1  # thread, name
 WORK_ROW = 2  # device, stream, name, graph node

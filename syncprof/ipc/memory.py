@@ -82,7 +82,7 @@ class SharedMemory:
         self.advise(mmap.MADV_REMOVE, start, size)
 
     def for_collector(self) -> layout.Shared:
-        """Views that give pages back to the system once they have been read."""
+        """Return views that give pages back to the system once they have been read."""
         can_release = hasattr(mmap, "MADV_REMOVE")
         return layout.Shared(self.view, self._release if can_release else None)
 

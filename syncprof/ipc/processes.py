@@ -8,7 +8,7 @@ from syncprof.unpatched import read_bytes, system
 
 
 def read(pid: int | str, what: str) -> bytes:
-    """A file of /proc, or nothing."""
+    """Return a file of /proc, or nothing."""
     try:
         return read_bytes(f"/proc/{pid}/{what}")
     except OSError as error:
@@ -28,7 +28,10 @@ def _exists(pid: int) -> bool:
 
 
 def is_running(pid: int) -> bool:
-    """A zombie is not: in a container there may be nobody to reap it."""
+    """Tell whether a process is running.
+
+    A zombie is not: in a container there may be nobody to reap it.
+    """
     if pid <= 0:
         return False
     fields = read(pid, "stat").rpartition(b")")[2].split()
@@ -39,7 +42,10 @@ def is_running(pid: int) -> bool:
 
 
 def has_replaced_itself(pid: int) -> bool:
-    """After exec(), the process goes on without the shared memory."""
+    """Tell whether the process has called exec().
+
+    After exec(), the process goes on without the shared memory.
+    """
     maps = read(pid, "maps")
     return bool(maps) and b"memfd:syncprof" not in maps
 

@@ -1,4 +1,6 @@
-"""A queue of bytes in shared memory, with one writer and one reader, and messages on top of it."""
+"""A queue of bytes in shared memory, with one writer and one reader, and messages on
+top of it.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +23,7 @@ DAMAGED: Packet = ()
 
 
 def _memory_barrier() -> None:
-    """Keeps earlier reads and writes before later ones, as Arm does not by itself.
+    """Keep earlier reads and writes before later ones, as Arm does not by itself.
 
     Python has no fence, but nothing moves across the release of a lock and the acquire
     that follows it.
@@ -36,7 +38,9 @@ class Ring:
     def __init__(
         self, view: memoryview, release: Callable[[int, int], None] | None = None
     ) -> None:
-        """`release` gives a stretch of `view` back to the system, so that only the backlog takes memory."""
+        """`release` gives a stretch of `view` back to the system, so that only the
+        backlog takes memory.
+        """
         self.view = view
         self._release = release
         self._control = view[:CONTROL_BYTES].cast("q")
@@ -52,7 +56,7 @@ class Ring:
         return self._control[HEAD] - self._control[TAIL]
 
     def _copy_in(self, record: bytes) -> int | None:
-        """Returns the new head, which is still to be published."""
+        """Return the new head, which is still to be published."""
         head = self._control[HEAD]
         size = len(self._data)
         if self.backlog + len(record) > size:
@@ -66,7 +70,10 @@ class Ring:
         return head + len(record)
 
     def put(self, record: bytes) -> bool:
-        """All of it or nothing. What does not fit is counted and dropped."""
+        """Write all of a record or nothing.
+
+        What does not fit is counted and dropped.
+        """
         head = self._copy_in(record)
         if head is None:
             self._control[DROPPED] += 1
@@ -75,7 +82,10 @@ class Ring:
         return head is not None
 
     def put_first(self, queue: deque[bytes]) -> bool:
-        """Move the first record of a queue, if it fits. A signal handler may do so too."""
+        """Move the first record of a queue, if it fits.
+
+        A signal handler may do so too.
+        """
         record = queue[0] if queue else b""
         head = self._copy_in(record)
         if head is None:
@@ -96,7 +106,8 @@ class Ring:
         if len(taken) < head - tail:
             taken += bytes(self._data[: head - tail - len(taken)])
         _memory_barrier()
-        # The tail moves by whole pages, so that the writer is never on one that is being given back.
+        # The tail moves by whole pages, so that the writer is never on one that is
+        # being given back.
         tail = self._control[TAIL]
         self._read_until = head
         if self._release:
@@ -108,7 +119,10 @@ class Ring:
 
 
 class Outbox:
-    """Messages are never dropped: those that do not fit wait here. Any thread may send, also from a signal handler."""
+    """Messages are never dropped: those that do not fit wait here.
+
+    Any thread may send, also from a signal handler.
+    """
 
     def __init__(self, ring: Ring) -> None:
         self._ring = ring
@@ -132,14 +146,17 @@ class Outbox:
         self.flush()
 
     def _write_pieces(self) -> bool:
-        """Returns whether they all fitted."""
+        """Return whether they all fitted."""
         while self._pieces:
             if not self._ring.put_first(self._pieces):
                 return False
         return True
 
     def flush(self) -> None:
-        """It never waits: a thread that is writing already will take these pieces too."""
+        """Write the pieces that fit.
+
+        It never waits: a thread that is writing already will take these pieces too.
+        """
         thread = get_ident()
         if self._lock.locked() and self._writer == thread:
             # This is a signal handler, which may go on to wait for a reply.
@@ -158,7 +175,10 @@ class Inbox:
         self._unread = bytearray()
 
     def receive(self) -> list[Packet]:
-        """Return the packets that have arrived whole. One that cannot be read is DAMAGED."""
+        """Return the packets that have arrived whole.
+
+        One that cannot be read is DAMAGED.
+        """
         unread = self._unread
         unread += self._ring.take()
         packets = []

@@ -1,4 +1,6 @@
-"""Gives each process of a job its role: one leads the report, and the others are added up beside it."""
+"""Gives each process of a job its role: one leads the report, and the others are added
+up beside it.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +42,10 @@ def _added_functions(functions: Iterable[Function]) -> list[Function]:
 
 
 def added_up(children: Iterable[Child]) -> list[Child]:
-    """Return one for each role. Its size follows the code, not the number of processes."""
+    """Return one for each role.
+
+    Its size follows the code, not the number of processes.
+    """
     totals: dict[str, Child] = {}
     for child in children:
         total = totals.get(child.role) or Child(child.role, count=0)
@@ -52,7 +57,10 @@ def added_up(children: Iterable[Child]) -> list[Child]:
 
 
 def as_child(profile: Profile, role: str = "") -> list[Child]:
-    """Nothing for a helper, which ran none of the user's code and used no GPU."""
+    """Sum up a child's profile.
+
+    Return None for a helper, which ran none of the user's code and used no GPU.
+    """
     if not profile.gpu_busy_s and not any(line.hits for _, line in profile.all_lines()):
         return []
     role = role or (GPU_CHILD if profile.gpu_busy_s else OTHER_CHILD)
@@ -68,6 +76,9 @@ def as_child(profile: Profile, role: str = "") -> list[Child]:
 
 
 def claim_to_lead(profile: Profile) -> tuple[float, bool, bool, bool]:
-    """GPU work counts first, then being the ranks, then training, then having any line."""
+    """Rate how well a process stands for the job.
+
+    GPU work counts first, then being the ranks, then training, then having any line.
+    """
     trains = profile.step_count > 0 and profile.step_source in (*MARKED, "backward")
     return profile.gpu_busy_s or 0, bool(profile.ranks), trains, bool(profile.functions)

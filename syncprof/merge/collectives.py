@@ -20,7 +20,9 @@ def peer_wait_s(profile: Profile) -> float | None:
 
 
 class Collectives:
-    """The last rank to join a collective waits for nobody, so the quickest time is the transfer."""
+    """The last rank to join a collective waits for nobody, so the quickest time is the
+    transfer.
+    """
 
     def __init__(self) -> None:
         self._quickest: Any = None

@@ -1,4 +1,7 @@
-"""Merges the ranks' functions and lines. Only two numbers a line are kept for each rank."""
+"""Merges the ranks' functions and lines.
+
+Only two numbers a line are kept for each rank.
+"""
 
 from __future__ import annotations
 
@@ -63,7 +66,9 @@ class _Variant:
 
 
 def _working_s(line: Line, text: str) -> float:
-    """Return what a line costs on the CPU or the GPU, without callees and without waiting for peers."""
+    """Return what a line costs on the CPU or the GPU, without callees and without
+    waiting for peers.
+    """
     if _WAITS_FOR_PEERS.search(text) or _IMPORT.match(text):
         return 0.0
     cpu_s = line.own_s - (line.collective_wait_s or 0)
@@ -72,7 +77,8 @@ def _working_s(line: Line, text: str) -> float:
 
 
 class AddedFunctions(NamedTuple):
-    # What each of the rank's files is called in the merge. Machines may keep the code elsewhere.
+    # What each of the rank's files is called in the merge. Machines may keep the code
+    # elsewhere.
     file_names: dict[str, str]
     differing: list[str]  # functions whose code is not that of the other ranks
 
@@ -108,7 +114,10 @@ class MergedFunctions:
         return result
 
     def _programs(self) -> Any:
-        """Label the ranks. Those with no function in common, such as Ray's tasks and actors, are not peers."""
+        """Label the ranks.
+
+        Those with no function in common, such as Ray's tasks and actors, are not peers.
+        """
         labels = np.arange(len(self._ranks))
         for variants in self._variants.values():
             positions = np.concatenate([np.array(each.positions) for each in variants])
@@ -144,7 +153,9 @@ class MergedFunctions:
         return replace(function, source=variant.source, lines=lines), stragglers
 
     def result(self, merged: Profile) -> tuple[list[Function], list[Straggler]]:
-        """Return the functions, and the stragglers against `merged`'s steps, the worst first."""
+        """Return the functions, and the stragglers against `merged`'s steps, the worst
+        first.
+        """
         # A rank that was stopped early is compared step for step.
         steps = np.array(self._step_counts, float)
         scale = np.median(steps) / steps if steps.min() > 1 else np.ones(len(steps))
@@ -153,7 +164,8 @@ class MergedFunctions:
         stragglers = []
         for variants in self._variants.values():
             for variant in variants:
-                # A rank with another version of the function says nothing about this one.
+                # A rank with another version of the function says nothing about this
+                # one.
                 is_peer = programs == programs[variant.positions[0]]
                 for other in variants:
                     is_peer[np.array(other.positions)] = False

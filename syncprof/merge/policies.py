@@ -1,4 +1,6 @@
-"""How each field of a profile's records is merged across ranks, and added up across other processes."""
+"""How each field of a profile's records is merged across ranks, and added up across
+other processes.
+"""
 
 from __future__ import annotations
 
@@ -98,7 +100,8 @@ POLICIES: dict[type[Struct], dict[str, Policy]] = {
     records.Compile: _policies(KEY="file line", MEAN="count seconds", FIRST="reason"),
     records.GraphBreak: _policies(KEY="file line", MEAN="count", FIRST="reason"),
 }
-# Processes that are no ranks are added up. They have no loop, so a line keeps only these.
+# Processes that are no ranks are added up. They have no loop, so a line keeps only
+# these.
 ADDED_IN_LINE = """
     hits wall_s adjusted_s self_wall_s self_adjusted_s blocked_s caused_s gpu_s self_gpu_s launches
 """.split()
@@ -163,7 +166,11 @@ class Merged(Generic[S]):
             self._values[name] = known
 
     def result(self, rank_count: int = 0) -> S:
-        """`rank_count` may include ranks that lack the record, for which its figures are zero."""
+        """Return the merged record.
+
+        `rank_count` may include ranks that lack the record, for which its figures are
+        zero.
+        """
         values = dict(self._values)
         for name, total in self._sums.items():
             measured = max(rank_count, self.count) - self._unmeasured.get(name, 0)

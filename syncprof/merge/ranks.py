@@ -1,4 +1,7 @@
-"""Merges the profiles of several ranks, one at a time. They are joined by source line and step, never by clock."""
+"""Merges the profiles of several ranks, one at a time.
+
+They are joined by source line and step, never by clock.
+"""
 
 from __future__ import annotations
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from syncprof.profile import Line, Profile, Straggler
 
-# Below this, a difference may be the operating system's scheduling. A trace is a few steps on a real cluster.
+# Below this, a difference may be the operating system's scheduling. A trace is a few
+# steps on a real cluster.
 FLOOR_S = {"imported": 0.001}
 LIVE_FLOOR_S = 0.03
 MAX_RANKS = 3  # ranks a line
@@ -17,7 +18,11 @@ MAX_RANKS = 3  # ranks a line
 def find_stragglers(
     file: str, line: Line, working: Any, ranks: Any, merged: Profile
 ) -> list[Straggler]:
-    """`working` is each rank's time on the line, without the time that it waited in collectives."""
+    """Find the lines on which one rank is slower than the others.
+
+    `working` is each rank's time on the line, without the time that it waited in
+    collectives.
+    """
     if len(working) < 2:
         return []
     # set-up is measured against the whole run.

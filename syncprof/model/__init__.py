@@ -1,1 +1,4 @@
-"""Plain data that both the program and the analysis use. Only timeline.py needs NumPy."""
+"""Plain data that both the program and the analysis use.
+
+Only timeline.py needs NumPy.
+"""

@@ -13,7 +13,8 @@ RUNTIME = 2  # Python, torch, their generated code and syncprof itself
 
 COMMAND_FILE = "<syncprof-command>"  # the name of code that was given with -c
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
-# torch.profiler strips the folders of sys.path from file names, so there a library is known only by its name.
+# torch.profiler strips the folders of sys.path from file names, so there a library is
+# known only by its name.
 KNOWN_LIBRARIES = frozenset(
     """transformers accelerate datasets diffusers peft trl timm tokenizers safetensors huggingface_hub torchvision
     torchaudio torchmetrics torchrec torchao lightning lightning_fabric pytorch_lightning lightning_utilities deepspeed
@@ -34,7 +35,8 @@ _RUNTIME_PATH = re.compile(
     r"/[Ll]ib(64)?/python3[^/]*/|/Python3\d+/[Ll]ib/|/(site|user)customize\.py$|/\.triton/|/torchinductor_"
     r"|/bin/(syncprof|torchrun|accelerate|deepspeed|pytest|ipython3?|kernprof|coverage)$|/pytorch/torch/"
 )
-# Inductor names a module by its hash, under two of the hash's letters, wherever its cache is.
+# Inductor names a module by its hash, under two of the hash's letters, wherever its
+# cache is.
 _GENERATED = re.compile(r"(^|/)([a-z2-7]{2})/c\2[a-z2-7]{49}\.py$")
 # These only pass a call on, so the site of a sync is their caller.
 WRAPPERS = re.compile(
@@ -49,7 +51,10 @@ def is_generated(file: str) -> bool:
 
 @functools.lru_cache(4096)
 def owner_of(file: str) -> int:
-    """`file` is absolute, or as torch.profiler shortens it."""
+    """Return USER, LIBRARY or RUNTIME.
+
+    `file` is absolute, or as torch.profiler shortens it.
+    """
     path = file.replace("\\", "/")
     if path.startswith("<"):
         return USER if path.startswith(("<ipython", "<syncprof-")) else RUNTIME

@@ -52,7 +52,9 @@ def _tokens(source: str) -> Iterator[tokenize.TokenInfo]:
 
 
 def allows_sync(statement: str) -> bool:
-    """Whether it has the comment `# syncprof: allow`, and not just those words in a string."""
+    """Tell whether it has the comment `# syncprof: allow`, and not just those words in
+    a string.
+    """
     if not _ALLOW.search(statement):
         return False
     comments = (
@@ -62,7 +64,10 @@ def allows_sync(statement: str) -> bool:
 
 
 class _LinesFrom(list[str]):
-    """The rest of a file, for inspect.getblock. A copy for each function would be quadratic."""
+    """The rest of a file, for inspect.getblock.
+
+    A copy for each function would be quadratic.
+    """
 
     def __init__(self, lines: list[str], start: int) -> None:
         self._lines = lines
@@ -92,7 +97,9 @@ def function_source(file_lines: list[str], first_line: int, last_recorded: int) 
 
 @functools.lru_cache(64)
 def statements(source: str) -> list[tuple[int, int]]:
-    """The first and last line of each statement that spans lines, counted from 1."""
+    """Return the first and last line of each statement that spans lines, counted from
+    1.
+    """
     found = []
     first = 0
     for token in _tokens(source):
@@ -106,7 +113,10 @@ def statements(source: str) -> list[tuple[int, int]]:
 
 
 def is_same_source(first: str, second: str) -> bool:
-    """Whether two profiles' texts of a function agree. Each may lack any of its lines."""
+    """Tell whether two profiles' texts of a function agree.
+
+    Each may lack any of its lines.
+    """
     pairs = zip(first.split("\n"), second.split("\n"))
     return first == second or all(
         one == other or not one or not other for one, other in pairs
@@ -114,7 +124,7 @@ def is_same_source(first: str, second: str) -> bool:
 
 
 def combined_source(first: str, second: str) -> str:
-    """All the lines that either text of a function has."""
+    """Return all the lines that either text of a function has."""
     if first == second:
         return first
     pairs = itertools.zip_longest(first.split("\n"), second.split("\n"), fillvalue="")
@@ -134,7 +144,7 @@ class Definition(NamedTuple):
 
 @functools.lru_cache(16)
 def definitions_in(text: str) -> list[Definition]:
-    """Each function and class of a file. Inner ones come later."""
+    """Return each function and class of a file. Inner ones come later."""
     try:
         pending: list[tuple[str, ast.AST]] = [("", ast.parse(text))]
     except (SyntaxError, ValueError, RecursionError):
@@ -160,7 +170,7 @@ def definitions_in(text: str) -> list[Definition]:
 
 
 def _statement_around(file_lines: list[str], line: int) -> tuple[int, int]:
-    """Its first and last line."""
+    """Return the first and last line of the statement around a line."""
     spans = statements("".join(file_lines))
     after = bisect.bisect_right(spans, line, key=lambda span: span[0])
     if after and line <= spans[after - 1][1]:

@@ -1,4 +1,7 @@
-"""Call stacks of profiled lines, shared as a tree. Stack 0 is "outside profiled code"."""
+"""Call stacks of profiled lines, shared as a tree.
+
+Stack 0 is "outside profiled code".
+"""
 
 from __future__ import annotations
 
@@ -32,14 +35,18 @@ class Stacks:
     def __init__(self) -> None:
         self.parents = [0]
         self.leaves: list[Location | None] = [None]
-        # Where a stack is the call of an nn.Module, its number; its leaf is then its parent's.
+        # Where a stack is the call of an nn.Module, its number; its leaf is then its
+        # parent's.
         self.modules = [0]
         self._children: dict[tuple[int, Level], int] = {}
-        # A grafted stack has no host time of its own: it runs as often as the caller that it was put under.
+        # A grafted stack has no host time of its own: it runs as often as the caller
+        # that it was put under.
         self.origins: dict[int, int] = {}
-        # A fused kernel's stack is a level of its own, with a number below zero, for the lines that share its time.
+        # A fused kernel's stack is a level of its own, with a number below zero, for
+        # the lines that share its time.
         self.fused: dict[int, list[list[Level]]] = {}
-        # So is a compiled backward kernel's, for the forward lines that it belongs to, in each layer that runs them.
+        # So is a compiled backward kernel's, for the forward lines that it belongs to,
+        # in each layer that runs them.
         self.backward_of: dict[int, list[list[int]]] = {}
         self.own_stacks: dict[int, int] = {}  # the stack that it was copied from
 
@@ -61,7 +68,7 @@ class Stacks:
         return self.modules[stack] or self.leaves[stack]
 
     def levels(self, stack: int) -> list[Level]:
-        """Outermost first."""
+        """Return the stack and its callers, outermost first."""
         levels = []
         while stack:
             levels.append(self.level_of(stack) or 0)
@@ -69,7 +76,7 @@ class Stacks:
         return levels[::-1]
 
     def path(self, stack: int) -> list[Location]:
-        """The lines, outermost first."""
+        """Return the lines, outermost first."""
         return [level for level in self.levels(stack) if not isinstance(level, int)]
 
     def under(self, stack: int, levels: Iterable[Level]) -> int:
@@ -78,14 +85,16 @@ class Stacks:
         return stack
 
     def sharers(self, stack: int) -> list[int]:
-        """The stacks among which its time is shared equally: itself, unless it is a fused kernel's."""
+        """Return the stacks among which its time is shared equally: itself, unless it
+        is a fused kernel's.
+        """
         return [
             self.under(self.parents[stack], lines)
             for lines in self.fused.get(self.modules[stack], ())
         ] or [stack]
 
     def region_of(self, stack: int) -> int:
-        """The innermost compiled region that it is in, or 0."""
+        """Return the innermost compiled region that it is in, or 0."""
         while (leaf := self.leaves[stack]) and (
             leaf.scope.kind != "compiled" or self.modules[stack]
         ):
@@ -93,13 +102,17 @@ class Stacks:
         return stack if leaf else 0
 
     def chosen_leaf(self, stack: int) -> Location | None:
-        """The innermost line that is not a followed library's: where a sync is said to be."""
+        """Return the innermost line that is not a followed library's: where a sync is
+        said to be.
+        """
         while (leaf := self.leaves[stack]) and leaf.scope.is_followed:
             stack = self.parents[stack]
         return leaf
 
     def graft(self, caller: int, stack: int) -> int:
-        """`stack`, as if `caller` had called it: an autograd thread's under the backward() line."""
+        """Return `stack`, as if `caller` had called it: an autograd thread's under the
+        backward() line.
+        """
         grafted = self.under(caller, self.levels(stack))
         if stack and caller:
             self.origins[grafted] = caller
@@ -107,7 +120,9 @@ class Stacks:
         return grafted
 
     def graft_rest(self, caller: int, stack: int) -> int:
-        """The same without the callers that the two have in common: a graph's captured lines under its replay."""
+        """Return the same without the callers that the two have in common: a graph's
+        captured lines under its replay.
+        """
         ours = self.levels(caller)
         theirs = self.levels(stack)
         while ours and theirs and ours[0] == theirs[0]:
@@ -120,7 +135,7 @@ class Stacks:
 
 
 def line_label(location: Location) -> str:
-    """How a line is named in NVTX ranges and exported traces."""
+    """Return how a line is named in NVTX ranges and exported traces."""
     scope = location.scope
     return f"{scope.file}:{location.line} in {scope.name}:{scope.first_line}"
 

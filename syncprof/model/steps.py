@@ -1,4 +1,7 @@
-"""What counts as a step: the best evidence there is. Each candidate has a number, its key."""
+"""What counts as a step: the best evidence there is.
+
+Each candidate has a number, its key.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +42,10 @@ class StepChoice:
     def add(
         self, key: int, count: int, nanoseconds: int, is_chosen: bool = False
     ) -> None:
-        """`is_chosen` is for a function that the user picked."""
+        """Count steps of a candidate.
+
+        `is_chosen` is for a function that the user picked.
+        """
         group = source_of(key)
         if group not in self.sources:
             return
@@ -53,7 +59,10 @@ class StepChoice:
             self._leaders[group] = key
 
     def _is_helper(self, key: int) -> bool:
-        """A function that is called often is no step of a main() that takes far longer."""
+        """Tell whether a function is too small a part of the run.
+
+        A function that is called often is no step of a main() that takes far longer.
+        """
         main = self._leaders.get("calls")
         return main is not None and self._times[key] * 10 < self._times[main]
 

@@ -9,7 +9,7 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 
 
 def clean(text: str) -> str:
-    """Control characters are shown, not obeyed."""
+    """Escape control characters, so that they are shown and not obeyed."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.expandtabs(4))
 
 

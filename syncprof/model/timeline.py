@@ -1,4 +1,5 @@
-"""Line spans, runtime calls and device work on one clock, as NumPy columns of nanoseconds.
+"""Line spans, runtime calls and device work on one clock, as NumPy columns of
+nanoseconds.
 
 Live runs and imported traces meet here, so there is one attribution algorithm.
 """
@@ -33,7 +34,8 @@ EVENT_RECORD = 7
 STREAM_WAIT = 8
 
 SYNC_CALLS = STREAM_SYNC, DEVICE_SYNC, EVENT_SYNC
-# Kinds of work. UNSEEN is work that was pending when recording began, or that is another block's.
+# Kinds of work. UNSEEN is work that was pending when recording began, or that is
+# another block's.
 KERNEL = 0
 COLLECTIVE = 1
 UPLOAD = 2
@@ -42,7 +44,8 @@ DEVICE_COPY = 4
 MEMSET = 5
 UNSEEN = 6
 
-# Kinds of wait, as far as the records tell. analysis/sync_kinds.py names them for people.
+# Kinds of wait, as far as the records tell. analysis/sync_kinds.py names them for
+# people.
 ON_STREAM = 0
 ON_DEVICE = 1
 ON_EVENT = 2
@@ -75,7 +78,10 @@ class Table:
 
     @classmethod
     def of(cls: type[T], **columns: Any) -> T:
-        """Columns that are not given are filled with NONE."""
+        """Make a table from columns.
+
+        Columns that are not given are filled with NONE.
+        """
         count = len(columns.get("start", ()))
         values = (columns.get(column.name, NONE) for column in fields(cls))
         return cls(
@@ -87,7 +93,9 @@ class Table:
 
     @classmethod
     def from_rows(cls: type[T], rows: Sequence[Any]) -> T:
-        """From tuples, or from one flat sequence, in the order of the fields."""
+        """Make a table from tuples, or from one flat sequence, in the order of the
+        fields.
+        """
         return cls(
             *np.array(rows, dtype=np.int64).reshape(-1, len(fields(cls))).T.copy()
         )
@@ -118,7 +126,10 @@ class Calls(Table):
 
 @dataclass
 class Work(Table):
-    """Kernels, copies and memsets. In a Timeline they are sorted by stream, then by start."""
+    """Kernels, copies and memsets.
+
+    In a Timeline they are sorted by stream, then by start.
+    """
 
     device: Ints
     stream: Ints
@@ -139,7 +150,10 @@ class Work(Table):
 
 @dataclass
 class Waits(Table):
-    """Every call that can block, from `called` to `returned`. It was blocked from `start` to `end`."""
+    """Every call that can block, from `called` to `returned`.
+
+    It was blocked from `start` to `end`.
+    """
 
     called: Ints
     returned: Ints
@@ -158,7 +172,9 @@ class Ranges(Table):
 
 @dataclass
 class Phases(Ranges):
-    """They do not overlap within a thread, so a call that another phase interrupts is several rows."""
+    """They do not overlap within a thread, so a call that another phase interrupts is
+    several rows.
+    """
 
     goes_on: Ints  # 1 in all but a call's last row
 
@@ -192,7 +208,10 @@ class Spans(NamedTuple):
         return values[np.searchsorted(self.times, times, side="right")]
 
     def between(self, start: int, end: int) -> Spans:
-        """Return those that hold at some time from `start` to `end`. The first may begin earlier."""
+        """Return those that hold at some time from `start` to `end`.
+
+        The first may begin earlier.
+        """
         first = max(int(np.searchsorted(self.times, start, side="right")) - 1, 0)
         last = np.searchsorted(self.times, end)
         return Spans(self.times[first:last], self.values[first:last])
@@ -228,7 +247,10 @@ class Names:
         return number
 
     def matching(self, pattern: str) -> Mask:
-        """Return whether each name matches, to be indexed by a column of names. NONE does not."""
+        """Return whether each name matches, to be indexed by a column of names.
+
+        NONE does not.
+        """
         search = re.compile(pattern).search
         return np.array([*(bool(search(text)) for text in self.texts), False])
 
@@ -238,7 +260,9 @@ class Names:
 
 @dataclass
 class Timeline:
-    """Besides what lies between its start and its end, it may hold earlier work that is still pending."""
+    """Besides what lies between its start and its end, it may hold earlier work that is
+    still pending.
+    """
 
     start: int
     end: int
@@ -354,7 +378,7 @@ def pick(column: Ints, rows: Ints, default: int = NONE) -> Ints:
 
 
 def groups(keys: Ints) -> dict[int, Ints]:
-    """The rows that hold each value, in their order."""
+    """Return the rows that hold each value, in their order."""
     if len(keys) and keys.min() == keys.max():
         return {int(keys[0]): np.arange(len(keys))}
     order = np.argsort(keys, kind="stable")
@@ -363,7 +387,10 @@ def groups(keys: Ints) -> dict[int, Ints]:
 
 
 def pair_groups(first: Ints, second: Ints) -> Iterator[tuple[tuple[int, int], Ints]]:
-    """Yield each pair of values and the rows that hold it. The values must fit in 32 bits."""
+    """Yield each pair of values and the rows that hold it.
+
+    The values must fit in 32 bits.
+    """
     for packed, rows in groups(first << 32 | second).items():
         yield (packed >> 32, packed & 0xFFFFFFFF), rows
 
@@ -377,7 +404,9 @@ def look_up(spans: dict[int, Spans], threads: Ints, times: Ints) -> Ints:
 
 
 def enclosing(ranges: Ranges, threads: Ints, times: Ints) -> Ints:
-    """The row of `ranges` around each moment, or NONE. A thread's ranges must not overlap."""
+    """Return the row of `ranges` around each moment, or NONE. A thread's ranges must
+    not overlap.
+    """
     found = np.full(len(times), NONE, np.int64)
     own_rows = groups(ranges.thread)
     for thread, rows in groups(threads).items():
@@ -392,7 +421,7 @@ def enclosing(ranges: Ranges, threads: Ints, times: Ints) -> Ints:
 
 
 def outermost(ranges: Ranges) -> Ints:
-    """The rows that no other row of their thread encloses."""
+    """Return the rows that no other row of their thread encloses."""
     kept = [np.zeros(0, np.int64)]
     for rows in groups(ranges.thread).values():
         rows = rows[np.lexsort((-ranges.end[rows], ranges.start[rows]))]
@@ -440,7 +469,7 @@ class Coverage:
 
 
 def sums(values: Any, *keys: Ints) -> Iterator[tuple[Any, ...]]:
-    """(key, ..., sum, count) for each distinct combination of keys."""
+    """Yield (key, ..., sum, count) for each distinct combination of keys."""
     if not len(keys[0]):
         return iter(())
     order = np.lexsort(keys)

@@ -42,7 +42,9 @@ def check_process(pid: int) -> None:
 
 
 class AttachClient:
-    """Asks the job's processes to record, new ones too, and tells those that answer how."""
+    """Asks the job's processes to record, new ones too, and tells those that answer
+    how.
+    """
 
     def __init__(self, pid: int, job: JobSpec, follows_children: bool) -> None:
         self._pid = pid
@@ -57,7 +59,7 @@ class AttachClient:
         self.answered: set[int] = set()
 
     def _ask(self, pid: int) -> bool:
-        """Says whether it can be asked at all."""
+        """Say whether it can be asked at all."""
         if _has_mapping(pid, standby.MARK):
             os.kill(pid, standby.SIGNAL)
         elif not hasattr(sys, "remote_exec") or not _is_python(pid):
@@ -124,7 +126,7 @@ class AttachClient:
                 self.answered.add(pid)
 
     def silent(self, joined: set[int]) -> list[int]:
-        """Those that stand by and have not answered."""
+        """Return those that stand by and have not answered."""
         return [
             pid
             for pid in self._listeners.keys() - self.answered - joined
@@ -132,7 +134,10 @@ class AttachClient:
         ]
 
     def hang_up(self, dismissed: Iterable[int]) -> None:
-        """One that is blocked in a wait hears that it is dismissed only if it is woken."""
+        """End the recording of each process.
+
+        One that is blocked in a wait hears that it is dismissed only if it is woken.
+        """
         while self._listeners:
             self._listeners.popitem()[1].close()
         for pid in dismissed:

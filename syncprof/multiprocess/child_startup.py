@@ -1,4 +1,5 @@
-"""Decides when a child begins to record: once it runs the user's code, or starts CUDA. A helper does neither.
+"""Decides when a child begins to record: once it runs the user's code, or starts CUDA.
+A helper does neither.
 
 Every child imports this, so it imports little.
 """
@@ -82,7 +83,7 @@ def _join(job: JobSpec) -> None:
 
 
 def _resume_run(job: JobSpec, script: str) -> None:
-    """The run's own process has become this Python, by exec."""
+    """Go on with the run in the Python that its process has become by exec."""
     _provide_profile(is_active=True)
     process_session = import_ours("syncprof.runtime.process_session").process_session
     process_session.resume_run(job, os.path.abspath(script) if script else "")

@@ -1,11 +1,16 @@
-"""What `syncprof attach` has an unprepared job run, through sys.remote_exec. It is not told its own path.
+"""What `syncprof attach` has an unprepared job run, through sys.remote_exec.
 
-It is no temporary file, since a job that is stuck runs it late, when nobody is asking any more.
+It is not told its own path.
+
+It is no temporary file, since a job that is stuck runs it late, when nobody is asking
+any more.
 """
 
 
 def _package_folder() -> str:
-    """Of the `attach` that is waiting for this process, if there is one."""
+    """Return the package's folder from the `attach` that is waiting for this process,
+    if there is one.
+    """
     import _socket
     import os
     import sys

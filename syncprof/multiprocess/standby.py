@@ -1,4 +1,7 @@
-"""The job's side of `syncprof attach`. Until it is asked, it has a signal handler and nothing else."""
+"""The job's side of `syncprof attach`.
+
+Until it is asked, it has a signal handler and nothing else.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ _job = JobSpec()
 
 
 def _can_begin() -> bool:
-    """If not, `attach` asks again."""
+    """Tell whether recording can begin now. If not, `attach` asks again."""
     if controller.lock._is_owned():
         return False
     return (

@@ -1,1 +1,4 @@
-"""One file for each format. They read only the profile, except the trace export, which reads the timelines."""
+"""One file for each format.
+
+They read only the profile, except the trace export, which reads the timelines.
+"""

@@ -63,7 +63,10 @@ def _table(child: Child, job: View, max_rows: int) -> Table:
 
 
 def tables(view: View, max_rows: int, *, details: bool) -> Iterator[Table]:
-    """Yield a table for each role that matters. A parent only waits, and workers matter little while they keep up."""
+    """Yield a table for each role that matters.
+
+    A parent only waits, and workers matter little while they keep up.
+    """
     is_fed = bool(view.budget) and view.budget.get("input", 0) < 0.02 * view.span_s
     for child in view.profile.children:
         is_idle = (

@@ -1,4 +1,6 @@
-"""Exports timelines as a Chrome trace, in the dialect that torch.profiler's readers expect."""
+"""Exports timelines as a Chrome trace, in the dialect that torch.profiler's readers
+expect.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +18,8 @@ from syncprof.model.timeline import NONE, Calls, Ranges, Timeline, Work
 from syncprof.profile import Profile
 from syncprof.reports.chrome_events import HOST, EventWriter, Point, Track
 
-# Track numbers. Ranges and phases cross line boundaries, so they cannot nest under lines.
+# Track numbers. Ranges and phases cross line boundaries, so they cannot nest under
+# lines.
 STEP_TRACK = 999
 FIRST_RANGE_TRACK = 1000
 FIRST_PHASE_TRACK = 2000
@@ -42,7 +45,11 @@ def _rows(table: tl.Table, *columns: str) -> Iterator[Any]:
 
 
 def _calls_for_brackets(timeline: Timeline, first_id: int) -> tuple[Calls, tl.Ints]:
-    """`events` mode sees no runtime calls, so each bracket and each sync gets one that stands for it."""
+    """Make up the calls of an export.
+
+    `events` mode sees no runtime calls, so each bracket and each sync gets one that
+    stands for it.
+    """
     work = timeline.work
     waits = timeline.waits.take(timeline.waits.kind != tl.ON_QUEUE)
     launched = np.minimum(work.launched, work.start)
@@ -241,7 +248,8 @@ def export(timelines: Sequence[Timeline], stacks: Stacks, profile: Profile) -> b
         },
         "syncprof": profile.gpu_mode,
     }
-    # HolisticTraceAnalysis finds the rank by reading lines, with a space after the colon.
+    # HolisticTraceAnalysis finds the rank by reading lines, with a space after the
+    # colon.
     events = ",\n".join(map(json.dumps, writer.events))
     opening = json.dumps(header, indent=1).removesuffix("\n}")
     return f'{opening},\n"traceEvents": [\n{events}\n]}}\n'.encode()

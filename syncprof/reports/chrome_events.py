@@ -1,4 +1,6 @@
-"""Writes the events of a Chrome trace: named tracks, the slices on them, and arrows between them."""
+"""Writes the events of a Chrome trace: named tracks, the slices on them, and arrows
+between them.
+"""
 
 from __future__ import annotations
 

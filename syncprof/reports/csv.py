@@ -81,7 +81,9 @@ def dataframe(profile: Profile, name: str) -> Any:
 
 
 def _inert(value: Any) -> Any:
-    """Text must be neither a terminal's escape code nor a spreadsheet's formula."""
+    """Escape text, so that it is neither a terminal's escape code nor a spreadsheet's
+    formula.
+    """
     if not isinstance(value, str):
         return value
     text = clean(value)

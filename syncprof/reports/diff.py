@@ -101,7 +101,9 @@ def _match_similar(before: list[Statement], after: list[Statement]) -> list[Matc
 
 
 def _match(before: list[Statement], after: list[Statement]) -> list[Match]:
-    """Pair the same text in the same function first, then anywhere, then the most similar text."""
+    """Pair the same text in the same function first, then anywhere, then the most
+    similar text.
+    """
     passes = [
         partial(
             _match_equal,
@@ -193,7 +195,10 @@ def compare(before: View, after: View) -> Comparison:
 
 
 def resolved_advice(before: View, after: View) -> list[Advice]:
-    """Return what is no longer advised. The text of its line is compared, since that may have moved."""
+    """Return what is no longer advised.
+
+    The text of its line is compared, since that may have moved.
+    """
     if not before.profile.loop or not after.profile.loop or not after.budget:
         return []
 

@@ -31,7 +31,7 @@ def _name_for(path: str, started: str, identity: str) -> str:
 
 
 def _earlier_name(path: str) -> str:
-    """What the file that is there now is called once it is an earlier run."""
+    """Return what the file that is there now is called once it is an earlier run."""
     run = run_in(path)
     if run:
         return _name_for(path, run.started, run.id)
@@ -45,14 +45,17 @@ def is_earlier_run(path: str) -> bool:
 
 
 def earlier_runs(path: str) -> list[str]:
-    """The files that have been moved aside from this path, the latest first."""
+    """Return the files that have been moved aside from this path, the latest first."""
     stem, ending = split_ending(path)
     pattern = f"{glob.escape(stem)}.{_STAMP}{ending}"
     return sorted(glob.glob(pattern), key=os.path.getmtime, reverse=True)
 
 
 def _remove_oldest(path: str) -> None:
-    """The latest run that ended well stays, however many have failed since."""
+    """Delete the runs that are too many.
+
+    The latest run that ended well stays, however many have failed since.
+    """
     paths = earlier_runs(path)
     if len(paths) <= MAX_KEPT:
         return
@@ -65,7 +68,10 @@ def _remove_oldest(path: str) -> None:
 
 @contextlib.contextmanager
 def _alone_in(directory: str) -> Iterator[None]:
-    """The runs of a sweep may save at the same moment. Not every file system locks."""
+    """Lock a directory.
+
+    The runs of a sweep may save at the same moment. Not every file system locks.
+    """
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError, ImportError):
             import fcntl

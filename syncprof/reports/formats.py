@@ -1,4 +1,7 @@
-"""The formats that a profile can be saved in. Each is imported when it is needed, since some are slow to."""
+"""The formats that a profile can be saved in.
+
+Each is imported when it is needed, since some are slow to.
+"""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ def describe(profile: Profile, rates: list[tuple[Sync, float]], unit: str) -> st
 
 
 def gate_failure(profile: Profile) -> str:
-    """Why a no_syncs() block fails, if it does."""
+    """Return why a no_syncs() block fails, if it does."""
     if profile.blocked_s is None:
         return "no_syncs() measured no GPU, so it cannot vouch for this block"
     found = gated_syncs(profile)

@@ -1,4 +1,7 @@
-"""The HTML report: one file that needs no network. Jinja2 escapes all text; the script only sets textContent."""
+"""The HTML report: one file that needs no network.
+
+Jinja2 escapes all text; the script only sets textContent.
+"""
 
 from __future__ import annotations
 
@@ -299,7 +302,9 @@ def page(profile: Profile) -> str:
 
 
 def framed(profile: Profile) -> str:
-    """Return the report for a notebook: in a frame, so that neither's styles reach the other."""
+    """Return the report for a notebook: in a frame, so that neither's styles reach the
+    other.
+    """
     style = "width:100%;height:720px;border:0;resize:vertical"
     content = html.escape(page(profile))
     return f'<iframe title="syncprof" sandbox="allow-scripts" style="{style}" srcdoc="{content}"></iframe>'

@@ -11,7 +11,10 @@ from syncprof.reports.view import View
 
 
 def gpu_text(statement: Statement) -> str:
-    """Format its GPU time, which is empty for none. An event on an idle GPU gives only an upper bound."""
+    """Format its GPU time, which is empty for none.
+
+    An event on an idle GPU gives only an upper bound.
+    """
     gpu_s = statement.total("gpu_s")
     upper_s = sum(row.gpu_upper_s or row.gpu_s or 0 for row in statement.rows)
     if gpu_s is not None and upper_s > 1.1 * gpu_s:

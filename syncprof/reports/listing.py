@@ -210,7 +210,9 @@ def _hot_statements(view: View, *, with_libraries: bool) -> Listing:
 
 
 def listings(view: View, style: Style) -> Iterator[Text]:
-    """List the functions that the user selected whole, and of the others only the hot lines."""
+    """List the functions that the user selected whole, and of the others only the hot
+    lines.
+    """
     # An annotation or an operator has no source, and the tables have said all there is.
     functions = [
         (function, _from_first_to_last_timed(function, listing))

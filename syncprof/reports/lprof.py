@@ -1,4 +1,7 @@
-"""line_profiler's file and text report, for kernprof's users. The file is a pickle: written, never loaded."""
+"""line_profiler's file and text report, for kernprof's users.
+
+The file is a pickle: written, never loaded.
+"""
 
 from __future__ import annotations
 

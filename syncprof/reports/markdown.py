@@ -16,7 +16,10 @@ _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 
 
 def escape(text: str) -> str:
-    """Make text inert in Markdown. This also keeps GitHub from turning @names and #numbers into links."""
+    """Make text inert in Markdown.
+
+    This also keeps GitHub from turning @names and #numbers into links.
+    """
     text = re.sub(r"[\\`*_\[\]|~$]", r"\\\g<0>", clean(text))
     text = re.sub(r"[<>&]", lambda match: _ENTITIES[match[0]], text)
     return re.sub(r"([@#]|www|:(?=//))", r"\1&#8203;", text)

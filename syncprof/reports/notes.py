@@ -1,4 +1,6 @@
-"""The notes that close a report: on the steps, the periods around the loop, and the method."""
+"""The notes that close a report: on the steps, the periods around the loop, and the
+method.
+"""
 
 from __future__ import annotations
 

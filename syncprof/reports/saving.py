@@ -72,7 +72,10 @@ def _problem(path: str, error: Exception) -> str:
 def renderer(
     profile: Profile, files: Files, trace: Callable[[], bytes] | None
 ) -> Render:
-    """`trace` exports the timeline, which a profile does not hold."""
+    """Return a function that makes a file's content from its path.
+
+    `trace` exports the timeline, which a profile does not hold.
+    """
 
     def content_of(path: str) -> bytes:
         if trace and path.lower().endswith(TRACE_ENDING):
@@ -134,5 +137,7 @@ def wait_for_slow_writes(timeout_s: float) -> None:
 
 
 def forget_parents_writes() -> None:
-    """For a forked process, which has none of their threads."""
+    """Forget the writes under way, in a forked process, which has none of their
+    threads.
+    """
     _Write.unfinished.clear()

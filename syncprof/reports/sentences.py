@@ -1,4 +1,7 @@
-"""The answer in words, for every format. Each sentence is about the loop, and follows from the profile's figures."""
+"""The answer in words, for every format.
+
+Each sentence is about the loop, and follows from the profile's figures.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ _BUDGET_KEYS = {
 
 
 def _capital(text: str) -> str:
-    """A file's name stays as it is."""
+    """Capitalise a sentence, unless it begins with a file's name."""
     return "L" + text[1:] if text.startswith("line ") else text
 
 
@@ -226,7 +229,8 @@ def sentences(view: View) -> list[str]:
         *_ranks(view),
         *selection,
     ]
-    # Without a GPU, shares are of the selected code, so its top line would pass for the program's.
+    # Without a GPU, shares are of the selected code, so its top line would pass for the
+    # program's.
     if not view.profile.stragglers and (view.has_gpu or not selection):
         found += _hotspot(view)
     if view.profile.gpu_mode == "sync":

@@ -1,4 +1,6 @@
-"""The loop's adjusted time as flame graphs, by call stack and by module: for the page, and for speedscope."""
+"""The loop's adjusted time as flame graphs, by call stack and by module: for the page,
+and for speedscope.
+"""
 
 from __future__ import annotations
 

@@ -52,7 +52,9 @@ class Statement:
 
     @property
     def weight_s(self) -> float:
-        """The figure that it is ranked by: its own adjusted time in the loop, unless it ran beside the loop."""
+        """The figure that it is ranked by: its own adjusted time in the loop, unless it
+        ran beside the loop.
+        """
         return (
             self.own_s
             if self.total("loop_s") is None
@@ -70,7 +72,10 @@ class Statement:
 
     @property
     def hits(self) -> int:
-        """How often it ran. The first line of a statement that spans lines is hit twice each time it runs."""
+        """How often it ran.
+
+        The first line of a statement that spans lines is hit twice each time it runs.
+        """
         return min((row.hits for row in self.rows if row.hits), default=0)
 
     @property
@@ -133,7 +138,9 @@ def statements_of(function: Function) -> list[Statement]:
 
 
 def _without_nested_bodies(listing: list[Statement]) -> list[Statement]:
-    """Leave out the functions and classes that a module defines, which have listings of their own."""
+    """Leave out the functions and classes that a module defines, which have listings of
+    their own.
+    """
     kept = []
     definition = None
     for statement in listing:

@@ -21,7 +21,10 @@ class Column(NamedTuple):
 
 
 def columns_of(figures: Iterable[str], texts: Iterable[str]) -> list[Column]:
-    """The figures of a table come before its texts."""
+    """Make a table's columns.
+
+    The figures of a table come before its texts.
+    """
     return [Column(title, is_text=False) for title in figures] + [
         Column(title, is_text=True) for title in texts
     ]
@@ -53,7 +56,7 @@ def _time_title(view: View) -> str:
 
 
 def _source_of(statement: Statement | None) -> str:
-    """A range or an operator in a trace has no source."""
+    """Return a statement's text. A range or an operator in a trace has no source."""
     return statement.text if statement and statement.line else ""
 
 

@@ -1,4 +1,7 @@
-"""The terminal report: the answer, then the evidence. It reads well at 80 columns without colour."""
+"""The terminal report: the answer, then the evidence.
+
+It reads well at 80 columns without colour.
+"""
 
 from __future__ import annotations
 
@@ -82,7 +85,11 @@ def _row_lines(
 
 
 def draw_table(table: tables.Table, width: int) -> Iterator[Text]:
-    """Draw a table. Source text is cut last: lesser columns go first, and then it gets a line of its own."""
+    """Draw a table.
+
+    Source text is cut last: lesser columns go first, and then it gets a line of its
+    own.
+    """
     if not table.rows:
         return
     titles, *texts = _padded(table, _columns_that_fit(table, width))
@@ -96,7 +103,10 @@ def draw_table(table: tables.Table, width: int) -> Iterator[Text]:
 
 
 def _worth_showing(view: View) -> list[Sync]:
-    """Return the syncs for the short report. Cheap ones are shown only while there are few."""
+    """Return the syncs for the short report.
+
+    Cheap ones are shown only while there are few.
+    """
     syncs = tables.in_the_loop(view, view.profile.syncs)
     if len(syncs) <= SHOWN_SYNCS:
         return syncs

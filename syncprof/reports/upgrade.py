@@ -1,4 +1,6 @@
-"""Fills in what reports need, where an earlier release saved none: the budget, the advice and the stacks."""
+"""Fills in what reports need, where an earlier release saved none: the budget, the
+advice and the stacks.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +12,10 @@ from syncprof.reports.statements import Statement, statements_of
 
 
 def _advice(profile: Profile) -> list[Advice]:
-    """Such a profile still tells what its syncs and its heaviest lines would save."""
+    """Make advice for a profile that has none.
+
+    Such a profile still tells what its syncs and its heaviest lines would save.
+    """
     advice = []
     for sync in profile.syncs:
         if sync.saving_s and sync.per_step != 0 and not sync.allowed:
@@ -77,7 +82,9 @@ def upgraded(profile: Profile) -> Profile:
 def set_up_statements(
     profile: Profile, statements: list[Statement], imports_s: float
 ) -> list[Statement]:
-    """Guess the set-up of a GPU profile without a loop: what ran once, launched little and fits into the warm-up."""
+    """Guess the set-up of a GPU profile without a loop: what ran once, launched little
+    and fits into the warm-up.
+    """
     if profile.step_count < 3 or profile.gpu_mode == "imported":
         return []
     room_s = sum(step.wall_s for step in profile.steps if step.warm_up) - imports_s

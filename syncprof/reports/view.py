@@ -1,4 +1,6 @@
-"""A profile as reports see it: ranked statements, short names for places, and numbers for people."""
+"""A profile as reports see it: ranked statements, short names for places, and numbers
+for people.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +21,10 @@ MAX_CAUSES = 20  # that a profile keeps for a sync
 
 
 class Cause(NamedTuple):
-    """A statement that a sync waited for. Without a file, it is outside profiled code."""
+    """A statement that a sync waited for.
+
+    Without a file, it is outside profiled code.
+    """
 
     file: str
     line: int
@@ -89,7 +94,10 @@ class View:
         return profile.wall_s or 1e-9
 
     def _total_s(self) -> float:
-        """Return what shares are of. Without a GPU or steps, that is the profiled time, as in kernprof."""
+        """Return what shares are of.
+
+        Without a GPU or steps, that is the profiled time, as in kernprof.
+        """
         if self.profile.loop and (self.budget or self.steps):
             return self.span_s
         adjusted_s = sum(statement.weight_s for statement in self.ranked)

@@ -1,1 +1,4 @@
-"""What runs inside the program. It records and sends; it imports nothing heavy, and analyses nothing."""
+"""What runs inside the program.
+
+It records and sends; it imports nothing heavy, and analyses nothing.
+"""

@@ -17,7 +17,9 @@ class Activities:
         self._is_foreign: dict[int, bool] = {}
 
     def reset(self) -> None:
-        """What was open when the recorder left will never be seen to close."""
+        """Forget what was open when the recorder left, since it will never be seen to
+        close.
+        """
         self.is_capturing = False
         self.backward_callers.clear()
         self._under_way.clear()
@@ -34,11 +36,16 @@ class Activities:
         return any(ident in self._under_way[activity] for activity in activities)
 
     def forbids_cuda_calls(self) -> bool:
-        """During a graph capture, a query from any thread ruins it."""
+        """Tell whether we must leave CUDA alone.
+
+        During a graph capture, a query from any thread ruins it.
+        """
         return self.is_capturing or torch_internals.stream_is_capturing()
 
     def backward_caller(self) -> tuple[int, int] | None:
-        """In one of autograd's threads, the thread and node that it works for."""
+        """Return the thread and node that this one works for, if it is one of
+        autograd's.
+        """
         callers = self.backward_callers
         ident = get_ident()
         if not callers or ident in callers:

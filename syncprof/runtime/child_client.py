@@ -1,4 +1,7 @@
-"""A process that records for the report of its job. What it says in the header's words outlasts a kill."""
+"""A process that records for the report of its job.
+
+What it says in the header's words outlasts a kill.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +45,9 @@ class ChildClient:
         return [s for s in self._controller.open_sessions if s.role.is_child]
 
     def await_save_at_exit(self) -> None:
-        """Nothing else can keep a command from returning before its profile is on disk."""
+        """Wait at exit until the job's profile is on disk, or the command would return
+        before that.
+        """
         self._header[layout.AWAITS_SAVE] = 1
 
     @property
@@ -50,7 +55,9 @@ class ChildClient:
         return bool(self._header[layout.NEEDS_ANALYSIS])
 
     def hold_back_window(self, session: Session) -> None:
-        """A worker has no steps, so a window would never open for it."""
+        """Record without a window, which would never open in a worker, since that has
+        no steps.
+        """
         if (
             session.role.is_child
             and session.options.has_window
@@ -60,7 +67,9 @@ class ChildClient:
             session.options = session.options._replace(**_NO_WINDOW)
 
     def ask_for_analysis(self) -> None:
-        """It has GPU work, a rank or training steps. Until then, only its counters are read."""
+        """Ask for a collector of its own, once it has GPU work, a rank or training
+        steps.
+        """
         if not self.is_analysed:
             self._header[layout.NEEDS_ANALYSIS] = 1
             self._arm_signals()

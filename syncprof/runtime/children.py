@@ -27,7 +27,8 @@ def _is_called_by_user(frame: FrameType) -> bool:
 
 
 def users_python(frame: FrameType) -> tuple[int, str] | None:
-    """Return the id and name of the process that this frame of subprocess or multiprocessing has started.
+    """Return the id and name of the process that this frame of subprocess or
+    multiprocessing has started.
 
     Return None for another program, and for a library's helper.
     """

@@ -170,7 +170,10 @@ class CollectorClient:
             sleep(POLL_S)
 
     def close(self, *, is_forked: bool = False) -> None:
-        """Late writes go to private memory from here on. So do a forked child's."""
+        """Leave the collector.
+
+        Late writes go to private memory from here on. So do a forked child's.
+        """
         self._is_closed = True
         try:
             if not is_forked:
@@ -191,7 +194,9 @@ def _private_memory() -> memoryview:
 
 
 def _recording_path() -> str:
-    """Where the raw records are saved for a bug report, if the user asked for that."""
+    """Return where the raw records are saved for a bug report, if the user asked for
+    that.
+    """
     directory = os.environ.get("SYNCPROF_RECORDING", "").strip()
     if not directory:
         return ""

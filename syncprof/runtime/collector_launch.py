@@ -44,7 +44,7 @@ def note_idle(address: str) -> None:
 
 
 def _earlier_address() -> str:
-    """The address of the last recording's collector, also from before an exec."""
+    """Return the address of the last recording's collector, also from before an exec."""
     if _idle and _idle.program == system.getpid():
         idle_s = (monotonic_ns() - _idle.since) / 1e9
         return _idle.address if idle_s < layout.MAX_IDLE_S / 2 else ""
@@ -53,7 +53,9 @@ def _earlier_address() -> str:
 
 
 def _import_path() -> list[str]:
-    """The program's, with the standard library first and without its own directory."""
+    """Return the program's import path, with the standard library first and without its
+    own directory.
+    """
     standard = os.path.dirname(os.path.dirname(os.__file__))
     paths = [os.path.dirname(PACKAGE.rstrip(os.sep))]
     paths += [path for path in sys.path[1:] if os.path.isabs(path)]

@@ -31,7 +31,11 @@ def terminal_of(stream: Any) -> tuple[int, bool, str]:
 
 
 def _write_unbuffered(descriptor: int, content: bytes) -> None:
-    """What a buffer keeps of a failed write fails again at exit, and changes the exit status."""
+    """Write past the stream's buffer.
+
+    What a buffer keeps of a failed write fails again at exit, and changes the exit
+    status.
+    """
     if not system.get_inheritable(descriptor):
         return  # it was closed, and the program has since opened a file under that number
     can_mask = hasattr(signal, "sigtimedwait")

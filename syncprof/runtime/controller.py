@@ -3,9 +3,9 @@
 Each session says what it wants. `update` sets the instruments to what the open sessions
 want together.
 
-All of that happens under one lock, with signals held. A handler or a finalizer can still
-enter, so `update` never runs inside itself: it runs again instead. No wait yields to
-another greenlet, and the wait for a block's profile is outside the lock.
+All of that happens under one lock, with signals held. A handler or a finalizer can
+still enter, so `update` never runs inside itself: it runs again instead. No wait yields
+to another greenlet, and the wait for a block's profile is outside the lock.
 """
 
 from __future__ import annotations
@@ -210,7 +210,7 @@ class Controller:
     def _narrow(
         self, instruments: Instruments, functions: tuple[tuple[CodeType, str], ...] = ()
     ) -> None:
-        """Something was chosen, so sessions that recorded everything now record that."""
+        """Make sessions that recorded everything record what has now been chosen."""
         for session in self.open_sessions:
             wanted = session.wanted
             if wanted.everything:
@@ -312,7 +312,7 @@ class Controller:
     # Profiles
 
     def snapshot(self, session: Session) -> Reply:
-        """The profile so far, or the finished one if the session ends meanwhile."""
+        """Return the profile so far, or the finished one if the session ends meanwhile."""
         instruments = self.instruments
         if instruments and session.is_open:
             guarded = session_messages.guard_for_profile(session)(self._peek)
@@ -438,7 +438,10 @@ class Controller:
                 callback(session)
 
     def may_log_operators_here(self) -> bool:
-        """A thread's operator log can be closed only by that thread."""
+        """Tell whether this thread may start an operator log.
+
+        A thread's operator log can be closed only by that thread.
+        """
         return any(
             not session.owner or session.thread == get_ident()
             for session in self.open_sessions
@@ -470,7 +473,10 @@ class Controller:
 
 
 def _stop_program() -> None:
-    """For --stop. An exception would end no more than its own thread."""
+    """End the program, for --stop.
+
+    An exception would end no more than its own thread.
+    """
     if threading.current_thread() is threading.main_thread():
         raise SystemExit(0)
     system.kill(system.getpid(), signal.SIGTERM)

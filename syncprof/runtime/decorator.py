@@ -28,7 +28,7 @@ _ASYNC_GENERATOR = 0x200
 
 
 def named_code(targets: Iterable[object]) -> tuple[tuple[CodeType, str], ...]:
-    """The code and name of each function that the targets stand for."""
+    """Return the code and name of each function that the targets stand for."""
     functions = (function for target in targets for function in functions_of(target))
     return tuple((function.__code__, function.__qualname__) for function in functions)
 
@@ -124,7 +124,9 @@ class Profiler:
         return Session(self.options, Role.BLOCK, Wanted(blocks=(code,)))
 
     def _entry_of(self, frame: FrameType) -> _Entry:
-        """The block that is being left: the latest of this frame, or of this task."""
+        """Return the block that is being left: the latest of this frame, or of this
+        task.
+        """
         entries = self._entries[::-1]
         for entry in entries:
             if entry.frame is frame:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from syncprof.ipc.messages import DeviceProperties
 from syncprof.runtime import extensions, torch_internals
 
-# torchrun, srun, Open MPI, MPICH and Intel MPI, MVAPICH. A batch script has SLURM_NTASKS too, but is no rank.
+# torchrun, srun, Open MPI, MPICH and Intel MPI, MVAPICH. A batch script has
+# SLURM_NTASKS too, but is no rank.
 _RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),

@@ -1,4 +1,5 @@
-"""Keeps our errors from becoming the program's, and its errors from being taken for ours.
+"""Keeps our errors from becoming the program's, and its errors from being taken for
+ours.
 
 An exception in our code is the program's if a signal handler raised it, or if it was
 thrown into the thread from outside. Its type says nothing of that.
@@ -45,7 +46,7 @@ def _handlers_traceback(error: BaseException) -> TracebackType | None:
 
 
 def _was_thrown_in(error: BaseException) -> bool:
-    """Whether it came from PyThreadState_SetAsyncExc, as thread timeouts do.
+    """Tell whether it came from PyThreadState_SetAsyncExc, as thread timeouts do.
 
     Such an exception appears where there is no `raise`, and is made from its class
     alone. One from a failed operation has a message, except for those named here.
@@ -66,7 +67,7 @@ def _was_thrown_in(error: BaseException) -> bool:
 
 
 def is_programs(error: BaseException) -> bool:
-    """Whether an exception that passes through our code is meant for the program."""
+    """Tell whether an exception that passes through our code is meant for the program."""
     if not isinstance(error, Exception):
         return True  # a request to stop is never a failure
     return _handlers_traceback(error) is not None or _was_thrown_in(error)

@@ -1,4 +1,7 @@
-"""The C extensions. Each may be missing, and SYNCPROF_RECORDER=python does without them all."""
+"""The C extensions.
+
+Each may be missing, and SYNCPROF_RECORDER=python does without them all.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,10 @@ def are_turned_off() -> bool:
 
 
 def load(name: str) -> Any:
-    """Import an extension by its name under this package. Return None if it cannot be used."""
+    """Import an extension by its name under this package.
+
+    Return None if it cannot be used.
+    """
     if are_turned_off():
         return None
     try:

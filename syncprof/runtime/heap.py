@@ -16,11 +16,12 @@ MAX_MEMBERS = 2000
 
 
 def _held_by_the_stack() -> Iterator[Any]:
-    """The nearest objects first."""
+    """Yield the objects that this thread's frames hold, the nearest first."""
     found: list[Any] = []
     frame: FrameType | None = sys._getframe(2)
     while frame:
-        # Before 3.13, reading a function's locals keeps them alive, and the user's may be large tensors.
+        # Before 3.13, reading a function's locals keeps them alive, and the user's may
+        # be large tensors.
         is_kept = (
             sys.version_info < (3, 13) and owner_of(frame.f_code.co_filename) == USER
         )

@@ -36,7 +36,8 @@ class _Watcher:
         }
         others = [finder for finder in sys.meta_path if finder is not self]
         if (self in sys.meta_path) != bool(self.requests):
-            # A new list, since an import in another thread may be going through the old one.
+            # A new list, since an import in another thread may be going through the old
+            # one.
             sys.meta_path = [self, *others] if self.requests else others
 
     def find_spec(

@@ -237,7 +237,7 @@ class Instruments:
             self.client.poll()
 
     def _tick_if_due(self) -> None:
-        """For a loop in which no line is recorded, and so none gives a tick."""
+        """Tick for a loop in which no line is recorded, and so none gives a tick."""
         if monotonic_ns() >= self.recorder.deadline:
             self.on_tick()
 
@@ -280,7 +280,7 @@ class Instruments:
             backend.on_empty_cache(entering)
 
     def on_collective(self) -> bool:
-        """Returns whether there are other ranks."""
+        """Return whether there are other ranks."""
         self.tell_facts()
         return self.rank.world_size > 1
 

@@ -1,4 +1,6 @@
-"""What a program's child processes are told: that their parent does the reporting, and how to join in."""
+"""What a program's child processes are told: that their parent does the reporting, and
+how to join in.
+"""
 
 from __future__ import annotations
 
@@ -59,7 +61,7 @@ class JobSpec(NamedTuple):
 
 
 def _interpreter() -> str:
-    """The start-up hook works this out too."""
+    """Identify this Python. The start-up hook works this out too."""
     return f"{zlib.crc32(repr((sys.version, getattr(sys, 'abiflags', ''))).encode()):x}"
 
 
@@ -91,21 +93,29 @@ def withdraw() -> None:
 
 
 def withdraw_collector() -> None:
-    """The report has been made, so later children have nobody to record for."""
+    """Tell later children that there is nobody to record for, since the report has been
+    made.
+    """
     job = announced()
     if job and job.first_pid == system.getpid():
         announce(job._replace(address="", collector=""))
 
 
 def announce_rank(rank: tuple[int, int, bool]) -> None:
-    """Children inherit a rank's variables, and must not take its rank for their own."""
+    """Tell children this process's rank.
+
+    Children inherit a rank's variables, and must not take its rank for their own.
+    """
     job = announced()
     if job and job.pid == system.getpid() and job.rank != rank:
         announce(job._replace(rank=rank))
 
 
 def _identity() -> str:
-    """Ranks that a launcher starts from the program itself are peers, not children."""
+    """Identify this process within its job.
+
+    Ranks that a launcher starts from the program itself are peers, not children.
+    """
     return f"{os.environ.get('RANK', '').strip()}.{os.environ.get('LOCAL_RANK', '').strip()}"
 
 
@@ -114,7 +124,7 @@ def _token(file: str) -> str:
 
 
 def claim(file: str | None) -> None:
-    """This process reports on `file`, or with None, on everything."""
+    """Note that this process reports on `file`, or with None, on everything."""
     pid, identity, *claimed = (os.environ.get(PARENT_VARIABLE) or " ").split(" ")
     claimed = claimed if pid == str(system.getpid()) else []
     token = "*" if file is None else _token(file)
@@ -135,12 +145,12 @@ def is_of_multiprocessing() -> bool:
 
 
 def may_lead() -> bool:
-    """It is a program in its own right."""
+    """Tell whether this process is a program in its own right."""
     return not is_of_multiprocessing() and not command()
 
 
 def command() -> str:
-    """The code that this Python was given with -c."""
+    """Return the code that this Python was given with -c."""
     for flag, value in zip(sys.orig_argv[1:], sys.orig_argv[2:]):
         if flag[:1] + flag[-1:] == "-c":
             return value

@@ -21,7 +21,8 @@ class BuiltinProfile:
 
     def __call__(self, target: Any) -> Any:
         result = decorate(target, Options()) if self._is_active else target
-        # A child that imports the script afresh needs the name too, even if it is not followed.
+        # A child that imports the script afresh needs the name too, even if it is not
+        # followed.
         job = job_spec.announced()
         if not job or not job.is_for_children:
             job = job or job_spec.JobSpec(is_run=True, directory=sys.path[0])

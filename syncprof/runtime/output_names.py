@@ -24,7 +24,10 @@ class OutputNames:
         )
 
     def _claim(self, path: str) -> str:
-        """The first session gets p.json, and the next p.2.json."""
+        """Return a path that no other session has.
+
+        The first session gets p.json, and the next p.2.json.
+        """
         stem, ending = split_ending(path)
         free = path
         while free in self._taken:

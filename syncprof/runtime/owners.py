@@ -57,7 +57,7 @@ class Owners:
         return self._handed_over.get(thread) or _NOBODY
 
     def current(self) -> Owner:
-        """The innermost open block that the running code is in."""
+        """Return the innermost open block that the running code is in."""
         owner = VARIABLE.get(None)
         if owner is None:
             owner = self._of_new_thread()
@@ -72,7 +72,7 @@ class Owners:
         return self.current().number if self._open else 0
 
     def are_others_open(self) -> bool:
-        """Whether there is a block that the running code is not in."""
+        """Tell whether there is a block that the running code is not in."""
         own = self.current().with_outer_ones() if self._open else []
         return any(owner not in own for owner in self._open)
 
@@ -99,13 +99,18 @@ class Owners:
         return owner
 
     def close(self, owner: Owner) -> None:
-        """The variable stays, since a block may end in another context than it began."""
+        """End a block.
+
+        The variable stays, since a block may end in another context than it began.
+        """
         if owner.is_open:
             owner.is_open = False
             self._open.remove(owner)
 
     def hand_over(self, receiver: object) -> None:
-        """A thread is being started, or a job is being given to a pool."""
+        """Pass the current owner to a thread that is being started, or to a job that is
+        given to a pool.
+        """
         if self._open:
             self._handed_over.set(receiver, self.current())
 
@@ -113,7 +118,10 @@ class Owners:
         VARIABLE.set(self._handed_over.get(job) or _NOBODY)
 
     def set_in_backward(self, is_entering: bool) -> bool:
-        """Autograd's threads work for whoever calls backward(). Returns if that changed."""
+        """Make autograd's threads work for whoever calls backward().
+
+        Return whether that changed anything.
+        """
         before = self._in_backward
         if is_entering and self._open:
             self._in_backward = self.current()

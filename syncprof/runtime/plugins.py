@@ -25,7 +25,7 @@ class PlugIn:
     def on_session(self, session: Session) -> None: ...
 
     def reports_here(self) -> bool:
-        """Whether a child process records all the same."""
+        """Tell whether a child process records all the same."""
         return False
 
 
@@ -41,7 +41,10 @@ def loaded() -> list[PlugIn]:
 def _tell_each(
     instruments: Instruments, action: Callable[[PlugIn], None]
 ) -> list[Callable[[], None]]:
-    """Call it with each plug-in: now, or when its library is imported. Returns what cancels that."""
+    """Call it with each plug-in: now, or when its library is imported.
+
+    Return what cancels that.
+    """
 
     def tell(library: str) -> None:
         action(_plug_in(library))

@@ -1,4 +1,6 @@
-"""The functions of torch and its neighbours whose calls are watched, and how to recognise them."""
+"""The functions of torch and its neighbours whose calls are watched, and how to
+recognise them.
+"""
 
 from __future__ import annotations
 
@@ -151,7 +153,7 @@ def _is_being_imported(namespace: dict[str, Any]) -> bool:
 
 
 def _is_optimizer_step(code: CodeType) -> bool:
-    """torch puts this wrapper around every optimizer's step()."""
+    """Recognise the wrapper that torch puts around every optimizer's step()."""
     if code.co_name != "wrapper" or "profile_name" not in code.co_varnames:
         return False
     return code.co_filename == torch_internals.find("torch.optim.optimizer", "__file__")

@@ -39,7 +39,8 @@ from syncprof.unpatched import get_ident, monotonic_ns, thread_time_ns
 MAX_RANGE_NAMES = 500
 MAX_RANGE_NAME_LENGTH = 200
 MAX_FACTS = 1000
-# After this many steps of other optimizers, the one that was counted is taken to be retired.
+# After this many steps of other optimizers, the one that was counted is taken to be
+# retired.
 MAX_OTHER_STEPS = 16
 
 
@@ -132,7 +133,9 @@ class Probes:
         self.tracer.recorder.mark(activity, entering)
 
     def _phase(self, activity: int, entering: bool, frame: FrameType) -> bool:
-        """Says whether it is the program's own, and not part of a backward pass or of compiling."""
+        """Say whether it is the program's own, and not part of a backward pass or of
+        compiling.
+        """
         if self._activities.backward_caller() or self._activities.is_in(layout.COMPILE):
             return False
         if entering:
@@ -142,13 +145,15 @@ class Probes:
         return True
 
     def _on_user_import(self, entering: bool, frame: FrameType) -> None:
-        """The recorder itself takes no call under it for a step."""
+        """Note an import. The recorder itself takes no call under it for a step."""
 
     def _on_library_import(self, entering: bool, frame: FrameType) -> None:
         self.note(layout.IMPORT, entering)
 
     def _watch_closure(self, frame: FrameType) -> None:
-        """The closure that is given to step() is no part of the optimizer's time."""
+        """Watch the closure that is given to step(), which is no part of the
+        optimizer's time.
+        """
         arguments = frame.f_locals.get("args") or []
         keywords = frame.f_locals.get("kwargs") or {}
         positional = arguments[1] if len(arguments) > 1 else None
@@ -170,7 +175,7 @@ class Probes:
             self._tell_once(OptimizerUsed(name, is_fused, *users_line(frame)))
 
     def _count_optimizer_step(self, optimizer: object) -> None:
-        """With several optimizers, only one of them ends a step."""
+        """Count a step. With several optimizers, only one of them ends a step."""
         self._other_optimizer_steps += 1
         is_counted = self._optimizer in (0, id(optimizer))
         if is_counted or self._other_optimizer_steps > MAX_OTHER_STEPS:
@@ -245,7 +250,8 @@ class Probes:
             self._activities.backward_callers[ident] = node
         else:
             self._activities.backward_callers.pop(ident, None)
-        # On the CPU, DDP waits for its peers inside backward(), which shows as time without CPU use.
+        # On the CPU, DDP waits for its peers inside backward(), which shows as time
+        # without CPU use.
         if not torch_internals.cuda_is_started() and self._listener.on_collective():
             self._note_peer_wait(
                 layout.PEER_WAIT, entering, monotonic_ns() - thread_time_ns()
@@ -258,7 +264,8 @@ class Probes:
         if threads != self._threads:
             self._threads = threads
             self._send(PythonThreads(threads))
-        # Before Python 3.12 a thread needs its own trace function, and autograd starts its threads lazily.
+        # Before Python 3.12 a thread needs its own trace function, and autograd starts
+        # its threads lazily.
         if (
             not (self._has_met_autograd or self.tracer.hook.covers_all_threads)
             and torch_internals.cuda_is_started()
@@ -283,7 +290,9 @@ class Probes:
         self._tell_once(LoaderUsed(int(loader.num_workers), pin_memory, file, line))
 
     def _describe_iterator(self, iterator: Any) -> None:
-        """It may have been made before recording began."""
+        """Describe a loader's iterator, which may have been made before recording
+        began.
+        """
         if self._loader_places.get(iterator):
             return
         self._loader_places.set(iterator, ("", 0))
@@ -366,7 +375,11 @@ class Probes:
             self._listener.on_ray_shutdown()
 
     def _on_early_launch(self, entering: bool, frame: FrameType) -> None:
-        """It starts the driver without telling torch, and its kernel would come before our recording."""
+        """Start recording before a launch that bypasses torch.
+
+        It starts the driver without telling torch, and its kernel would come before our
+        recording.
+        """
         if entering and not torch_internals.cuda_is_started():
             with contextlib.suppress(
                 RuntimeError, AssertionError
@@ -395,7 +408,10 @@ class Probes:
             self._send(ChildStarted(*started))
 
     def _on_child_exit(self, entering: bool, frame: FrameType) -> None:
-        """multiprocessing ends a forked child without running its exit handlers."""
+        """Finish a forked child.
+
+        multiprocessing ends a forked child without running its exit handlers.
+        """
         if not entering and self._listener.child:
             self._listener.child.leave(
                 "error" if frame.f_locals.get("exitcode") else "ok"

@@ -187,7 +187,10 @@ class ProcessSession:
                 self._merge_options(instruments, session, options, has_new=bool(new))
 
     def _records_decorated(self, file: str) -> bool:
-        """In a child, that means joining the job, if it is followed."""
+        """Tell whether decorated functions are recorded.
+
+        In a child, that means joining the job, if it is followed.
+        """
         if self.open_session:
             return True
         if self.stands_by:
@@ -258,7 +261,7 @@ class ProcessSession:
 
 
 def is_recorded(options: Options) -> bool:
-    """Whether syncprof is on, and this process is among the chosen ranks."""
+    """Tell whether syncprof is on, and this process is among the chosen ranks."""
     if not is_enabled():
         return False
     if options.ranks is None or options.stop:
@@ -270,7 +273,7 @@ def is_recorded(options: Options) -> bool:
 def _note_decorated(
     functions: list[tuple[CodeType, str]],
 ) -> list[tuple[CodeType, str]]:
-    """Returns those that were not decorated before."""
+    """Return those that were not decorated before."""
     new = []
     for code, name in functions:
         key = absolute(code.co_filename), code.co_firstlineno, name
@@ -293,7 +296,10 @@ def _wanted_in_child(job: JobSpec, parent: Instruments | None) -> Wanted:
 
 
 def _main_directory(session: Session) -> str:
-    """As Python starts, it has not put the script's directory on the path yet."""
+    """Return the directory of the script.
+
+    As Python starts, it has not put the script's directory on the path yet.
+    """
     if session.script:
         return os.path.dirname(os.path.realpath(session.script))
     return "".join(sys.path[:1])

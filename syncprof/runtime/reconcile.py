@@ -21,7 +21,10 @@ class WindowEnds(NamedTuple):
 def reconcile(
     instruments: Instruments, sessions: list[Session], ends: WindowEnds
 ) -> None:
-    """Only the controller calls this, under its lock. It adds to `ends`."""
+    """Bring the instruments in line with the open sessions.
+
+    Only the controller calls this, under its lock. It adds to `ends`.
+    """
     has_new_selection = instruments.selection.apply(_wanted_by(sessions))
     _suspend_under_blocks(sessions)
     recorded = _advance_windows(instruments, sessions, ends)
@@ -52,7 +55,7 @@ def set_call_reports(instruments: Instruments, sessions: list[Session]) -> None:
 
 
 def _wanted_by(sessions: list[Session]) -> Wanted:
-    """All that any of them wants."""
+    """Return all that any of them wants."""
     everything = any(session.wanted.everything for session in sessions)
     choosers = [s for s in sessions if s.role is not Role.GATE or not everything]
     return Wanted(
@@ -66,7 +69,10 @@ def _wanted_by(sessions: list[Session]) -> Wanted:
 
 
 def _suspend_under_blocks(sessions: list[Session]) -> None:
-    """A block that covers all threads reports the decorated functions itself."""
+    """Suspend the process's session where a block replaces it.
+
+    A block that covers all threads reports the decorated functions itself.
+    """
     blocks = [session for session in sessions if session.role is Role.BLOCK]
     covers_all = any(not block.owner for block in blocks)
     for session in sessions:
@@ -78,7 +84,7 @@ def _suspend_under_blocks(sessions: list[Session]) -> None:
 def _advance_windows(
     instruments: Instruments, sessions: list[Session], ends: WindowEnds
 ) -> list[Session]:
-    """Returns the sessions that record now."""
+    """Return the sessions that record now."""
     selection = instruments.selection
     is_guess = not selection.has_picked
     recorded = []

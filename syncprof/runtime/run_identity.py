@@ -28,7 +28,9 @@ STARTED = utc_now()
 
 
 def id_of_ranks(world_size: int) -> str:
-    """The id that every rank of this job works out, without talking to the others."""
+    """Return the id that every rank of this job works out, without talking to the
+    others.
+    """
     facts = [os.environ.get(name, "") for name in _JOB_VARIABLES]
     if os.environ.get("LOCAL_WORLD_SIZE") == str(world_size):
         # torchrun makes a new directory each time, but another one on each machine.
@@ -39,7 +41,7 @@ def id_of_ranks(world_size: int) -> str:
 
 
 def ending_for(error: BaseException | None) -> str:
-    """How a program or a block has ended, given the exception that left it."""
+    """Return how a program or a block has ended, given the exception that left it."""
     if error is None or isinstance(error, GeneratorExit):
         return "ok"
     if isinstance(error, KeyboardInterrupt):
@@ -50,6 +52,6 @@ def ending_for(error: BaseException | None) -> str:
 
 
 def uncaught_error() -> BaseException | None:
-    """For an exit handler: the exception whose traceback Python has printed."""
+    """Return the exception whose traceback Python has printed, for an exit handler."""
     is_interactive = hasattr(sys, "ps1")  # where the program went on after it
     return None if is_interactive else getattr(sys, "last_value", None)

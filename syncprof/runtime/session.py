@@ -104,7 +104,7 @@ class Session:
             self.controller.finish(self)
 
     def snapshot(self) -> Profile | None:
-        """The profile so far. Recording goes on."""
+        """Return the profile so far. Recording goes on."""
         if not self.controller:
             return None
         return _profile_in(self.controller.snapshot(self))
@@ -122,7 +122,7 @@ class Session:
         return self.role is Role.DECORATORS and not self.options.output
 
     def covers(self, owner: Owner) -> bool:
-        """Whether code that runs for that owner counts in this session."""
+        """Tell whether code that runs for that owner counts in this session."""
         blocks = owner.with_outer_ones()
         if self.owner:
             return self.owner in blocks

@@ -90,7 +90,7 @@ def ask(instruments: Instruments, request: Request, session: Session) -> Reply:
 
 
 def guard_for_profile(session: Session) -> ErrorGuard:
-    """A guard of its own, since a profile is asked for even after a failure."""
+    """Return a guard of its own, since a profile is asked for even after a failure."""
 
     def warn(error: BaseException) -> None:
         if isinstance(error, CollectorLost):

@@ -1,4 +1,6 @@
-"""The private torch APIs that syncprof uses, each with a check and a fallback. The GPU trace is in gpu/gpu_trace.py.
+"""The private torch APIs that syncprof uses, each with a check and a fallback.
+
+The GPU trace is in gpu/gpu_trace.py.
 
 Nothing here imports torch: it is only used once the program has imported it.
 """
@@ -26,7 +28,7 @@ def torch() -> Any:
 
 
 def find(module: str, *path: str) -> Any:
-    """An attribute of a module that is already imported, or None."""
+    """Return an attribute of a module that is already imported, or None."""
     found: Any = sys.modules.get(module)
     for name in path:
         found = getattr(found, name, None)
@@ -38,7 +40,7 @@ def is_being_imported() -> bool:
 
 
 def module_call_code() -> CodeType | None:
-    """What every call of an nn.Module runs."""
+    """Return what every call of an nn.Module runs."""
     return getattr(
         find("torch.nn.modules.module", "Module", "_call_impl"), "__code__", None
     )
@@ -47,7 +49,8 @@ def module_call_code() -> CodeType | None:
 # Dynamo
 
 MAX_REASON_LENGTH = 200
-# Before torch 2.7, hiding a function does not reach its callees, so Dynamo is switched off around them.
+# Before torch 2.7, hiding a function does not reach its callees, so Dynamo is switched
+# off around them.
 dynamo_switch: list[Callable[[Any], Any]] = []
 
 
@@ -70,7 +73,9 @@ def _reason(metrics: object, name: str) -> str:
 
 
 def last_compile_reasons() -> tuple[str, str]:
-    """Return why Dynamo compiled its latest function again, and why it gave that up, if it did either."""
+    """Return why Dynamo compiled its latest function again, and why it gave that up, if
+    it did either.
+    """
     get_metrics = find("torch._dynamo.utils", "get_compilation_metrics")
     metrics = get_metrics() if get_metrics else None
     latest = metrics[-1] if metrics else None
@@ -116,7 +121,9 @@ def node_modules(frame: FrameType) -> dict[str, list[tuple[int, object]]]:
 
 
 def generated_wrapper(frame: FrameType) -> tuple[str, str, str, bool] | None:
-    """Describe the CompiledFxGraph that is being made ready: its file, text and graph, and whether it is backward."""
+    """Describe the CompiledFxGraph that is being made ready: its file, text and graph,
+    and whether it is backward.
+    """
     graph = frame.f_locals.get("self")
     code = getattr(getattr(graph, "current_callable", None), "__code__", None)
     source = getattr(graph, "source_code", None)
@@ -128,7 +135,9 @@ def generated_wrapper(frame: FrameType) -> tuple[str, str, str, bool] | None:
 
 
 def hide_from_dynamo(code: CodeType) -> None:
-    """Dynamo would otherwise compile our callbacks when they run under a compiled function."""
+    """Keep Dynamo from compiling a callback of ours that runs under a compiled
+    function.
+    """
     frames = find("torch._C", "_dynamo", "eval_frame")
     if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
@@ -145,7 +154,9 @@ def hide_from_dynamo(code: CodeType) -> None:
 
 
 def cuda_is_started() -> bool:
-    """In this process. A forked child inherits the flag, and must never touch its parent's CUDA."""
+    """Tell whether this process has started CUDA. A forked child inherits the flag, and
+    must not touch its parent's.
+    """
     return bool(find("torch.cuda", "_initialized")) and torch().cuda.is_initialized()
 
 
@@ -154,7 +165,10 @@ def is_loader_worker() -> bool:
 
 
 def when_cuda_starts(callback: Callable[[], None]) -> Callable[[], None]:
-    """Starting CUDA any earlier than the program does would break its forked workers. Returns what cancels it."""
+    """Call back when CUDA starts, and return what cancels that.
+
+    Starting it early would break forked workers.
+    """
     queue = find("torch.cuda", "_queued_calls")
     if queue is None:
         raise Unavailable("this torch does not say when CUDA starts")
@@ -183,7 +197,9 @@ def devices_with_context() -> list[int]:
 
 
 def allocator_statistics(device: int) -> Any:
-    """Four times as quick as torch.cuda.memory_stats(), which flattens and sorts it."""
+    """Return the allocator's counters, four times as quickly as
+    torch.cuda.memory_stats(), which flattens them.
+    """
     read = (
         find("torch._C", "_cuda_memoryStats")
         or torch().cuda.memory_stats_as_nested_dict
@@ -195,12 +211,15 @@ def allocator_statistics(device: int) -> Any:
 
 
 def has_native_allocator() -> bool:
-    """The others call nobody when they allocate."""
+    """Tell whether torch's own allocator is in use.
+
+    The others call nobody when they allocate.
+    """
     return torch().cuda.get_allocator_backend() == "native"
 
 
 def has_drained() -> bool:
-    """As far as the usual streams tell. It never waits."""
+    """Tell without waiting whether the usual streams are idle."""
     cuda = torch().cuda
     streams = (
         stream(device)
@@ -222,7 +241,7 @@ def current_device_reader() -> Callable[[], int]:
 
 
 def raw_stream_reader() -> Callable[[int], int]:
-    """From a device to the address of its current stream."""
+    """Return a function from a device to the address of its current stream."""
     return find("torch._C", "_cuda_getCurrentRawStream") or (
         lambda n: torch().cuda.current_stream(n).cuda_stream
     )
@@ -236,7 +255,9 @@ def capture_reader() -> Callable[[], bool]:
 
 
 def plain_event_type() -> Any:
-    """Without the Python subclass, recording costs a third as much."""
+    """Return the event class without its Python subclass, which makes recording cost a
+    third as much.
+    """
     return find("torch._C", "_CudaEventBase") or torch().cuda.Event
 
 
@@ -272,7 +293,10 @@ def _profiler_config(state: str, shapes: bool = False) -> Any:
 
 
 def start_kineto() -> None:
-    """CUDA activities alone. The thread that starts it is the one that must stop it."""
+    """Record CUDA activities alone.
+
+    The thread that starts this is the one that must stop it.
+    """
     autograd = torch().autograd
     try:
         activities = {
@@ -289,9 +313,10 @@ def start_kineto() -> None:
 
 
 def start_operator_log() -> None:
-    """The older profiler, which needs neither kineto nor the driver.
+    """Start the older profiler, which needs neither kineto nor the driver.
 
-    A first kineto session without CUDA would leave the program's own later ones without it too.
+    A first kineto session without CUDA would leave the program's own later ones without
+    it too.
     """
     try:
         torch().autograd._enable_profiler_legacy(_profiler_config("CPU", shapes=True))
@@ -300,7 +325,7 @@ def start_operator_log() -> None:
 
 
 def stop_operator_log() -> list[list[Any]]:
-    """Each thread's events."""
+    """Return each thread's events."""
     return torch().autograd._disable_profiler_legacy()
 
 
@@ -313,7 +338,10 @@ def program_is_profiling() -> bool:
 
 
 def program_has_prepared_a_profiler() -> bool:
-    """One that is warming up already records, and no flag says so. This looks through the heap, so it is slow."""
+    """Search the heap, slowly, for a profiler that is warming up.
+
+    It already records, and no flag says so.
+    """
     profilers = instances_of(find("torch.autograd.profiler", "profile"))
     return any(
         getattr(one, "entered", False) and getattr(one, "kineto_results", 0) is None
@@ -322,7 +350,10 @@ def program_has_prepared_a_profiler() -> bool:
 
 
 def patch(owner: Any, name: str, replace: Callable[[Any], Any]) -> Callable[[], None]:
-    """Replace an attribute. Return what undoes that, unless somebody else has patched it since."""
+    """Replace an attribute.
+
+    Return what undoes that, unless somebody else has patched it since.
+    """
     original = getattr(owner, name)
     replacement = replace(original)
     setattr(owner, name, replacement)
@@ -339,7 +370,7 @@ def before_program_profiles(
 ) -> list[Callable[[], None]]:
     """Hook the start of torch's profilers, since two at once silently empty each other.
 
-    `step_aside` is told whether CUPTI is wanted. Returns what removes the hooks.
+    `step_aside` is told whether CUPTI is wanted. Return what removes the hooks.
     """
     module = find("torch.autograd.profiler")
     legacy = find("torch.autograd.profiler_legacy")
@@ -364,7 +395,11 @@ def before_program_profiles(
 
 
 def start_autograd_threads() -> None:
-    """Any backward pass starts them. This one is on the CPU, in a thread that has none of the program's modes."""
+    """Make autograd start its threads.
+
+    Any backward pass starts them. This one is on the CPU, in a thread that has none of
+    the program's modes.
+    """
 
     def run() -> None:
         sys.settrace(None)
@@ -381,14 +416,16 @@ def start_autograd_threads() -> None:
 
 
 def unmeasured_device(module: Any) -> str:
-    """The type of a module's device, such as "mps", if it is an accelerator without CUDA."""
+    """Return the type of a module's device, such as "mps", if it is an accelerator
+    without CUDA.
+    """
     parameter = next(torch().nn.Module.parameters(module), None)
     kind = parameter.device.type if parameter is not None else "cpu"
     return "" if kind in ("cpu", "cuda", "meta") else kind
 
 
 def has_subgroups() -> bool:
-    """Whether any process group of this rank lacks some of the others."""
+    """Tell whether any process group of this rank lacks some of the others."""
     groups = (
         find("torch.distributed.distributed_c10d", "_world", "pg_group_ranks") or {}
     )

@@ -1,4 +1,7 @@
-"""Which steps are recorded. It has no clock and does nothing itself: it is told of steps, and says what follows."""
+"""Which steps are recorded.
+
+It has no clock and does nothing itself: it is told of steps, and says what follows.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +56,11 @@ class Window:
         )
 
     def count_only_calls_and_marks(self) -> None:
-        """The first few passes inside a function that was meant for the step must not close it."""
+        """Stop counting backward passes and module calls as steps.
+
+        The first few passes inside a function that was meant for the step must not
+        close it.
+        """
         passes = "backward", "module"
         self.steps.sources = [
             source for source in self.steps.sources if source not in passes
@@ -65,7 +72,11 @@ class Window:
         self._counted = None
 
     def advance(self, is_guess: bool, seems_to_train: bool) -> Change:
-        """`is_guess` says that the user chose no function, so that any may have been taken for the step."""
+        """Count a step, and return what changes.
+
+        `is_guess` says that the user chose no function, so that any may have been taken
+        for the step.
+        """
         discards = self._counted_the_wrong_thing
         if discards:
             self.reset()

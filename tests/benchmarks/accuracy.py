@@ -1,4 +1,6 @@
-"""Every mode beside kernprof, scored against the simulator's log: python tests/benchmarks/accuracy.py"""
+"""Every mode beside kernprof, scored against the simulator's log: python
+tests/benchmarks/accuracy.py
+"""
 
 import tempfile
 from pathlib import Path

@@ -1,4 +1,6 @@
-"""What each piece of advice predicts, beside what following it saves: python tests/benchmarks/advice.py [CODE...]"""
+"""What each piece of advice predicts, beside what following it saves: python
+tests/benchmarks/advice.py [CODE...]
+"""
 
 import sys
 import tempfile

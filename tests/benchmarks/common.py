@@ -1,4 +1,7 @@
-"""What the benchmarks share. Every figure is a ratio to a peer that is measured in the same run."""
+"""What the benchmarks share.
+
+Every figure is a ratio to a peer that is measured in the same run.
+"""
 
 import compileall
 import json
@@ -50,7 +53,9 @@ def peak_megabytes(process="self"):
 
 
 def both_processes():
-    """From inside a profiled program: the peak memory of it and its collector, and the collector's CPU seconds."""
+    """From inside a profiled program: the peak memory of it and its collector, and the
+    collector's CPU seconds.
+    """
     from syncprof.ipc import layout
     from syncprof.runtime.controller import controller
 

@@ -1,4 +1,7 @@
-"""Cost does not grow with the program: python tests/benchmarks/flat_cost.py. It needs no torch."""
+"""Cost does not grow with the program: python tests/benchmarks/flat_cost.py.
+
+It needs no torch.
+"""
 
 import json
 import subprocess

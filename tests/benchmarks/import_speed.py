@@ -1,4 +1,6 @@
-"""Import against HolisticTraceAnalysis, and its growth: python tests/benchmarks/import_speed.py [TRACE...]"""
+"""Import against HolisticTraceAnalysis, and its growth: python
+tests/benchmarks/import_speed.py [TRACE...]
+"""
 
 import gzip
 import json
@@ -14,7 +16,9 @@ SIZES = (250_000, 1_000_000, 2_000_000)
 
 
 def generate(path, count):
-    """Operator, launch, kernel and two flow events, with the fields that torch.profiler writes."""
+    """Operator, launch, kernel and two flow events, with the fields that torch.profiler
+    writes.
+    """
     kernel = "void at::native::vectorized_elementwise_kernel<4, at::native::CUDAFunctor_add<float>, std::array<char*, 3> >(int)"
 
     def events(n):

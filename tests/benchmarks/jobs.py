@@ -11,7 +11,10 @@ from common import ROUNDS, both_processes, launcher, measure, verdict
 
 
 def load(epochs, samples):
-    """A sample is a few lines of numpy, about half a millisecond. Each epoch has eight new workers."""
+    """A sample is a few lines of numpy, about half a millisecond.
+
+    Each epoch has eight new workers.
+    """
     import numpy as np
     import torch
 
@@ -80,7 +83,9 @@ def epochs():
 
 
 def standby():
-    """The two jobs take turns, in segments that are short against the machine's changes of speed."""
+    """The two jobs take turns, in segments that are short against the machine's changes
+    of speed.
+    """
 
     def stretch(job, steps):
         print(steps, file=job.stdin, flush=True)

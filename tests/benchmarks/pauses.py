@@ -1,4 +1,6 @@
-"""The longest time between two launches of a steady loop, past its first second: pauses.py TOOL."""
+"""The longest time between two launches of a steady loop, past its first second:
+pauses.py TOOL.
+"""
 
 import json
 import sys

@@ -1,4 +1,7 @@
-"""The speed targets: python tests/benchmarks/speed.py [ROW...]. Rows that need torch are left out without it."""
+"""The speed targets: python tests/benchmarks/speed.py [ROW...].
+
+Rows that need torch are left out without it.
+"""
 
 import importlib.util
 import sys

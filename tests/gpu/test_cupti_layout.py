@@ -1,4 +1,6 @@
-"""The reader's offsets and numbers, compiled against NVIDIA's own headers. tests/run.sh fetches the older ones."""
+"""The reader's offsets and numbers, compiled against NVIDIA's own headers. tests/run.sh
+fetches the older ones.
+"""
 
 import subprocess
 import sys
@@ -11,7 +13,8 @@ from support import TESTS
 
 CUDA_13 = Path(sysconfig.get_path("purelib"), "nvidia/cu13/include")
 LAYOUT = TESTS.parent / "syncprof/runtime/gpu/native/cupti_layout.h"
-# The structure that each release of CUPTI hands out, for kernels, copies, syncs, events and overheads.
+# The structure that each release of CUPTI hands out, for kernels, copies, syncs, events
+# and overheads.
 RECORDS = {
     "12.1": ("Kernel9", "Memcpy5", "Synchronization", "CudaEvent", "Overhead"),
     "12.8": ("Kernel9", "Memcpy6", "Synchronization2", "CudaEvent2", "Overhead3"),

@@ -1,4 +1,6 @@
-"""With torch and a GPU, the program still cannot tell, and each way of measuring fails aloud."""
+"""With torch and a GPU, the program still cannot tell, and each way of measuring fails
+aloud.
+"""
 
 import pytest
 

@@ -1,4 +1,7 @@
-"""Jobs that are already running: `attach`, and `report --watch`. None of this needs torch."""
+"""Jobs that are already running: `attach`, and `report --watch`.
+
+None of this needs torch.
+"""
 
 import contextlib
 import json

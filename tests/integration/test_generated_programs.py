@@ -1,4 +1,6 @@
-"""Seeded programs print and end the same, bare and profiled, and both recorders count them alike."""
+"""Seeded programs print and end the same, bare and profiled, and both recorders count
+them alike.
+"""
 
 import random
 import textwrap
@@ -75,7 +77,8 @@ def test_same_output_and_status(tmp_path, seed):
         )
 
 
-# Prints the recorder's tree: the hits of each path of lines, for each block and for none.
+# Prints the recorder's tree: the hits of each path of lines, for each block and for
+# none.
 DUMP_TREE = """
 from syncprof.ipc import layout
 from syncprof.runtime.controller import controller
@@ -104,7 +107,8 @@ def counted_by(recorder, folder, program):
 @pytest.mark.parametrize("seed", range(12))
 def test_the_c_recorder_and_the_python_one_build_the_same_tree(tmp_path, seed):
     source = generated(seed).rpartition("\n")[0]
-    # Python 3.10 drops the last reference inside a Python trace function, where nothing is traced.
+    # Python 3.10 drops the last reference inside a Python trace function, where nothing
+    # is traced.
     program = write(tmp_path, source.replace("del it", "it.close()") + DUMP_TREE)
     nodes, warnings = counted_by("c", tmp_path, program)
     assert len(nodes) > 40

@@ -1,4 +1,7 @@
-"""However a program ends, it ends as it would bare, and its profile is there. None of this needs torch."""
+"""However a program ends, it ends as it would bare, and its profile is there.
+
+None of this needs torch.
+"""
 
 import os
 import signal

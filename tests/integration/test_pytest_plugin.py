@@ -1,4 +1,7 @@
-"""The plugin, in a pytest of its own. The marker needs a GPU, and is in gpu/test_integrations.py."""
+"""The plugin, in a pytest of its own.
+
+The marker needs a GPU, and is in gpu/test_integrations.py.
+"""
 
 import pytest
 

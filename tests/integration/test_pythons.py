@@ -1,4 +1,7 @@
-"""What differs between Pythons and systems. CI runs this on each Python, the free-threaded one too."""
+"""What differs between Pythons and systems.
+
+CI runs this on each Python, the free-threaded one too.
+"""
 
 import sys
 import sysconfig

@@ -1,4 +1,7 @@
-"""Traces from real GPUs. They belong to other projects, so SYNCPROF_TRACES names the folder that holds them."""
+"""Traces from real GPUs.
+
+They belong to other projects, so SYNCPROF_TRACES names the folder that holds them.
+"""
 
 import csv
 import os

@@ -1,4 +1,7 @@
-"""`syncprof run`, kernprof's command line, and the program's own behaviour. Nothing here needs torch."""
+"""`syncprof run`, kernprof's command line, and the program's own behaviour.
+
+Nothing here needs torch.
+"""
 
 import pickle
 import signal

@@ -1,4 +1,5 @@
-"""These tests check figures and sentences on recordings, which give the same profile every time.
+"""These tests check figures and sentences on recordings, which give the same profile
+every time.
 
 --record makes the recordings again, and --golden the golden reports. --live checks new runs instead.
 """

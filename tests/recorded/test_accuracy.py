@@ -1,11 +1,14 @@
-"""Scores against the simulator's own log of what ran, and checks on work of known length."""
+"""Scores against the simulator's own log of what ran, and checks on work of known
+length.
+"""
 
 import pytest
 
 from support import CASES, PROGRAMS, gpu_program
 
 EVERY = sorted([*CASES.glob("*.py"), *PROGRAMS.glob("*.py")])
-# An event places a wait to within some 50 µs, which is much of a function that does nothing else.
+# An event places a wait to within some 50 µs, which is much of a function that does
+# nothing else.
 BRACKETED = [path for path in EVERY if path.stem != "asyncio_tasks"]
 # These have waits that events mode can only infer.
 INFERRED = {"full_queue", "deep_queue", "copies_and_frees"}

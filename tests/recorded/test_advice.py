@@ -1,4 +1,6 @@
-"""Each recommendation is made where it applies, and no longer once it has been followed."""
+"""Each recommendation is made where it applies, and no longer once it has been
+followed.
+"""
 
 import re
 

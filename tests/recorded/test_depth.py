@@ -107,7 +107,8 @@ def test_compiled_lines_cold_warm_and_moved(recorded):
         run = recorded.run(f"compiled.{name}", text, **cache)
         up = run.line("self.up(x)")
         down = run.line("self.down(hidden)")
-        # The matmuls' FLOPs are as two to one, and the first needs no gradient of its input.
+        # The matmuls' FLOPs are as two to one, and the first needs no gradient of its
+        # input.
         assert up["gpu_s"] == pytest.approx(2 * down["gpu_s"], rel=0.2)
         assert down["gpu_s"]
         assert [up["backward_s"], down["backward_s"]] == pytest.approx(

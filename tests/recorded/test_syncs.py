@@ -1,4 +1,6 @@
-"""Each kind of sync is found and named, what is no sync is not, and savings are what removal really saves."""
+"""Each kind of sync is found and named, what is no sync is not, and savings are what
+removal really saves.
+"""
 
 import pytest
 

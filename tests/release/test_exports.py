@@ -1,4 +1,7 @@
-"""Traces of torch.profiler and our own exports, made live. Their figures need a quiet machine."""
+"""Traces of torch.profiler and our own exports, made live.
+
+Their figures need a quiet machine.
+"""
 
 import json
 

@@ -1,4 +1,6 @@
-"""Built as a release is, installed outside the checkout with no compiler, and given the main job."""
+"""Built as a release is, installed outside the checkout with no compiler, and given the
+main job.
+"""
 
 import os
 import shutil

@@ -1,4 +1,6 @@
-"""One account of the time: on seeded timelines it adds up, and each sentence appears only where it is true."""
+"""One account of the time: on seeded timelines it adds up, and each sentence appears
+only where it is true.
+"""
 
 import random
 import re

@@ -1,4 +1,6 @@
-"""The advice that the simulated device cannot check, on made-up timelines before and after the change."""
+"""The advice that the simulated device cannot check, on made-up timelines before and
+after the change.
+"""
 
 import pytest
 

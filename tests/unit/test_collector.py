@@ -23,7 +23,9 @@ SOURCE = "def step():\n    y = a @ b\n    work()\n    y.item()\n"
 
 
 class Program:
-    """Writes what the recorder and the CUPTI reader would for SOURCE. Node N is its line N + 1."""
+    """Writes what the recorder and the CUPTI reader would for SOURCE. Node N is its
+    line N + 1.
+    """
 
     def __init__(self, **options):
         self.collector = Collector()

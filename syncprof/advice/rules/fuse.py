@@ -17,7 +17,8 @@ class ElementwiseChains(KernelFinding):
     changes_numerics = True
     kernels = "chains of elementwise kernels, each of which passes over memory again"
 
-    # What to compile: the whole model, or else a function of the user's, if either is known.
+    # What to compile: the whole model, or else a function of the user's, if either is
+    # known.
     is_for_model: bool = False
     function: str = ""
     defined_at: SourceLine = NOWHERE

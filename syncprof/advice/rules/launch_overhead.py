@@ -10,7 +10,8 @@ from syncprof.advice.finding import Finding
 from syncprof.analysis.observations import Saving
 from syncprof.model.text import duration
 
-# Once launches are quick the GPU's own work is the limit, so less is not worth a change.
+# Once launches are quick the GPU's own work is the limit, so less is not worth a
+# change.
 MIN_IDLE_SHARE = 0.1
 
 

@@ -77,7 +77,10 @@ def _lines(inputs: BuildInputs, stages: _Stages) -> dict[Location, Line]:
 
 
 def _modules(inputs: BuildInputs, stages: _Stages) -> list[Module]:
-    """Return them in the order of named_modules(). A container, which is never called, has no row."""
+    """Return them in the order of named_modules().
+
+    A container, which is never called, has no row.
+    """
     modules = []
     for number in sorted(level for level in stages.cpu if isinstance(level, int)):
         root, name, kind = inputs.context.modules.get(number, ("", "?", "?"))

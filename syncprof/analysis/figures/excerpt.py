@@ -117,7 +117,10 @@ def _wait_slices(window: _Window, stacks: Stacks) -> Iterator[_Slice]:
 
 
 def _work_slices(window: _Window, stacks: Stacks) -> Iterator[_Slice]:
-    """Too many kernels are joined with their neighbours, so that no false gap appears."""
+    """Return the GPU's work as slices to draw.
+
+    Too many kernels are joined with their neighbours, so that no false gap appears.
+    """
     work = window.timeline.work
     work = work.take((work.end > window.start) & (work.start < window.end))
     per_slice = max(math.ceil(len(work) / MAX_SLICES), 1)

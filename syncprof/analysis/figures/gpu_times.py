@@ -91,7 +91,8 @@ class GpuTimes:
         if level in self._unrecorded:
             return None
         gpu_s = self._gpu.whole[level]
-        # Clocks differ by microseconds, and two autograd threads can wait under one line.
+        # Clocks differ by microseconds, and two autograd threads can wait under one
+        # line.
         blocked_s = min(self._blocked.whole[level], cpu.wall_s)
         caused_s = self._caused.whole[level]
         own_work_s = max(cpu.self_wall_s - self._blocked.own[level], 0)

@@ -24,7 +24,7 @@ class Keep(Enum):
 
 
 def _named_places(profile: Profile) -> set[tuple[str, int]]:
-    """The lines that a report names, whatever they cost."""
+    """Return the lines that a report names, whatever they cost."""
     places: list = [*profile.syncs, *profile.advice, *profile.slow_steps]
     places += [*profile.compiles, *profile.graph_breaks]
     if profile.out_of_memory:
@@ -51,7 +51,9 @@ class _Importance:
         )
 
     def kept_lines(self, function: Function) -> set[int]:
-        """Those that matter, and the rest of the loop or repeated call around them."""
+        """Choose the lines whose text is saved: those that matter, and the rest of the
+        loop or repeated call around them.
+        """
         kept = {line.line for line in function.lines if self.matters(function, line)}
         if not kept:
             return kept
@@ -70,7 +72,9 @@ class _Importance:
 
 
 def _first_lines(function: Function) -> dict[int, int]:
-    """For each line of a statement that spans lines, the line on which that begins."""
+    """Return for each line of a statement that spans lines, the line on which that
+    begins.
+    """
     offset = function.first_line - 1
     return {
         offset + number: offset + first
@@ -80,7 +84,7 @@ def _first_lines(function: Function) -> dict[int, int]:
 
 
 def _only(function: Function, kept: set[int]) -> str:
-    """The function's text with just the statements that are on these lines."""
+    """Return the function's text with just the statements that are on these lines."""
     if not kept:
         return ""
     first_lines = _first_lines(function)

@@ -30,7 +30,8 @@ class LoopFigures(NamedTuple):
 def _exact_wall(inputs: BuildInputs) -> ByStack:
     """Return each stack's CPU time in the loop.
 
-    The log merges very short lines and may have gaps. The counters are exact, but know no periods.
+    The log merges very short lines and may have gaps. The counters are exact, but know
+    no periods.
     """
     logged = inputs.totals.whole.logged().wall
     held_up = inputs.totals.whole.held_up
@@ -102,7 +103,10 @@ class LoopTimes:
         return times
 
     def frames(self) -> list[Frame]:
-        """Return the flame graph. A path that is too cheap to draw is added to its caller."""
+        """Return the flame graph.
+
+        A path that is too cheap to draw is added to its caller.
+        """
         own = self._by_path()
         whole: dict[CallPath, float] = defaultdict(float)
         for path, time in own.items():

@@ -51,7 +51,8 @@ def mean_step_s(inputs: BuildInputs, steps: list[Step]) -> float | None:
         return inputs.loop_account.span / 1e9 / inputs.totals.loop.steps
     if not steps:
         return None
-    # These are not the loop, but they have a length. Work that one leaves queued is part of it.
+    # These are not the loop, but they have a length. Work that one leaves queued is
+    # part of it.
     return sum(max(step.wall_s, step.gpu_s or 0) for step in steps) / len(steps)
 
 

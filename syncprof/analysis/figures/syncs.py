@@ -1,4 +1,6 @@
-"""Lists a profile's syncs: one entry for each place in the source, whichever stacks reach it."""
+"""Lists a profile's syncs: one entry for each place in the source, whichever stacks
+reach it.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +28,7 @@ def _place_of(key: SyncKey) -> tuple[str, int]:
 
 
 def _place_of_next_waiter(key: SyncKey | None) -> tuple[str, int]:
-    """An empty file is the launch queue."""
+    """Return where the next wait is. An empty file is the launch queue."""
     if key is None:
         return "", 0
     if key.kind == "profiler":
@@ -71,7 +73,10 @@ class _SyncList:
         ]
 
     def _is_allowed(self, at: SyncAt) -> bool:
-        """A caller's comment excuses the syncs under it."""
+        """Tell whether a comment allows the sync.
+
+        A caller's comment excuses the syncs under it.
+        """
         if at.site.is_allowed:
             return True
         context = self._inputs.context
@@ -86,7 +91,8 @@ class _SyncList:
         typical_steps = self._inputs.totals.loop.typical_steps
         typical_count = _total(self._inputs.loop.typical_count, stacks)
         is_scaled = bool(self._inputs.whole.unrecorded.span)
-        # Slow steps gather where a recording is cut, so a scaled count of the others is too low.
+        # Slow steps gather where a recording is cut, so a scaled count of the others is
+        # too low.
         if typical_steps and not (is_scaled and typical_count > 0.9 * count):
             rate = typical_count / typical_steps
         else:
@@ -171,7 +177,10 @@ def is_removable_in_loop(sync: Sync) -> bool:
 def within_budget(
     observed: ObservedSync, budget: Mapping[str, float] | None
 ) -> ObservedSync:
-    """No sync saves more than the time in which the GPU does not compute."""
+    """Cap the savings.
+
+    No sync saves more than the time in which the GPU does not compute.
+    """
     sync = observed.sync
     if not budget or not is_removable_in_loop(sync):
         return observed

@@ -1,4 +1,6 @@
-"""An operator's arithmetic and memory traffic, from its inputs' shapes, counted as torch.utils.flop_counter does."""
+"""An operator's arithmetic and memory traffic, from its inputs' shapes, counted as
+torch.utils.flop_counter does.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +31,10 @@ IMAGE_CHANNELS = 4  # a convolution over no more is taken for a first layer, who
 
 
 def tensors(shapes: Any) -> list[Shape]:
-    """An argument that is no tensor has no dimensions, and nor has a list of tensors here."""
+    """Return the shapes of the tensors among the arguments.
+
+    An argument that is no tensor has no dimensions, and nor has a list of tensors here.
+    """
     return [
         tuple(shape) if all(type(size) is int for size in shape) else ()
         for shape in shapes or ()
@@ -48,7 +53,11 @@ def has_formula(name: str) -> bool:
 def _convolution(
     image: Shape, weight: Shape, following: Sequence[Shape]
 ) -> tuple[int, int]:
-    """Strides are not on record, so the output's shape is taken from the operator that uses it."""
+    """Estimate a convolution's arithmetic.
+
+    Strides are not on record, so the output's shape is taken from the operator that
+    uses it.
+    """
     batch, in_channels, *sizes = image
     is_transposed = in_channels == weight[0] and in_channels % weight[1] != 0
     channels = weight[1] if is_transposed else weight[0]
@@ -69,7 +78,10 @@ def _matmul(left: Shape, right: Shape) -> tuple[int, int]:
 
 
 def _attention(shapes: list[Shape], *, is_backward: bool) -> tuple[int, int]:
-    """In backward, the output's gradient comes before the query."""
+    """Estimate the arithmetic of attention.
+
+    In backward, the output's gradient comes before the query.
+    """
     query, key, value = shapes[1:4] if is_backward else shapes[:3]
     scores = prod(query[:-1]) * key[-2]
     elements = 2 * prod(query) + prod(key) + prod(value)
@@ -81,7 +93,10 @@ def _attention(shapes: list[Shape], *, is_backward: bool) -> tuple[int, int]:
 def by_formula(
     name: str, shapes: list[Shape], following: Sequence[Shape]
 ) -> tuple[int, int]:
-    """Return the FLOPs, and the elements read and written. `following` are the next operators' inputs."""
+    """Return the FLOPs, and the elements read and written.
+
+    `following` are the next operators' inputs.
+    """
     try:
         if name in _MATMULS:
             first = _MATMULS[name]
@@ -99,7 +114,9 @@ def by_formula(
 
 
 def elements_moved(name: str, shapes: list[Shape]) -> int:
-    """For any other operator that launches work: it reads its inputs, and writes as much as the largest."""
+    """Estimate the traffic of any other operator: it reads its inputs, and writes as
+    much as the largest.
+    """
     sizes = [prod(shape) for shape in shapes if shape]
     if not sizes:
         return 0

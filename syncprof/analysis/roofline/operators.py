@@ -1,4 +1,6 @@
-"""What torch's operators add: their names and arithmetic by line, and the forward line behind each backward node."""
+"""What torch's operators add: their names and arithmetic by line, and the forward line
+behind each backward node.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +35,9 @@ _ELEMENT_BYTES = {"half": 2, "double": 8}
 
 
 def _makers(timeline: Timeline, top: Operators) -> Ints:
-    """For each backward node among `top`, the stack of the forward operator that made it; otherwise NONE."""
+    """Find for each backward node among `top` the stack of the forward operator that
+    made it, or NONE.
+    """
     found = np.full(len(top), NONE, np.int64)
     operators = timeline.operators
     forward = operators.take(
@@ -43,7 +47,8 @@ def _makers(timeline: Timeline, top: Operators) -> Ints:
         tl.enclosing(top.take(top.is_backward == 1), forward.thread, forward.start)
         == NONE
     )
-    # Operators that make no node repeat the next one's number, so the last with a number made it.
+    # Operators that make no node repeat the next one's number, so the last with a
+    # number made it.
     forward = forward.take(np.lexsort((forward.start, forward.sequence)))
     nodes = np.flatnonzero((top.is_backward == 1) & (top.sequence != NONE))
     if len(forward) and len(nodes):
@@ -58,7 +63,7 @@ def _makers(timeline: Timeline, top: Operators) -> Ints:
 
 
 def _add_extent(sample: Sample, timeline: Timeline, work: Work) -> None:
-    """How much of each line the sample saw, to scale by."""
+    """Return how much of each line the sample saw, to scale by."""
     sampled = Coverage.of(timeline.sampled)
     for start, stack, count in timeline.sampled_hits:
         if timeline.start <= start < timeline.end:
@@ -74,7 +79,7 @@ def _add_extent(sample: Sample, timeline: Timeline, work: Work) -> None:
 
 
 def _innermost(operators: Operators, threads: Ints, times: Ints) -> Ints:
-    """The row of the innermost operator around each moment, or NONE."""
+    """Return the row of the innermost operator around each moment, or NONE."""
     found = np.full(len(times), NONE, np.int64)
     remaining = np.arange(len(operators))
     while len(remaining):
@@ -96,7 +101,9 @@ class _Counter:
         self._operators = timeline.operators.take(order)
 
     def launchers(self, threads: Ints, times: Ints) -> Ints:
-        """Return the operator of each launch: the outermost with a formula, or else the innermost."""
+        """Return the operator of each launch: the outermost with a formula, or else the
+        innermost.
+        """
         operators = self._operators
         distinct = np.unique(operators.name).tolist()
         known = [
@@ -237,7 +244,9 @@ def with_backward_on_forward_lines(
 
 
 def with_compiled_backward(sample: Sample, gpu: ByStack, stacks: Stacks) -> Sample:
-    """Return the sample with the forward lines of compiled backward kernels, which are known for the whole run."""
+    """Return the sample with the forward lines of compiled backward kernels, which are
+    known for the whole run.
+    """
     compiled = [stack for stack in gpu if stacks.modules[stack] in stacks.backward_of]
     if not compiled:
         return sample

@@ -67,7 +67,10 @@ class Roofline:
     def _spread(
         self, table: Mapping[Any, float], directions: tuple[bool, ...]
     ) -> Spread:
-        """The table's keys begin with a stack, and whether the work was in backward."""
+        """Spread a table's figures over the lines of their stacks.
+
+        The table's keys begin with a stack, and whether the work was in backward.
+        """
         by_stack = (
             (key[0], value) for key, value in table.items() if key[1] in directions
         )
@@ -108,7 +111,9 @@ class Roofline:
     def loop_rate(
         self, loop_s: float, budget: Mapping[str, float] | None
     ) -> Rate | None:
-        """Return the sample's rate, diluted by the part of the loop in which the GPU does not compute."""
+        """Return the sample's rate, diluted by the part of the loop in which the GPU
+        does not compute.
+        """
         sample = self._sample
         gpu_s = sum(sample.gpu.values()) / 1e9
         if not sample.bytes or not gpu_s or not budget or not budget["compute"]:

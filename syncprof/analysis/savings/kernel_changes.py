@@ -1,7 +1,8 @@
 """The usual changes to GPU work: which kernels each would touch, and by what factor.
 
 A factor is the new length over the old, as usually reached and at best. The best is the
-architecture's peak ratio or the work's disappearance; the usual one rests on published figures.
+architecture's peak ratio or the work's disappearance; the usual one rests on published
+figures.
 """
 
 from __future__ import annotations
@@ -17,11 +18,14 @@ from syncprof.analysis.savings.replay import Floats
 from syncprof.model import timeline as tl
 from syncprof.model.timeline import NONE, Mask, Timeline, Work, sums
 
-# Karpathy's GPT-2 ran 3x faster with TF32 against a peak of 8x, and PyTorch reports 1.5-5.5x for autocast.
+# Karpathy's GPT-2 ran 3x faster with TF32 against a peak of 8x, and PyTorch reports
+# 1.5-5.5x for autocast.
 USUAL_SHARE_OF_PEAK = {"tf32": 0.45, "autocast": 0.3}
-# PyTorch's fused optimizers make one pass over the state where the others make about ten kernels' worth.
+# PyTorch's fused optimizers make one pass over the state where the others make about
+# ten kernels' worth.
 FUSED_OPTIMIZER = 0.6, 0.15
-# Of the kernels between attention's two matmuls. PyTorch reports 143 to 113 ms a step for nanoGPT.
+# Of the kernels between attention's two matmuls. PyTorch reports 143 to 113 ms a step
+# for nanoGPT.
 ATTENTION = 0.35, 0.0
 LAYOUT = 0.3, 0.0  # of conversions between layouts; PyTorch reports 8-35% overall
 USUAL_FUSION = 0.55
@@ -42,7 +46,9 @@ class _Effect(NamedTuple):
 
 
 def _runs(is_member: Mask) -> tuple[tl.Ints, tl.Ints]:
-    """Return the run of neighbouring members that each row is in, and that run's length."""
+    """Return the run of neighbouring members that each row is in, and that run's
+    length.
+    """
     run = np.cumsum(~is_member).astype(np.int64)
     lengths = np.bincount(run[is_member], minlength=run.max(initial=0) + 1)
     return run, np.where(is_member, lengths[run], 0)
@@ -64,7 +70,8 @@ def _in_attention(work: Work, family: Any, in_optimizer: Mask) -> Mask:
     next_row = np.minimum(np.searchsorted(run, run + 1), len(work))
     is_before_matmul = np.append(is_matmul, False)[next_row]
     has_softmax = np.isin(run, run[family == "softmax"])
-    # A loss's softmax lies between two matmuls too, and so does one whose result is read back.
+    # A loss's softmax lies between two matmuls too, and so does one whose result is
+    # read back.
     is_output = np.isin(run, run[(family == "loss") | (work.kind == tl.DOWNLOAD)])
     return is_short & is_inner & is_before_matmul & has_softmax & ~is_output
 
@@ -83,7 +90,9 @@ def _lower_precision(
 
 
 def factors_of_changes(timeline: Timeline, device: Device) -> dict[Change, Floats]:
-    """Return each change that touches enough work, with its factor for each piece of work."""
+    """Return each change that touches enough work, with its factor for each piece of
+    work.
+    """
     work = timeline.work
     family = _by_name(timeline, family_of)
     precision = _by_name(timeline, precision_of)
@@ -116,7 +125,9 @@ def factors_of_changes(timeline: Timeline, device: Device) -> dict[Change, Float
 def touched_by(
     timeline: Timeline, changes: dict[Change, Floats], start: int, end: int
 ) -> dict[tuple[int, str], float]:
-    """Return the GPU time that each change is about, by stack and code, of the work launched in that time."""
+    """Return the GPU time that each change is about, by stack and code, of the work
+    launched in that time.
+    """
     work = timeline.work
     saves = timeline.named(timeline.overheads, "checkpoint")
     is_copy = np.isin(work.kind, (tl.UPLOAD, tl.DOWNLOAD))

@@ -1,8 +1,8 @@
 """What a change would save, by replaying the recorded dependencies with it.
 
-Host work between calls keeps its length; only waits stretch or shrink. Every scenario is one
-element of a vector, so one pass replays them all. Scenario 0 changes nothing, and savings are
-measured against it, so that the model's own error cancels.
+Host work between calls keeps its length; only waits stretch or shrink. Every scenario
+is one element of a vector, so one pass replays them all. Scenario 0 changes nothing,
+and savings are measured against it, so that the model's own error cancels.
 """
 
 from __future__ import annotations
@@ -39,7 +39,9 @@ class _Wait(NamedTuple):
 
 
 def _first_rows(work: Work, waits: Waits, marks: list[int]) -> Ints:
-    """The first row of each run of launches that nothing else looks into or interrupts."""
+    """Return the first row of each run of launches that nothing else looks into or
+    interrupts.
+    """
     rows = np.arange(len(work))
     era = np.searchsorted(
         np.sort(np.append(waits.returned, marks)), work.launched, side="right"
@@ -53,7 +55,10 @@ def _first_rows(work: Work, waits: Waits, marks: list[int]) -> Ints:
 
 
 def _queue_depth(work: Work, stall_count: int) -> int:
-    """Return how many launches can be pending. A queue that was full has shown its depth."""
+    """Return how many launches can be pending.
+
+    A queue that was full has shown its depth.
+    """
     depth = 1 if stall_count > 2 else QUEUE_DEPTH
     for rows in tl.groups(work.stream_keys).values():
         done = np.searchsorted(
@@ -64,7 +69,10 @@ def _queue_depth(work: Work, stall_count: int) -> int:
 
 
 class _Blocks:
-    """Runs of launches that are replayed as one. Times count from the timeline's start."""
+    """Runs of launches that are replayed as one.
+
+    Times count from the timeline's start.
+    """
 
     def __init__(
         self, work: Work, waits: Waits, stalls: Waits, origin: int, marks: list[int]
@@ -90,8 +98,9 @@ class _Blocks:
         stream_start = np.zeros(len(work), np.int64)
         for rows in tl.groups(work.stream_keys).values():
             stream_start[rows] = rows[0]
-        # For each block: the one before it on its stream, the one on another stream that it
-        # awaits, and the one whose end makes room in the queue for its last launch.
+        # For each block: the one before it on its stream, the one on another stream
+        # that it awaits, and the one whose end makes room in the queue for its last
+        # launch.
         self.previous = self.of_rows(
             np.where(firsts > stream_start[firsts], firsts - 1, NONE)
         )
@@ -109,7 +118,9 @@ class _Blocks:
         return tl.pick(self._of_rows, rows).tolist()
 
     def costs(self, factor: Floats | float) -> tuple[Floats, Floats]:
-        """Return each block's length and its earliest end, with the work's lengths times `factor`."""
+        """Return each block's length and its earliest end, with the work's lengths
+        times `factor`.
+        """
         durations = self._length * factor + self._gap
         total = np.cumsum(durations)
         remaining = total[self._lasts][self._of_rows] - total + durations
@@ -120,7 +131,10 @@ class _Blocks:
 
 
 def _without_stalls(times: Ints, threads: Ints, stalls: Waits) -> Ints:
-    """Host times as if no launch had stalled. The replay stalls them again where it must."""
+    """Return host times as if no launch had stalled.
+
+    The replay stalls them again where it must.
+    """
     times = times.copy()
     for thread, rows in tl.groups(stalls.thread).items():
         own = threads == thread
@@ -131,7 +145,10 @@ def _without_stalls(times: Ints, threads: Ints, stalls: Waits) -> Ints:
 
 
 class _Replay:
-    """Its events are the blocks, followed by the waits. Each state is a vector, by scenario."""
+    """Its events are the blocks, followed by the waits.
+
+    Each state is a vector, by scenario.
+    """
 
     def __init__(
         self,
@@ -144,7 +161,8 @@ class _Replay:
         work = timeline.work
         self._origin = timeline.start
         self._count = 1 + len(removed) + len(factors)
-        # Event brackets hold an unknown number of commands, so their stalls replay as plain waits.
+        # Event brackets hold an unknown number of commands, so their stalls replay as
+        # plain waits.
         has_kernels = bool((work.correlation != NONE).any())
         is_stall = (timeline.waits.kind == tl.ON_QUEUE) & has_kernels
         self._stalls = timeline.waits.take(is_stall)
@@ -163,7 +181,8 @@ class _Replay:
             for each in {wait.group for wait in self._waits}
         }
 
-        # A blocking copy launches its own target, so a wait is replayed once its call has returned.
+        # A blocking copy launches its own target, so a wait is replayed once its call
+        # has returned.
         firsts = self._blocks.firsts
         self.times = np.concatenate([work.launched[firsts], waits.returned - 1])
         self._threads = np.concatenate([work.thread[firsts], waits.thread]).tolist()
@@ -231,7 +250,9 @@ class _Replay:
         self._latest_shift = shift
 
     def saved_by(self, time: int) -> Floats:
-        """Return how much earlier each scenario has done all that was played, than the first."""
+        """Return how much earlier each scenario has done all that was played, than the
+        first.
+        """
         if not self._shifts:
             return np.zeros(self._count)
         last_calls = {}
@@ -254,7 +275,9 @@ def replay(
     factors: list[Floats],
     marks: list[int],
 ) -> Outcome:
-    """Replay the scenarios: as recorded; without each set of groups of waits; with each of `factors`."""
+    """Replay the scenarios: as recorded; without each set of groups of waits; with each
+    of `factors`.
+    """
     state = _Replay(timeline, group, removed, factors, marks)
     order = np.argsort(state.times, kind="stable")
     counts_at_marks = np.searchsorted(state.times[order], marks).tolist()

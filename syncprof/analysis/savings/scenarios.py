@@ -1,4 +1,6 @@
-"""Chooses which changes to replay, and files what each would save under the period in which it would."""
+"""Chooses which changes to replay, and files what each would save under the period in
+which it would.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +23,11 @@ HALVED_LINES = 5
 
 
 def _end_of_interest(timeline: Timeline) -> int:
-    """Pending work would overlap with the interpreter's exit, but nobody would call that a saving."""
+    """Return the time up to which savings count.
+
+    Pending work would overlap with the interpreter's exit, but nobody would call that a
+    saving.
+    """
     ends = [
         int(timeline.work.launched.max()),
         int(timeline.waits.returned.max(initial=timeline.start)),
@@ -34,7 +40,9 @@ def _end_of_interest(timeline: Timeline) -> int:
 
 
 def _halving_factors(timeline: Timeline, stacks: Stacks) -> dict[Location, Floats]:
-    """Return the lines with the most GPU time, each with the factors that halve its work."""
+    """Return the lines with the most GPU time, each with the factors that halve its
+    work.
+    """
     work = timeline.work
     gpu_time: Counter[Location] = Counter()
     stacks_of = defaultdict(list)
@@ -69,7 +77,10 @@ def _removable(
 def _moved_waits(
     outcome: Outcome, scenario: int, keys: list[SyncKey]
 ) -> Iterator[tuple[SyncKey | None, float]]:
-    """Yield the syncs that wait longer in a scenario, and by how much. None is the launch queue."""
+    """Yield the syncs that wait longer in a scenario, and by how much.
+
+    None is the launch queue.
+    """
     for index, waited in outcome.waited.items():
         if waited[scenario] > waited[0]:
             is_queue = index == NONE or keys[index].kind == "full-queue"
@@ -79,7 +90,10 @@ def _moved_waits(
 def find_savings(
     timeline: Timeline, stacks: Stacks, cuts: list[int], device: Device
 ) -> list[Savings]:
-    """Return the savings between each two neighbouring cuts. The last cut is the timeline's end."""
+    """Return the savings between each two neighbouring cuts.
+
+    The last cut is the timeline's end.
+    """
     periods = [Savings() for _ in cuts[1:]]
     if not len(timeline.work):
         return periods
@@ -92,7 +106,8 @@ def find_savings(
     halved = _halving_factors(timeline, stacks)
     changed = factors_of_changes(timeline, device)
 
-    # The scenarios: as recorded, without any sync, without each one, and then the factors.
+    # The scenarios: as recorded, without any sync, without each one, and then the
+    # factors.
     removals = [set().union(*removable.values()), *(removable[key] for key in removed)]
     first_removed = 2
     first_halved = first_removed + len(removed)

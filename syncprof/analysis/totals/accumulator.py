@@ -1,7 +1,8 @@
 """One recording's running totals, and its three periods: set-up, the loop and the tail.
 
-The loop is made of the steps after warm-up. Without believable steps, it is the stretch in which the
-same lines launch work again and again; failing that, all the launches; and without a GPU, everything.
+The loop is made of the steps after warm-up. Without believable steps, it is the stretch
+in which the same lines launch work again and again; failing that, all the launches; and
+without a GPU, everything.
 """
 
 from __future__ import annotations
@@ -111,7 +112,10 @@ class Accumulator:
         return duplicate
 
     def resume(self, time: int) -> None:
-        """After time that was left out, such as a schedule's waiting steps. What was queued before it stands."""
+        """Go on after time that was left out, such as a schedule's waiting steps.
+
+        What was queued before it stands.
+        """
         self.loop.account.add(self.queued)
         self.queued = Account()
         self.tail = PeriodTotals()

@@ -1,4 +1,6 @@
-"""Divides a span twice: by what the GPU was doing, and by the line that the time is owed to."""
+"""Divides a span twice: by what the GPU was doing, and by the line that the time is
+owed to.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +43,7 @@ KEYS = (
 
 
 def main_stream(work: Work) -> Ints:
-    """The rows of the stream with the most launches."""
+    """Return the rows of the stream with the most launches."""
     return max(
         tl.groups(work.stream_keys).values(),
         key=len,
@@ -50,7 +52,9 @@ def main_stream(work: Work) -> Ints:
 
 
 def caught_up(work: Work, times: Ints) -> Ints:
-    """When the GPU had finished what was launched before each time, or the time itself if that is later."""
+    """Return when the GPU had finished what was launched before each time, or the time
+    itself if that is later.
+    """
     order = np.argsort(work.launched, kind="stable")
     ends = np.concatenate([[0], np.maximum.accumulate(work.end[order])])
     before = np.searchsorted(work.launched[order], times)
@@ -65,7 +69,8 @@ def _layers(timeline: Timeline) -> dict[str, Table]:
     is_copy = np.isin(work.kind, (tl.UPLOAD, tl.DOWNLOAD))
     is_collective = work.kind == tl.COLLECTIVE
     loading = timeline.named(timeline.phases, "data")
-    # A loader in another thread runs beside the loop, and is no reason why the GPU idles.
+    # A loader in another thread runs beside the loop, and is no reason why the GPU
+    # idles.
     if (work.thread != NONE).any():
         loading = loading.take(np.isin(loading.thread, work.thread))
     launches = np.sort(calls.start[np.isin(calls.kind, (tl.LAUNCH, tl.COPY))])
@@ -91,7 +96,9 @@ def _add_budget(
     left_out: Coverage,
     threads: list[int],
 ) -> None:
-    """Give each moment to the first layer that covers it, and idle moments to the threads' lines too."""
+    """Give each moment to the first layer that covers it, and idle moments to the
+    threads' lines too.
+    """
     layers = _layers(timeline) | {"host": Table(np.array([since]), np.array([until]))}
     explained = left_out
     for key, layer in layers.items():
@@ -192,7 +199,9 @@ def account_of(
 
 
 def account_of_queue(timeline: Timeline, since: int, launched_from: int) -> Account:
-    """The work that was still queued when the timeline ended, as if the host had waited for it there."""
+    """Return the work that was still queued when the timeline ended, as if the host had
+    waited for it there.
+    """
     account = Account()
     work = timeline.work
     own = np.flatnonzero(

@@ -45,7 +45,9 @@ def measure(
 def line_times(
     timeline: Timeline, thread: int, without: Coverage, since: int | None = None
 ) -> tuple[Ints, Ints]:
-    """The stack of each of the thread's stays on a line, and how long it lasted outside `without`."""
+    """Return the stack of each of the thread's stays on a line, and how long it lasted
+    outside `without`.
+    """
     spans = timeline.lines[thread]
     times = np.clip(
         np.append(spans.times, timeline.end),
@@ -157,7 +159,9 @@ def _add_idle(figures: Figures, timeline: Timeline, work: Work, busy: Coverage) 
 def _within(
     ranges: Ranges, threads: Ints, times: Ints, values: Ints
 ) -> Iterator[tuple[int, int]]:
-    """Yield range names, each with a sum of the values whose time lies in a range of that name."""
+    """Yield range names, each with a sum of the values whose time lies in a range of
+    that name.
+    """
     rows_by_thread = tl.groups(threads)
     for thread, range_rows in tl.groups(ranges.thread).items():
         if thread not in rows_by_thread:
@@ -198,7 +202,8 @@ def _add_named(
 def _add_ranges(
     figures: Figures, timeline: Timeline, work: Work, stacks: Stacks
 ) -> None:
-    # Autograd's work is filed under the thread that called backward(), so its ranges must be too.
+    # Autograd's work is filed under the thread that called backward(), so its ranges
+    # must be too.
     ranges = timeline.ranges
     threads, _ = callers(
         timeline, stacks, ranges.thread, (ranges.start + ranges.end) // 2

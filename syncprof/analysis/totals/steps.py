@@ -1,4 +1,6 @@
-"""Each step's figures, in bounded memory: which are warm-up, which are slow, and the line behind those."""
+"""Each step's figures, in bounded memory: which are warm-up, which are slow, and the
+line behind those.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +22,8 @@ MIN_PACES = 5  # before any step is called slow
 SLOW_START = 1.5  # times the median step's host work
 # A compile in one of the first few is warm-up, even after a quick step.
 COMPILING_STEPS = 5
-# A slow step takes this many times the upper quartile, and enough longer to be more than the scheduler's doing.
+# A slow step takes this many times the upper quartile, and enough longer to be more
+# than the scheduler's doing.
 SLOW_TIMES = 2
 SLOW_BY_NS = 10_000_000
 REMEMBERED_PACES = 200
@@ -41,7 +44,10 @@ class Slow(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The steps that end in one timeline. Lengths are of one step, where a row has several."""
+    """The steps that end in one timeline.
+
+    Lengths are of one step, where a row has several.
+    """
 
     edges: Ints  # one more than there are rows
     numbers: Ints  # of each row's first step, and of the next
@@ -67,14 +73,16 @@ class StepFigures:
         return duplicate
 
     def resume(self, time: int) -> None:
-        """A step begins here."""
+        """Begin a step here."""
         self.edge = time
         self._gpu_edge = time
         # Of the step under way: paused, blocked, GPU and unrecorded time.
         self._open = np.zeros(4, np.int64)
 
     def _parts(self, timeline: Timeline, edges: Ints) -> Ints:
-        """Return each step's paused, blocked, GPU and unrecorded time, and keep the open step's."""
+        """Return each step's paused, blocked, GPU and unrecorded time, and keep the
+        open step's.
+        """
         work = timeline.work.take(timeline.launched_here)
         waits = timeline.waits
         bounds = np.clip(np.append(edges, timeline.end), timeline.start, timeline.end)
@@ -128,7 +136,9 @@ class StepFigures:
         return Batch(edges, numbers, host, host - blocked, pace)
 
     def find_slow(self, timeline: Timeline, batch: Batch, first: int) -> Mask:
-        """Return which of the batch's rows from `first` on are slow, and note the line behind each."""
+        """Return which of the batch's rows from `first` on are slow, and note the line
+        behind each.
+        """
         remembered = max(REMEMBERED_PACES, len(batch.pace))
         self._paces = (self._paces + batch.pace[first:].tolist())[-remembered:]
         is_slow = np.zeros(len(batch.pace), bool)
@@ -164,7 +174,9 @@ class StepFigures:
 
 
 def _own_times(timeline: Timeline, start: int, end: int) -> Counter[int]:
-    """What each stack cost in one step: the longer of its host work and its GPU work."""
+    """Return what each stack cost in one step: the longer of its host work and its GPU
+    work.
+    """
     step = timeline.between(max(start, timeline.start), end)
     host = Counter[int]()
     gpu = Counter[int]()

@@ -22,7 +22,8 @@ _COPIES = [
     (r"DtoH|DeviceToHost", tl.DOWNLOAD),
     (r"", tl.DEVICE_COPY),
 ]
-# NCCL, RCCL, MSCCL, NVSHMEM, DeepEP, and the all-reduce kernels of vLLM, SGLang, TensorRT-LLM and torch itself.
+# NCCL, RCCL, MSCCL, NVSHMEM, DeepEP, and the all-reduce kernels of vLLM, SGLang,
+# TensorRT-LLM and torch itself.
 _COMMUNICATION = re.compile(
     r"(^|[ :])_?([nr]ccl|msccl|nvshmem|rocshmem)|deep_ep::|cross_device_reduce|"
     r"all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|all2all",
@@ -51,14 +52,14 @@ def work_kind(name: str) -> int:
 
 
 def phase_of(name: str) -> str | None:
-    """The phase that one of torch's own range names announces."""
+    """Return the phase that one of torch's own range names announces."""
     if name.startswith("enumerate(DataLoader)"):
         return "data"
     return "optimizer" if name.startswith("Optimizer.step#") else None
 
 
 def range_name(name: str) -> str:
-    """Ranges that differ only by a running number are one range."""
+    """Drop a range's running number, so that its repeats are one range."""
     name = re.sub(r"^## Call CompiledFxGraph \S+ ##$", "compiled graph", name)
     name = re.sub(r"^Torch-Compiled Region: (\S+)$", r"compiled region \1", name)
     return re.sub(r"#\d+$", "", name)[:200]

@@ -24,7 +24,7 @@ class Shares(NamedTuple):
 
 
 def _expand(first: Ints, last: Ints) -> tuple[Ints, Ints]:
-    """For inclusive ranges: which range each member is in, and the member."""
+    """List the members of inclusive ranges, each with the range that it is in."""
     sizes = np.maximum(last - first + 1, 0)
     owner = np.repeat(np.arange(len(first)), sizes)
     offset = np.arange(len(owner)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
@@ -32,7 +32,10 @@ def _expand(first: Ints, last: Ints) -> tuple[Ints, Ints]:
 
 
 def share_waits(work: Work, waits: Waits) -> Shares:
-    """The shares of each wait add up to its length exactly."""
+    """Divide each wait among the work that was pending.
+
+    The shares of each wait add up to its length exactly.
+    """
     rows = np.arange(len(work))
     streams = groups(work.stream_keys)
     # Where records overlap on a stream, the earlier one keeps the moment.
@@ -84,6 +87,9 @@ def share_waits(work: Work, waits: Waits) -> Shares:
 
 
 def causing_stacks(shares: Shares, work: Work, waits: Waits) -> Ints:
-    """Return the stack behind each share. A moment with no work behind it stays on the waiting line."""
+    """Return the stack behind each share.
+
+    A moment with no work behind it stays on the waiting line.
+    """
     launchers = pick(work.stack, shares.work)
     return np.where(shares.work != NONE, launchers, waits.stack[shares.wait])

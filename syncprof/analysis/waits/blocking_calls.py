@@ -1,7 +1,8 @@
-"""Finds the runtime calls in which the host waited for the GPU, and the work that each one needed.
+"""Finds the runtime calls in which the host waited for the GPU, and the work that each
+one needed.
 
-A long call proves nothing by itself: a cold start takes seconds on an empty queue. A call is a
-wait only beside pending work that it can have depended on.
+A long call proves nothing by itself: a cold start takes seconds on an empty queue. A
+call is a wait only beside pending work that it can have depended on.
 """
 
 from __future__ import annotations
@@ -53,7 +54,8 @@ def _measure_wake(calls: Calls, work_end: Ints) -> int | None:
 def _woken(returned: Ints, work_end: Ints, wake_ns: int) -> Ints:
     """Return when each wait ended.
 
-    What follows in the call is bookkeeping, unless it is long enough to hide unrecorded work.
+    What follows in the call is bookkeeping, unless it is long enough to hide unrecorded
+    work.
     """
     is_prompt = returned - work_end < wake_ns + BOOKKEEPING_NS
     return np.where(is_prompt, np.minimum(returned, work_end + wake_ns), returned)
@@ -70,7 +72,9 @@ def _previous_in_thread(calls: Calls) -> Ints:
 def _follows_stream_wait(
     streams: Streams, calls: Calls, last_work: Ints, all_calls: Calls
 ) -> tl.Mask:
-    """Whether each call's stream may have been told to wait for another since its last work was launched."""
+    """Tell whether each call's stream may have been told to wait for another since its
+    last work was launched.
+    """
     told = all_calls.take(all_calls.kind == tl.STREAM_WAIT)
     found = np.zeros(len(calls), bool)
     since = np.append(streams.work.launched, np.iinfo(np.int64).min)[last_work]
@@ -86,7 +90,8 @@ def _follows_stream_wait(
 
 def _sync_targets(streams: Streams, syncs: Calls, all_calls: Calls) -> Ints:
     """Find the work that each sync waited for."""
-    # Where the records name the awaited event, the sync waits for the stream that it was recorded on.
+    # Where the records name the awaited event, the sync waits for the stream that it
+    # was recorded on.
     is_event = syncs.kind == tl.EVENT_SYNC
     records = np.where(is_event, rows_by_correlation(all_calls, syncs.awaited), NONE)
     is_named = tl.pick(all_calls.stream, records) != NONE
@@ -120,13 +125,15 @@ def _copy_waits(
     drained_at = streams.end_of(work.after[own])
     backlog = drained_at - copies.start
     delay = work.start[own] - drained_at
-    # A call that stayed busy long after its stream had drained was held up by something else, such as page faults.
+    # A call that stayed busy long after its stream had drained was held up by something
+    # else, such as page faults.
     was_pending = (backlog > 0) & (delay < np.maximum(backlog, PROMPT_COPY_NS))
 
     is_pageable = ~names.matching("Pinned")[work.name[own]]
     is_synchronous = ~names.matching("Async")[copies.name]
     can_block = (is_pageable & (work.kind[own] != tl.DEVICE_COPY)) | is_synchronous
-    # A staged upload returns before its copy ends, but not before the stream reaches it.
+    # A staged upload returns before its copy ends, but not before the stream reaches
+    # it.
     reached_at = np.where(was_pending, drained_at, work.start[own])
     was_reached = reached_at <= copies.end + EARLY_NS
     has_outlasted = (work.end[own] <= copies.end + EARLY_NS) | (
@@ -146,7 +153,10 @@ def _direction(work_kind: Ints) -> Ints:
 
 
 class _Syncs(NamedTuple):
-    """.item(), .cpu() and blocking uploads are a copy and a sync. Either of the pair can hold the wait."""
+    """.item(), .cpu() and blocking uploads are a copy and a sync.
+
+    Either of the pair can hold the wait.
+    """
 
     calls: Calls
     kind: Ints
@@ -180,7 +190,8 @@ def _find_syncs(work: Work, streams: Streams, calls: Calls, own: Ints) -> _Syncs
 def _wake_of_syncs(
     streams: Streams, calls: Calls, own: Ints, syncs: _Syncs
 ) -> int | None:
-    # A copy to or from pageable memory waits in its copy call, and then its sync has nothing to show.
+    # A copy to or from pageable memory waits in its copy call, and then its sync has
+    # nothing to show.
     copy_rows = syncs.copy_row[syncs.is_paired & ~syncs.has_waited]
     waiting = Calls.concatenate(
         [syncs.calls.take(syncs.has_waited), calls.take(copy_rows)]
@@ -245,7 +256,10 @@ def find_waits(
     names: Names,
     stall_records: Calls | None,
 ) -> Waits:
-    """Find the waits in syncs, copies, frees and launches. `call_rows` has the call of each piece of work."""
+    """Find the waits in syncs, copies, frees and launches.
+
+    `call_rows` has the call of each piece of work.
+    """
     own = np.full(len(calls), NONE, np.int64)  # each call's last piece of work
     own[call_rows[call_rows != NONE]] = np.flatnonzero(call_rows != NONE)
     syncs = _find_syncs(work, streams, calls, own)

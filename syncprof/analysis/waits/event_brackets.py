@@ -1,13 +1,15 @@
 """Turns timed CUDA events into work and waits.
 
-A marker is an event recorded where a line ends or a sync begins. The bracket before it runs from
-the moment at which the stream could start on that line's work to the moment the marker was reached:
+A marker is an event recorded where a line ends or a sync begins. The bracket before it
+runs from the moment at which the stream could start on that line's work to the moment
+the marker was reached:
 
     host     |-- line A --|-- line B --|
     markers               a            b
     stream      [   A's work   ]a[  B's work  ]b      both reached late, so both are GPU time
 
-A marker that is reached as soon as it is recorded only says that the GPU was idle by then.
+A marker that is reached as soon as it is recorded only says that the GPU was idle by
+then.
 """
 
 from __future__ import annotations
@@ -67,7 +69,10 @@ def _last_cause(marker: Marker) -> Marker | None:
 
 class Brackets:
     def __init__(self, statement_of: Callable[[int], str], sites: list[Site]) -> None:
-        """`statement_of` takes a stack. Events say little, so the source fills some gaps."""
+        """`statement_of` takes a stack.
+
+        Events say little, so the source fills some gaps.
+        """
 
         @functools.cache
         def may_copy(stack: int) -> bool:
@@ -99,7 +104,9 @@ class Brackets:
         self._held_up: list[_HostRange] = []  # waits in our own calls
 
     def add(self, marker: Marker) -> None:
-        """Take the next marker in the order of recording, with `reached` on the host's clock."""
+        """Take the next marker in the order of recording, with `reached` on the host's
+        clock.
+        """
         lane = marker.lane
         self._lanes[lane] = None
         self._add_upload(marker)
@@ -122,10 +129,14 @@ class Brackets:
         lane.last = marker
 
     def _close_bracket(self, marker: Marker, ready: int) -> Bracket | None:
-        """Add the work before a marker, if there was any. The stream could have begun it at `ready`."""
+        """Add the work before a marker, if there was any.
+
+        The stream could have begun it at `ready`.
+        """
         lag = marker.reached - marker.after
         host_part = marker.before - ready
-        # On an idle GPU the launch may have come anywhere in the line. Only a backlog shows that it was early.
+        # On an idle GPU the launch may have come anywhere in the line. Only a backlog
+        # shows that it was early.
         start = ready if lag * 10 >= host_part else marker.before
         has_work = lag > LATE_NS and marker.reached - start > EMPTY_BRACKET_NS
         if marker.is_main and host_part > 0 and (not has_work or start > ready):
@@ -148,7 +159,11 @@ class Brackets:
         return marker.work
 
     def _add_upload(self, marker: Marker) -> None:
-        """torch announces an upload before it begins. If nothing follows it on its line, the rest is the copy."""
+        """Add the copy of a blocking upload.
+
+        torch announces an upload before it begins. If nothing follows it on its line,
+        the rest is the copy.
+        """
         previous = self._previous.get(marker.thread)
         if not previous or previous is not marker.lane.last:
             return
@@ -190,7 +205,11 @@ class Brackets:
         self._waits.append(wait)
 
     def _settle_race(self, marker: Marker, *, has_work: bool) -> None:
-        """Another thread's marker went into the stream while this line ran, and may have closed this line's work."""
+        """Decide between two threads that may have launched some work.
+
+        Another thread's marker went into the stream while this line ran, and may have
+        closed this line's work.
+        """
         length = marker.before - marker.since
         for rival in reversed(self._closers):
             if rival.before <= marker.since:
@@ -208,7 +227,8 @@ class Brackets:
             is_rival_inert = self._is_inert(rival.stack)
             if not is_rival_inert and length < 4 * rival_length:
                 self.raced_ns += work.end - work.start
-            # Failing better evidence, the shorter line is the likelier to have launched.
+            # Failing better evidence, the shorter line is the likelier to have
+            # launched.
             if is_rival_inert or (not has_work and length < rival_length):
                 work.thread = marker.thread
                 work.stack = marker.stack
@@ -242,7 +262,11 @@ class Brackets:
                 self._held_up.append(_HostRange(stall.start, stall.end, thread, stack))
 
     def _add_pageable_copy(self, marker: Marker, cause: Marker | None) -> None:
-        """torch announces no such wait. The sign is a copying line that lasts until the GPU has drained."""
+        """Add the wait of a copy from pageable memory.
+
+        torch announces no such wait. The sign is a copying line that lasts until the
+        GPU has drained.
+        """
         previous = self._previous.get(marker.thread)
         if cause is None or (previous and previous.sync):
             return

@@ -1,6 +1,7 @@
 """Guesses in `events` mode where a full queue held a line up.
 
-The sign is a launching line that is slower than it can be, while the queue is deep enough to be full.
+The sign is a launching line that is slower than it can be, while the queue is deep
+enough to be full.
 """
 
 from __future__ import annotations
@@ -30,7 +31,10 @@ class Stall(NamedTuple):
 def _estimate_commands(
     marker: Marker, work: Bracket | None, quickest_ns: int, *, is_repeat: bool
 ) -> float:
-    """Estimate a line's launches, with its marker. A first run may be slow for loading modules."""
+    """Estimate a line's launches, with its marker.
+
+    A first run may be slow for loading modules.
+    """
     if not work:
         return 1
     launches = 1.0
@@ -45,7 +49,7 @@ def _estimate_commands(
 def _awaited_by_one_launch(
     lane: Lane, retired: list[Bracket], start: int, end: int, depth: float
 ) -> Bracket | None:
-    """One launch needs one retirement."""
+    """Find the one retirement that a single launch needed."""
     awaited = max(
         retired[:FEW_COMMANDS], key=lambda bracket: bracket.end - bracket.start
     )
@@ -55,7 +59,8 @@ def _awaited_by_one_launch(
         # A call that returns on cue shows how deep a full queue is.
         lane.full_at = depth
     elif depth < lane.full_at - FULL_MARGIN:
-        # One that returns late may only have lost its core, so it is believed at that depth alone.
+        # One that returns late may only have lost its core, so it is believed at that
+        # depth alone.
         return None
     return awaited
 
@@ -72,7 +77,8 @@ def _awaited(
         return None
     first = lane.brackets[first_at]
     running = lane.brackets[running_at]
-    # A stall ends when a command retires. While one long kernel runs, a slow line is only noise.
+    # A stall ends when a command retires. While one long kernel runs, a slow line is
+    # only noise.
     if first is running and running.commands <= FEW_COMMANDS:
         return None
     # Nor does a stall begin while short kernels retire faster than the host can launch.
@@ -92,7 +98,10 @@ class StallFinder:
     def add(
         self, marker: Marker, previous: Marker | None, work: Bracket | None
     ) -> list[Stall]:
-        """Take a thread's next marker, and the work that it closes. Return the stalls since the previous one."""
+        """Take a thread's next marker, and the work that it closes.
+
+        Return the stalls since the previous one.
+        """
         lane = marker.lane
         depth_before = lane.depth_at(marker.since)
         depth_after = lane.depth_at(marker.before)
@@ -117,7 +126,8 @@ class StallFinder:
         if work and length - quickest > STALL_NS + 0.3 * quickest:
             start = marker.since + int(1.1 * quickest)
             is_one_launch = commands <= FEW_COMMANDS
-            # A call that returns late finds the queue drained, so its depth counts as the line began.
+            # A call that returns late finds the queue drained, so its depth counts as
+            # the line began.
             depth = depth_before if is_one_launch else depth_after
             awaited = _awaited(
                 lane,

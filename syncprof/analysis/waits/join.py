@@ -1,4 +1,6 @@
-"""Joins activity records to the line timeline: who launched each piece of work, and what held it up."""
+"""Joins activity records to the line timeline: who launched each piece of work, and
+what held it up.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +17,9 @@ HELD_UP_NS = 10_000  # work that starts this late had something else to wait for
 
 
 def _distinct_calls(calls: Calls) -> Calls:
-    """Sort by start, and leave out the driver call that some tools record inside each runtime call."""
+    """Sort by start, and leave out the driver call that some tools record inside each
+    runtime call.
+    """
     calls = calls.take(np.lexsort((-calls.end, calls.start)))
     _, first = np.unique(calls.correlation, return_index=True)
     keep = calls.correlation <= 0
@@ -24,7 +28,9 @@ def _distinct_calls(calls: Calls) -> Calls:
 
 
 def _skew(work: Work, launches: Calls, syncs: Calls) -> int:
-    """Return how far one device's times must move so that no effect comes before its cause."""
+    """Return how far one device's times must move so that no effect comes before its
+    cause.
+    """
     lead = work.start - launches.start
     early = lead[(lead < 0) & (lead > -MAX_SKEW_NS)]
     if len(early):
@@ -43,7 +49,8 @@ def _skew(work: Work, launches: Calls, syncs: Calls) -> int:
 def _correct_skew(work: Work, calls: Calls, call_rows: Ints) -> None:
     syncs = calls.take(np.isin(calls.kind, (tl.STREAM_SYNC, tl.DEVICE_SYNC)))
     devices = tl.groups(work.device)
-    # A record that names no device still tells by its stream, or because there is only one.
+    # A record that names no device still tells by its stream, or because there is only
+    # one.
     is_placed = (syncs.kind == tl.STREAM_SYNC) | (len(devices) == 1)
     is_placed &= syncs.device == NONE
     for device, rows in devices.items():
@@ -59,7 +66,10 @@ def _correct_skew(work: Work, calls: Calls, call_rows: Ints) -> None:
 
 
 def _launch_times(work: Work, calls: Calls, call_rows: Ints, start: int) -> Ints:
-    """Return when the work was launched. Without a record, that was right after the work before it."""
+    """Return when the work was launched.
+
+    Without a record, that was right after the work before it.
+    """
     is_known = call_rows != NONE
     launched = tl.pick(calls.start, call_rows, default=start)
     for rows in tl.groups(work.stream_keys).values():
@@ -72,7 +82,10 @@ def _launch_times(work: Work, calls: Calls, call_rows: Ints, start: int) -> Ints
 
 
 def _link_named_events(work: Work, streams: Streams, calls: Calls, ready: Ints) -> None:
-    """Before CUPTI 12.9, the records name the awaited event, which beats any inference."""
+    """Link work to the events that it awaited.
+
+    Before CUPTI 12.9, the records name the awaited event, which beats any inference.
+    """
     is_named = (calls.awaited != NONE) & (calls.stream != NONE)
     waits = calls.take(is_named & (calls.kind == tl.STREAM_WAIT))
     causes = streams.behind_event(rows_by_correlation(calls, waits.awaited), calls)
@@ -86,7 +99,9 @@ def _link_named_events(work: Work, streams: Streams, calls: Calls, ready: Ints) 
 
 
 def _link(work: Work, streams: Streams, calls: Calls, call_rows: Ints) -> None:
-    """Set `after`: the work before it on its stream, or the one on another stream that it awaited."""
+    """Set `after`: the work before it on its stream, or the one on another stream that
+    it awaited.
+    """
     rows = np.arange(len(work))
     work.after[:] = np.where(streams.is_first, NONE, rows - 1)
     if len(streams.rows) < 2:
@@ -103,7 +118,10 @@ def _link(work: Work, streams: Streams, calls: Calls, call_rows: Ints) -> None:
 def callers(
     timeline: Timeline, stacks: Stacks, threads: Ints, times: Ints
 ) -> tuple[Ints, Ints]:
-    """Find the thread and stack behind each moment. Autograd's threads answer to whoever called backward()."""
+    """Find the thread and stack behind each moment.
+
+    Autograd's threads answer to whoever called backward().
+    """
     own = tl.look_up(timeline.lines, threads, times)
     phases = timeline.phases
     threads = threads.copy()
@@ -134,7 +152,8 @@ def _lost_launches(timeline: Timeline, call_rows: Ints) -> Calls:
     names = timeline.names
     is_lost = calls.kind == tl.LAUNCH
     is_lost[call_rows[call_rows != NONE]] = False
-    # An empty memset leaves no record, and nor does a launch into a graph that is being captured.
+    # An empty memset leaves no record, and nor does a launch into a graph that is being
+    # captured.
     is_lost &= ~names.matching("Memset")[calls.name]
     captures_begun = np.cumsum(names.matching("BeginCapture")[calls.name])
     captures_ended = np.cumsum(names.matching("EndCapture")[calls.name])
@@ -144,7 +163,10 @@ def _lost_launches(timeline: Timeline, call_rows: Ints) -> Calls:
 
 
 def join(timeline: Timeline, stacks: Stacks) -> Ints:
-    """Complete the timeline's work and find its waits. Return the thread that really made each wait."""
+    """Complete the timeline's work and find its waits.
+
+    Return the thread that really made each wait.
+    """
     calls = _distinct_calls(timeline.calls)
     timeline.calls = calls
     work = timeline.work

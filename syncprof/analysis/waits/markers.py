@@ -1,4 +1,6 @@
-"""What `events` mode knows: markers, the brackets of work between them, and the streams that hold both."""
+"""What `events` mode knows: markers, the brackets of work between them, and the streams
+that hold both.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +17,9 @@ FEW_COMMANDS = 6  # a bracket with no more than this is taken for one launch
 
 
 class Bracket(Struct, eq=False, gc=False):
-    """There are many of these, and the garbage collector's passes over them would land on the program's lines."""
+    """There are many of these, and the garbage collector's passes over them would land
+    on the program's lines.
+    """
 
     start: int
     end: int

@@ -1,4 +1,6 @@
-"""Launches that waited because the GPU's queue was full: as the source reports them, or inferred from timing."""
+"""Launches that waited because the GPU's queue was full: as the source reports them, or
+inferred from timing.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +34,9 @@ class Stalls(NamedTuple):
 
 
 def _retirements(streams: Streams, calls: Calls, own: Ints) -> tuple[Ints, Ints]:
-    """Find the first and last work that ended during each call: on its own stream, or else on any."""
+    """Find the first and last work that ended during each call: on its own stream, or
+    else on any.
+    """
     first = np.full(len(calls), NONE, np.int64)
     last = first.copy()
     is_settled = np.zeros(len(calls), bool)
@@ -68,7 +72,10 @@ def reported(streams: Streams, calls: Calls, own: Ints, records: Calls) -> Stall
 def _outstanding(
     work: Work, streams: Streams, device: int, times: Ints, events: Ints
 ) -> Ints:
-    """Count the commands in a device's queue at each time. `events` are the times of those that are no work."""
+    """Count the commands in a device's queue at each time.
+
+    `events` are the times of those that are no work.
+    """
     count = np.zeros(len(times), np.int64)
     oldest_launch = times.copy()
     for (stream_device, _), rows in streams.rows.items():
@@ -115,7 +122,9 @@ def _usual_lengths(calls: Calls, is_command: Mask, is_unhindered: Mask) -> Ints:
 def inferred(
     work: Work, streams: Streams, calls: Calls, own: Ints, may_stall: Mask
 ) -> Stalls:
-    """Find launches that were slow while the queue was full, and during which it made room."""
+    """Find launches that were slow while the queue was full, and during which it made
+    room.
+    """
     is_command = (own != NONE) | np.isin(calls.kind, (tl.EVENT_RECORD, tl.STREAM_WAIT))
     depth = np.where(may_stall, _depths(work, streams, calls, own, is_command), 0)
     deepest = int(depth.max(initial=0))
@@ -129,7 +138,8 @@ def inferred(
     _, last = _retirements(streams, slow, own[rows])
     is_long = excess[rows] > LONG_STALL_NS
 
-    # The device's limit shows as a depth that is never passed, and at which the calls are slow.
+    # The device's limit shows as a depth that is never passed, and at which the calls
+    # are slow.
     is_at_top = depth[rows] >= deepest - 2
     slow_at_top = int((is_at_top & (last != NONE)).sum())
     is_often_slow = slow_at_top >= 3 and 2 * slow_at_top >= (depth >= deepest).sum()
@@ -147,10 +157,12 @@ def inferred(
 def targets(
     streams: Streams, stalls: Stalls, wake_ns: int | None
 ) -> tuple[Ints, int | None]:
-    """Find the work that each stall waited for, and the time that a call takes to wake, if these tell.
+    """Find the work that each stall waited for, and the time that a call takes to wake,
+    if these tell.
 
-    One retirement makes room, and work that ends while a late call is waking has no part in it. But
-    that is believed only if the calls do return a steady time after the first retirement.
+    One retirement makes room, and work that ends while a late call is waking has no
+    part in it. But that is believed only if the calls do return a steady time after the
+    first retirement.
     """
     if not len(stalls.first):
         return stalls.first, wake_ns

@@ -1,4 +1,6 @@
-"""What a statement's text tells of its GPU work, where `events` mode has nothing better to go by."""
+"""What a statement's text tells of its GPU work, where `events` mode has nothing better
+to go by.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +24,9 @@ def may_copy_from_pageable(statement: str) -> bool:
 
 
 def launches_nothing(statement: str) -> bool:
-    """True of the lines on which threads hand over to one another."""
+    """Tell whether it is one of the statements on which threads hand over to one
+    another.
+    """
     code = statement.partition("#")[0].replace("-1", "")
     return (
         bool(code) and _calls(code) <= _THREADING_CALLS and not _OPERATOR.search(code)
@@ -30,7 +34,8 @@ def launches_nothing(statement: str) -> bool:
 
 
 def ends_in_upload(statement: str, expression: str) -> bool:
-    """Whether `expression` is an upload, and only more copies or quick calls follow it in its statement.
+    """Tell whether `expression` is an upload, and only more copies or quick calls
+    follow it in its statement.
 
     A download does not count: its time may be mostly the host's page faults.
     """

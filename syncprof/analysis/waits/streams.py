@@ -1,4 +1,6 @@
-"""Questions about what was on each stream at a given time, answered for many times at once."""
+"""Questions about what was on each stream at a given time, answered for many times at
+once.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +27,10 @@ def rows_by_correlation(calls: Calls, correlations: Ints) -> Ints:
 
 
 class Streams:
-    """Indexes work that is sorted by device, stream and start. Answers are rows of it, or NONE."""
+    """Indexes work that is sorted by device, stream and start.
+
+    Answers are rows of it, or NONE.
+    """
 
     def __init__(self, work: Work, calls: Calls, call_rows: Ints) -> None:
         self.work = work
@@ -75,7 +80,9 @@ class Streams:
         return found
 
     def behind_event(self, record_rows: Ints, calls: Calls) -> Ints:
-        """Find the work that each event was recorded behind, where the record's stream is known."""
+        """Find the work that each event was recorded behind, where the record's stream
+        is known.
+        """
         found = np.full(len(record_rows), NONE, np.int64)
         known = np.flatnonzero(record_rows != NONE)
         records = calls.take(record_rows[known])
@@ -87,8 +94,9 @@ class Streams:
     def releaser(self, went_on: Ints, waiting_since: Ints, asked_at: Ints) -> Ints:
         """Infer from timing the work whose end let something go on.
 
-        It was launched before the question, and ended last. Work with an event behind it is
-        preferred, since a busy unrelated stream always has something that has just ended.
+        It was launched before the question, and ended last. Work with an event behind
+        it is preferred, since a busy unrelated stream always has something that has
+        just ended.
         """
         marked_rows = np.where(self._has_event, np.arange(len(self.work)), NONE)
         last_marked = np.append(np.maximum.accumulate(marked_rows), NONE)
@@ -111,7 +119,8 @@ class Streams:
         numbers = Counter(stream for _, stream in self.rows)
         for (device, stream), rows in self.rows.items():
             row = self.last_launched(rows, calls.start - 1)
-            # A sync record's device can be wrong, so it only tells apart streams of the same number.
+            # A sync record's device can be wrong, so it only tells apart streams of the
+            # same number.
             is_named = calls.stream == stream
             is_possible = calls.stream == NONE
             if numbers[stream] > 1:

@@ -42,7 +42,7 @@ _MASK_INDEX = r"[<>~&|]|[=!]=|mask"
 
 
 def _mentions(site: Site, pattern: str) -> bool:
-    """Whether the expression, or a function or operator around it, matches."""
+    """Tell whether the expression, or a function or operator around it, matches."""
     names = site.expression, *site.functions, site.operator
     return any(re.search(pattern, name) for name in names)
 
@@ -116,7 +116,11 @@ def _kind_of_download(site: Site, *, copy_was_seen: bool) -> str | None:
 
 
 def _kind_of_copy(observed: int, site: Site) -> str:
-    """CUDA events see no copies, so with them the wait is ON_STREAM and the code must tell."""
+    """Name the kind of a sync that belongs to a copy.
+
+    CUDA events see no copies, so with them the wait is ON_STREAM and the code must
+    tell.
+    """
     if observed == tl.ON_UPLOAD:
         return "upload"
     is_unseen = observed == tl.ON_STREAM
@@ -142,7 +146,7 @@ def _is_collective(site: Site) -> bool:
 
 @functools.lru_cache(4096)
 def kind_of(observed: int, site: Site) -> str:
-    """`observed` is a kind of wait from the timeline."""
+    """Name the kind of a sync. `observed` is a kind of wait from the timeline."""
     if observed in _BY_WAIT_ALONE:
         return _BY_WAIT_ALONE[observed]
     if re.search(

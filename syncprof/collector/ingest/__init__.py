@@ -1,1 +1,4 @@
-"""Turns raw records into timelines and totals. It has no clock, and touches no file or process."""
+"""Turns raw records into timelines and totals.
+
+It has no clock, and touches no file or process.
+"""

@@ -1,4 +1,6 @@
-"""What the numbers in the records stand for: code, its text, modules, sites, and the recorder's nodes."""
+"""What the numbers in the records stand for: code, its text, modules, sites, and the
+recorder's nodes.
+"""
 
 from __future__ import annotations
 
@@ -93,7 +95,9 @@ class Catalog:
         return self._site_rows.get(number, NONE)
 
     def unwanted(self) -> set[Scope]:
-        """Return what was recorded only because nothing had been selected yet, or only for a gate."""
+        """Return what was recorded only because nothing had been selected yet, or only
+        for a gate.
+        """
         return {*self.scopes.values(), *self._compiled_scopes} - self.wanted
 
     def location(self, code_id: int, line: int) -> Location:
@@ -173,7 +177,8 @@ class Catalog:
     def _modules_of(self, origin: NodeOrigin, parent: int) -> list[int]:
         """Return the modules around a node, in the layer that is being called.
 
-        Layers that are compiled one by one share their code, which names the first one's.
+        Layers that are compiled one by one share their code, which names the first
+        one's.
         """
         called = self._innermost_module(parent)
         if not called or origin.caller in (0, called):
@@ -208,7 +213,9 @@ class Catalog:
         return self._kernel_numbers.setdefault(key, -1 - len(self._kernel_numbers))
 
     def _generated_stack(self, parent: int, file: str, line: int) -> int:
-        """Return the stack that a line of Inductor's wrapper stands for, under its caller."""
+        """Return the stack that a line of Inductor's wrapper stands for, under its
+        caller.
+        """
         stacks = self.stacks
         if file not in self.inductor.origins:
             self.has_unknown_wrapper = True

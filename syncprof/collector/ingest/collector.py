@@ -16,10 +16,11 @@ from syncprof.collector.ingest.step_log import StepLog
 from syncprof.ipc import layout, messages
 from syncprof.model.timeline import Ints
 
-# Records are settled, that is added to the totals and dropped, once there are this many.
+# Records are settled, that is added to the totals and dropped, once there are this
+# many.
 SETTLED_ROWS = 60_000
-# A timeline should hold several steps, for warm-up to show and for savings to carry from
-# one step to the next. So slow steps get more room.
+# A timeline should hold several steps, for warm-up to show and for savings to carry
+# from one step to the next. So slow steps get more room.
 ENOUGH_STEPS = 16
 ROWS_FOR_FEW_STEPS = 300_000
 MAX_ROWS = 2_000_000  # past this, late records are no longer waited for
@@ -217,7 +218,9 @@ class Collector:
     # Results
 
     def _counters_at(self, time: int) -> Ints:
-        """Return the recorder's table, with each thread's present line charged up to `time`."""
+        """Return the recorder's table, with each thread's present line charged up to
+        `time`.
+        """
         counters = self._latest.nodes.copy()
         for position in self._latest.positions.tolist():
             node = position[layout.NODE]

@@ -1,4 +1,6 @@
-"""Timed CUDA events, put on the host's clock and paired into brackets, until they have been settled."""
+"""Timed CUDA events, put on the host's clock and paired into brackets, until they have
+been settled.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +33,10 @@ _WAITS = {
 
 
 class DeviceClock:
-    """Puts one device's events on the host's clock. No event is reached before it was recorded."""
+    """Puts one device's events on the host's clock.
+
+    No event is reached before it was recorded.
+    """
 
     def __init__(self) -> None:
         self._time = 0.0
@@ -140,7 +145,7 @@ class EventLog:
         return self.complete_until - LAG_NS
 
     def reliable_until(self, end: int, began: int) -> int:
-        """Nothing is known past the last event that was read."""
+        """Return the time of the last event that was read, past which nothing is known."""
         return min(end, self.complete_until)
 
     def context_from(self, time: int) -> int:

@@ -134,7 +134,10 @@ class InductorMap:
         return fresh.get((place.file, place.line, place.function))
 
     def _inductor_nodes(self, graph: str) -> dict[str, NodeOrigin]:
-        """Place the nodes of Inductor's graph. Text does not tell one layer from the next."""
+        """Place the nodes of Inductor's graph.
+
+        Text does not tell one layer from the next.
+        """
         places = _cached_places(graph)
         distinct = sorted(set(places.values()))
         origins = {}

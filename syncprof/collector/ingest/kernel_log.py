@@ -17,8 +17,24 @@ from syncprof.ipc import layout, messages
 from syncprof.model import timeline as tl
 from syncprof.model.timeline import NONE, Calls, Ints, Mask, Ranges, Timeline, Work
 
-# The columns of a row. ipc/layout.py says what the last four hold in each kind of row.
-KIND, START, END, CORRELATION, A, B, C, D = range(layout.DEVICE_WORDS)
+# The columns of every row.
+KIND = 0
+START = 1
+END = 2
+CORRELATION = 3
+# The rest go by the kind of row. See ipc/layout.py.
+DEVICE = 4
+STREAM = 5
+WORK_NAME = 6
+WORK_NODE = 7
+EVENT = 6
+THREAD = 4
+CALL_NAME = 5
+CAPTURED_NODE = 5
+CLONE = 4
+ORIGINAL = 5
+DROPPED = 4
+
 CONTEXT_NS = 5_000_000  # before a timeline, so that no pair of calls is cut in two
 LATE_NS = 30_000_000_000  # a launch still waits this long for its kernel's record
 SITE_MARGIN_NS = 1000
@@ -67,16 +83,19 @@ class KernelLog:
         for flush in rows[rows[:, KIND] == layout.COMPLETE_ROW].tolist():
             self._calls_until = self.complete_until
             self.complete_until = max(flush[START], self.complete_until)
-            self.dropped += flush[A]
+            self.dropped += flush[DROPPED]
         clones = _columns(rows, layout.CLONE_ROW)
-        self._originals.update(zip(clones[A].tolist(), clones[B].tolist()))
+        self._originals.update(zip(clones[CLONE].tolist(), clones[ORIGINAL].tolist()))
         self._unwrap_correlations(rows)
         self._rows.add(
             rows[~np.isin(rows[:, KIND], (layout.COMPLETE_ROW, layout.CLONE_ROW))]
         )
 
     def _unwrap_correlations(self, rows: Ints) -> None:
-        """CUPTI counts calls in 32 bits, which a busy job uses up in hours."""
+        """Make correlation ids grow without end.
+
+        CUPTI counts calls in 32 bits, which a busy job uses up in hours.
+        """
         numbered = np.flatnonzero(rows[:, CORRELATION])
         if not len(numbered):
             return
@@ -99,7 +118,7 @@ class KernelLog:
                 for name in self._names
             ]
         )
-        is_launch = makes_work[np.minimum(calls[B], len(makes_work) - 1)]
+        is_launch = makes_work[np.minimum(calls[CALL_NAME], len(makes_work) - 1)]
         with_work = rows[rows[:, KIND] == layout.WORK_ROW, CORRELATION]
         unmatched = calls[START, is_launch & ~np.isin(calls[CORRELATION], with_work)]
         return int(unmatched.min()) if len(unmatched) else None
@@ -111,7 +130,9 @@ class KernelLog:
         return end
 
     def _needed_from(self, time: int) -> Mask:
-        """Return the rows from `time` on, and the calls since the launch of what was pending then."""
+        """Return the rows from `time` on, and the calls since the launch of what was
+        pending then.
+        """
         rows = self._rows.all
         is_recent = rows[:, END] >= time - CONTEXT_NS
         pending = rows[is_recent & (rows[:, KIND] == layout.WORK_ROW), CORRELATION]
@@ -145,12 +166,12 @@ class KernelLog:
 
     def _calls(self, timeline: Timeline, rows: Ints) -> Calls:
         columns = _columns(rows, layout.CALL_ROW)
-        name, kind = self._names_and_kinds(timeline, columns[B], call_kind)
+        name, kind = self._names_and_kinds(timeline, columns[CALL_NAME], call_kind)
         calls = Calls.of(
             start=columns[START],
             end=columns[END],
             correlation=columns[CORRELATION],
-            thread=columns[A],
+            thread=columns[THREAD],
             name=name,
             kind=kind,
         )
@@ -161,14 +182,14 @@ class KernelLog:
 
     def _work(self, timeline: Timeline, rows: Ints) -> Work:
         columns = _columns(rows, layout.WORK_ROW)
-        name, kind = self._names_and_kinds(timeline, columns[C], work_kind)
+        name, kind = self._names_and_kinds(timeline, columns[WORK_NAME], work_kind)
         return Work.of(
             start=columns[START],
             end=columns[END],
             correlation=columns[CORRELATION],
-            device=columns[A],
-            stream=columns[B],
-            node=columns[D],
+            device=columns[DEVICE],
+            stream=columns[STREAM],
+            node=columns[WORK_NODE],
             name=name,
             kind=kind,
         )
@@ -195,7 +216,9 @@ class KernelLog:
         self._give_graphs_to_their_lines(timeline, _columns(rows, layout.NODE_ROW))
 
     def _add_unseen_work(self, timeline: Timeline, began: int) -> None:
-        """Stand in for what was pending when recording began, so that waits for it go to no line."""
+        """Stand in for what was pending when recording began, so that waits for it go
+        to no line.
+        """
         if (
             self._unseen
             and self._unseen.start == began
@@ -215,7 +238,9 @@ class KernelLog:
             timeline.work = Work.concatenate([unseen, timeline.work])
 
     def _add_sites(self, timeline: Timeline, threads: Ints) -> None:
-        """Give each wait the site that was last marked in its thread, unless an earlier wait has it."""
+        """Give each wait the site that was last marked in its thread, unless an earlier
+        wait has it.
+        """
         waits = timeline.waits
         times, marking_threads, numbers = self._line_log.site_marks.all.T
         is_announced = waits.kind <= tl.ON_UPLOAD
@@ -224,7 +249,8 @@ class KernelLog:
             sites = np.array(
                 [self._catalog.site_row(number) for number in numbers[marks].tolist()]
             )
-            # The mark comes before the sync call, and for a copy, before or between its two calls.
+            # The mark comes before the sync call, and for a copy, before or between its
+            # two calls.
             deadline = np.maximum(
                 waits.called[own], waits.returned[own] - SITE_MARGIN_NS
             )
@@ -239,8 +265,8 @@ class KernelLog:
         """Put a replay's work under the replaying line, on the line that captured it."""
         stacks = self._catalog.stacks
         work = timeline.work
-        _, capturing = callers(timeline, stacks, nodes[A], nodes[START])
-        self._captured_by.update(zip(nodes[B].tolist(), capturing.tolist()))
+        _, capturing = callers(timeline, stacks, nodes[THREAD], nodes[START])
+        self._captured_by.update(zip(nodes[CAPTURED_NODE].tolist(), capturing.tolist()))
 
         replayed = np.flatnonzero(work.node > 0)
         distinct, inverse = np.unique(work.node[replayed], return_inverse=True)
@@ -282,7 +308,11 @@ class WindowLog(KernelLog):
 
 
 def _find_unseen_work(timeline: Timeline, began: int) -> _UnseenWork:
-    """It has ended by the time that the first known work starts, or the first sync returns."""
+    """Find the work that was pending when recording began.
+
+    It has ended by the time that the first known work starts, or the first sync
+    returns.
+    """
     unseen = _UnseenWork(began, timeline.end, device=0, stream=0)
     work = timeline.work.take(timeline.work.start >= began)
     if len(work):
@@ -304,7 +334,11 @@ def _find_unseen_work(timeline: Timeline, began: int) -> _UnseenWork:
 
 
 def _sites_after_counts(timeline: Timeline) -> list[int]:
-    """x[mask] and x[scalar] look alike, but only a mask is counted by a kernel just before the copy."""
+    """Find the sites that index with a mask.
+
+    x[mask] and x[scalar] look alike, but only a mask is counted by a kernel just before
+    the copy.
+    """
     waits = timeline.waits
     work = timeline.work
     reads = waits.take(
@@ -318,15 +352,17 @@ def _sites_after_counts(timeline: Timeline) -> list[int]:
 
 
 def _last_recordings(events: Ints, waiters: Ints) -> Ints:
-    """Return the correlation of the call that last recorded each waiter's event before it, or NONE."""
-    event_count = len(events[C])
-    ids = np.concatenate([events[C], waiters[C]])
+    """Return the correlation of the call that last recorded each waiter's event before
+    it, or NONE.
+    """
+    event_count = len(events[EVENT])
+    ids = np.concatenate([events[EVENT], waiters[EVENT]])
     correlations = np.concatenate([events[CORRELATION], waiters[CORRELATION]])
     order = np.lexsort((correlations, ids))
     is_event = order < event_count
     latest = order[np.maximum.accumulate(np.where(is_event, np.arange(len(order)), 0))]
     is_found = ~is_event & (latest < event_count) & (ids[latest] == ids[order])
-    recordings = np.full(len(waiters[C]), NONE, np.int64)
+    recordings = np.full(len(waiters[EVENT]), NONE, np.int64)
     recordings[order[is_found] - event_count] = correlations[latest[is_found]]
     return recordings
 
@@ -336,11 +372,11 @@ def _add_sync_records(calls: Calls, syncs: Ints, events: Ints) -> None:
     rows = rows_by_correlation(calls, syncs[CORRELATION])
     syncs = syncs[:, rows != NONE]
     rows = rows[rows != NONE]
-    calls.device[rows] = syncs[A]
-    calls.stream[rows] = np.where(syncs[B] == NO_STREAM, NONE, syncs[B])
+    calls.device[rows] = syncs[DEVICE]
+    calls.stream[rows] = np.where(syncs[STREAM] == NO_STREAM, NONE, syncs[STREAM])
 
     recorders = rows_by_correlation(calls, events[CORRELATION])
-    calls.stream[recorders[recorders != NONE]] = events[B, recorders != NONE]
+    calls.stream[recorders[recorders != NONE]] = events[STREAM, recorders != NONE]
     is_waiter = np.isin(calls.kind[rows], (tl.STREAM_WAIT, tl.EVENT_SYNC))
-    if len(events[C]) and is_waiter.any():
+    if len(events[EVENT]) and is_waiter.any():
         calls.awaited[rows[is_waiter]] = _last_recordings(events, syncs[:, is_waiter])

@@ -1,4 +1,6 @@
-"""What the program's threads did, from its rows of lines and marks, until it has been settled."""
+"""What the program's threads did, from its rows of lines and marks, until it has been
+settled.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +40,8 @@ _OVERHEADS = {
     layout.PEER_WAIT: "peer wait",
 }
 MAX_OPEN_RANGES = 1000
-# A thread that Python did not start is autograd's if this much of its work is in backward().
+# A thread that Python did not start is autograd's if this much of its work is in
+# backward().
 AUTOGRAD_SHARE = 0.8
 # These marks come whole, with their length as the value.
 _WHOLE = layout.OURS, layout.GC, layout.PEER_WAIT
@@ -123,7 +126,7 @@ class LineLog:
     def _add_phase_mark(
         self, time: int, thread: int, activity: int, *, is_beginning: bool
     ) -> _Interval | None:
-        """The innermost phase has the time."""
+        """Open or close a phase. The innermost phase has the time."""
         phases = self._open_phases[thread]
         innermost = phases[-1] if phases else None
         if is_beginning:
@@ -223,7 +226,9 @@ class LineLog:
             timeline.ranges.name[own] = timeline.names.add(name)
 
     def name_autograd_threads(self, timeline: Timeline) -> None:
-        """Add an "autograd" phase for each thread that works only while another is in backward()."""
+        """Add an "autograd" phase for each thread that works only while another is in
+        backward().
+        """
         backward = timeline.named(timeline.phases, "backward")
         if not len(backward):
             return
@@ -233,7 +238,8 @@ class LineLog:
             active_at[thread] = timeline.calls.start[rows]
         start = int(backward.start.min())
         end = int(backward.end.max())
-        # A Python thread may have ended unannounced, but it would have worked at other times too.
+        # A Python thread may have ended unannounced, but it would have worked at other
+        # times too.
         serving = [
             (start, end, thread, timeline.names.add("autograd"), 0)
             for thread, times in active_at.items()

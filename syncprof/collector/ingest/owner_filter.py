@@ -23,13 +23,16 @@ class OwnerTree:
         self._is_in_report = [False]  # of some block that is no gate
 
     def add(self, owner: BlockOwner) -> None:
-        """Numbers come in order. One is repeated if the program was interrupted."""
+        """Add an owner.
+
+        Numbers come in order. One is repeated if the program was interrupted.
+        """
         is_in_report = self._is_in_report[owner.outer] or not owner.is_gate
         self._outer[owner.number :] = [owner.outer]
         self._is_in_report[owner.number :] = [is_in_report]
 
     def covered_by(self, settings: SessionSettings) -> Mask:
-        """For each owner, whether what it ran counts in the session."""
+        """Tell for each owner whether what it ran counts in the session."""
         if not settings.owner:
             is_left_out = np.array(self._is_in_report) & settings.leaves_out_blocks
             return ~is_left_out
@@ -56,7 +59,7 @@ class OwnerFilter:
         return self._is_foreign_node[np.where(is_known, nodes, 0)]
 
     def apply(self, timeline: Timeline) -> Timeline:
-        """The timeline as the session sees it.
+        """Return the timeline as the session sees it.
 
         The others' GPU work stays, as work without a launch, since it explains waits.
         """

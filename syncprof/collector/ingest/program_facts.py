@@ -57,7 +57,10 @@ class ProgramFacts:
         del self.graph_breaks[MAX_COMPILES:]
 
     def add_loader(self, loader: messages.LoaderUsed) -> None:
-        """A loader's iterator is reported too, without its place."""
+        """Note a data loader.
+
+        A loader's iterator is reported too, without its place.
+        """
         is_known = any(
             other.num_workers == loader.num_workers for other in self.loaders.values()
         )

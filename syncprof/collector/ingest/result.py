@@ -177,7 +177,8 @@ def _source_policy(
     def policy(function: Function) -> Keep:
         if (function.file, function.name, function.first_line) in selected:
             return Keep.ALL
-        # Under `syncprof run`, a script's lines before its block have been recorded too.
+        # Under `syncprof run`, a script's lines before its block have been recorded
+        # too.
         is_block_alone = settings.owner or function.name != "<module>"
         if function.is_chosen and is_block_alone:
             return Keep.WHAT_RAN

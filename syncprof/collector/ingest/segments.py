@@ -1,4 +1,6 @@
-"""Which backend recorded the GPU when, and the gaps in which none did or records were dropped."""
+"""Which backend recorded the GPU when, and the gaps in which none did or records were
+dropped.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +34,9 @@ class GpuLog(Protocol):
         """Return how far its records can be believed, once its segment has ended."""
 
     def context_from(self, time: int) -> int:
-        """Return from when the line log is needed, to say who launched what is pending at `time`."""
+        """Return from when the line log is needed, to say who launched what is pending
+        at `time`.
+        """
 
     def fill(self, timeline: Timeline, began: messages.SegmentBegan) -> None:
         """Add the work and the waits."""
@@ -110,7 +114,8 @@ class GpuSegments:
         if not segment or not isinstance(segment.log, WindowLog):
             return
         segment.log.add_window(window)
-        # A later window is not typical while it waits for work that it did not see launched.
+        # A later window is not typical while it waits for work that it did not see
+        # launched.
         if self._has_had_window and segment.began.was_busy:
             segment.start = max(segment.log.first_work() or 0, segment.start)
         self._has_had_window = True
@@ -193,7 +198,7 @@ class GpuSegments:
             yield self._timeline(first, last, recorded_by, now, lacks_lines=lacks_lines)
 
     def forget_before(self, time: int) -> int:
-        """Drop what has been settled. Returns from when the line log is still needed."""
+        """Drop what has been settled. Return from when the line log is still needed."""
         self._segments = [segment for segment in self._segments if segment.end > time]
         self._gaps = [gap for gap in self._gaps if gap.end > time]
         for log in dict.fromkeys([self.cupti, *self._logs()]):

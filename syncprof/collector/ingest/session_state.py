@@ -1,4 +1,6 @@
-"""One session as the collector knows it: when it recorded, its exact counters, and its totals."""
+"""One session as the collector knows it: when it recorded, its exact counters, and its
+totals.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +35,8 @@ from syncprof.model.timeline import (
 KEPT_ROWS = 150_000  # of timelines, for the trace export and the excerpt
 MAX_TIMELINES = 200
 FOREVER = 2**62
-# What ran before the selection narrowed is shown if it took this many times as long as the rest.
+# What ran before the selection narrowed is shown if it took this many times as long as
+# the rest.
 # Lines that ran once need far more, since they are usually set-up.
 REPEATED_FACTOR = 3
 ONCE_FACTOR = 100
@@ -129,7 +132,9 @@ class SessionState:
     # Steps
 
     def _own_steps(self, log: StepLog, start: int, end: int, span: Span) -> StepRows:
-        """Return its steps that end in that time, without one that began before the span."""
+        """Return its steps that end in that time, without one that began before the
+        span.
+        """
         steps = log.between(start, end)
         is_whole = (steps.start >= span.start) | (steps.count > 1)
         return steps.take(is_whole & self._owner_filter().covers(steps.owner))
@@ -158,8 +163,8 @@ class SessionState:
         self._fed.update({key: total for key, total, _ in sums(steps.count, steps.key)})
         if best is None:
             return None
-        # A step runs from the end of the one before it. So the first holds all the set-up,
-        # unless it is a call, or earlier steps were skipped.
+        # A step runs from the end of the one before it. So the first holds all the
+        # set-up, unless it is a call, or earlier steps were skipped.
         source = source_of(best)
         is_call = source in ("calls", "module") and not self.first_step
         if earlier_count:
@@ -223,7 +228,10 @@ class SessionState:
         self.spans = unfinished + self.spans[-1:]
 
     def _keep(self, timeline: Timeline) -> None:
-        """Keep the latest timelines, which are past warm-up. The closing one is often a stub."""
+        """Keep the latest timelines, which are past warm-up.
+
+        The closing one is often a stub.
+        """
         self.timelines.append(timeline)
         del self.timelines[:-MAX_TIMELINES]
         while len(self.timelines) > 2 and sum(map(_size, self.timelines)) > KEPT_ROWS:
@@ -232,12 +240,13 @@ class SessionState:
     # Results
 
     def _hidden(self, counters: Counters) -> set[Scope]:
-        """The code that was recorded, but that this session did not select."""
+        """Return the code that was recorded, but that this session did not select."""
         if self.settings.selects_everything or self.settings.role is Role.GATE:
             return set()
         unwanted = self._catalog.unwanted()
         if self.settings.leaves_out_blocks:
-            # Code with a block in it is also recorded in threads that are outside the block.
+            # Code with a block in it is also recorded in threads that are outside the
+            # block.
             unwanted |= self._catalog.wanted - self._catalog.selected_whole
         if (
             self.before_narrowing
@@ -248,7 +257,10 @@ class SessionState:
         return unwanted
 
     def _did_most_before_narrowing(self, counters: Counters) -> bool:
-        """A leftover `@profile` in a module that is imported late must not cost the run."""
+        """Tell whether most of the run came before any function was chosen.
+
+        A leftover `@profile` in a module that is imported late must not cost the run.
+        """
         catalog = self._catalog
         selected_ns = 0.0
         earlier_ns = 0.0
@@ -271,7 +283,9 @@ class SessionState:
         )
 
     def counters(self, nodes: Ints) -> tuple[Counters, Counter[Scope]]:
-        """Return what the recorder counted for this session: by stack, and each function's calls."""
+        """Return what the recorder counted for this session: by stack, and each
+        function's calls.
+        """
         catalog = self._catalog
         counters = Counters()
         calls: Counter[Scope] = Counter()
@@ -318,7 +332,7 @@ class SessionState:
 
 
 def _reach_to_the_last_work(timeline: Timeline, since: int) -> None:
-    """The span includes the time for which the GPU went on with its work."""
+    """Extend the span by the time for which the GPU went on with its work."""
     work = timeline.work
     is_own = (
         (work.launched >= since)

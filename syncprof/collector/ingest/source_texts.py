@@ -1,4 +1,7 @@
-"""The text of the files that ran. A line is never shown beside other text than it was compiled from."""
+"""The text of the files that ran.
+
+A line is never shown beside other text than it was compiled from.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +49,9 @@ class SourceTexts:
         versions[text] = number
 
     def function_at(self, file: str, line: int, name: str) -> tuple[str, int] | None:
-        """Return the qualified name and first line of the function of that name around a line."""
+        """Return the qualified name and first line of the function of that name around
+        a line.
+        """
         name = _RESUME_FUNCTION.sub(r"\2", name)
         for definition in reversed(definitions_in("".join(self.lines.get(file, ())))):
             is_around = definition.first_line <= line <= definition.last_line

@@ -1,4 +1,6 @@
-"""Quotes the expression that synced, from its place in the bytecode and the text of its file."""
+"""Quotes the expression that synced, from its place in the bytecode and the text of its
+file.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +21,9 @@ _COMMENT = re.compile(r"\s#[^'\"]*$")
 
 
 class _Condition(NamedTuple):
-    """An expression whose truth is tested, and the lines on which that may be said to happen."""
+    """An expression whose truth is tested, and the lines on which that may be said to
+    happen.
+    """
 
     first_line: int
     last_line: int
@@ -62,7 +66,8 @@ def _quote(
 
 
 def _expression(site: SyncSite, lines: list[str]) -> str:
-    # A branch's position differs between versions of Python, and can be another operand's.
+    # A branch's position differs between versions of Python, and can be another
+    # operand's.
     if _TESTS_TRUTH.search(site.instruction):
         for first, last, test in _conditions("".join(lines)):
             if first <= site.line <= last:
@@ -78,7 +83,10 @@ def _expression(site: SyncSite, lines: list[str]) -> str:
 
 
 def describe_site(site: SyncSite, file: str, lines: list[str]) -> Site:
-    """`file` is the name of the version that ran, and `lines` its text."""
+    """Describe the code at a sync.
+
+    `file` is the name of the version that ran, and `lines` its text.
+    """
     functions = []
     if "torch" in re.split(r"[/\\]", file):
         # A user's name for a function tells nothing.

@@ -1,1 +1,4 @@
-"""Records what the GPU does. There is one file for each backend, and manager.py chooses one."""
+"""Records what the GPU does.
+
+There is one file for each backend, and manager.py chooses one.
+"""

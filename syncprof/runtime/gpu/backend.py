@@ -68,27 +68,33 @@ class GpuBackend:
         raise NotImplementedError
 
     def tick(self, now: int) -> None:
-        """Every 20 ms or so, while the program runs Python and captures no graph."""
+        """Do periodic work, every 20 ms or so, while the program runs Python and
+        captures no graph.
+        """
 
     def catch_up(self, timeout_s: float) -> None:
-        """Send the records of all that has been launched, as far as the GPU finishes it in that time."""
+        """Send the records of all that has been launched, as far as the GPU finishes it
+        in that time.
+        """
         raise NotImplementedError
 
     def resume(self) -> None:
-        """Recording goes on after catching up."""
+        """Go on recording after catching up."""
 
     def stop(self) -> None:
-        """Without waiting."""
+        """Stop without waiting."""
         raise NotImplementedError
 
     def on_boundary(self, previous: int, node: int, is_line: bool, start: int) -> None:
-        """A line has ended."""
+        """Note that a line has ended."""
 
     def mark(self, tag: str) -> None:
-        """The stream is about to change, or a phase or range begins or ends."""
+        """Note that the stream is about to change, or that a phase or range begins or
+        ends.
+        """
 
     def on_empty_cache(self, entering: bool) -> None:
-        """It may wait for the GPU unannounced."""
+        """Prepare for empty_cache(), which may wait for the GPU unannounced."""
 
     def _begin_segment(self, *, reports_stalls: bool = False) -> None:
         now = monotonic_ns()
@@ -100,7 +106,11 @@ class GpuBackend:
 
 
 def wait_until(is_done: Callable[[], bool], timeout_s: float) -> bool:
-    """Polling, not a sync: pending work may be a collective that waits for this very program."""
+    """Wait by polling.
+
+    A sync could hang: pending work may be a collective that waits for this very
+    program.
+    """
     deadline = monotonic_ns() + timeout_s * 1e9
     nap = 0.0002
     while not is_done():

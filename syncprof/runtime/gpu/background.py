@@ -1,4 +1,7 @@
-"""A helper thread for torch's profiler, which belongs to the thread that starts it. The program's threads may end."""
+"""A helper thread for torch's profiler, which belongs to the thread that starts it.
+
+The program's threads may end.
+"""
 
 from __future__ import annotations
 

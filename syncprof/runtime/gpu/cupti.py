@@ -1,4 +1,6 @@
-"""`kernels` mode: CUPTI read directly by cupti.c, in one session, with no sync and no pause."""
+"""`kernels` mode: CUPTI read directly by cupti.c, in one session, with no sync and no
+pause.
+"""
 
 from __future__ import annotations
 
@@ -69,7 +71,8 @@ class Cupti(GpuBackend):
         try:
             _reader.start(*views, needs_subscription=True)
         except PermissionError:
-            # torch.profiler keeps CUPTI's one subscription once it has run, used or not.
+            # torch.profiler keeps CUPTI's one subscription once it has run, used or
+            # not.
             if any(map(os.environ.get, _OTHER_TOOLS)):
                 raise
             check_no_profiler_is_prepared()
@@ -79,7 +82,8 @@ class Cupti(GpuBackend):
         requests, nonsense = _reader.status()
         if nonsense:
             raise Unavailable(f"CUPTI's first records make no sense: {nonsense}")
-        # A call of our own must give a record. It needs a device that the program already uses.
+        # A call of our own must give a record. It needs a device that the program
+        # already uses.
         if not self._is_verified and (
             requests or torch_internals.devices_with_context()
         ):

@@ -1,4 +1,6 @@
-"""`events` mode: a CUDA event at each line boundary and before each sync, with no CUPTI."""
+"""`events` mode: a CUDA event at each line boundary and before each sync, with no
+CUPTI.
+"""
 
 from __future__ import annotations
 
@@ -334,7 +336,8 @@ class Events(GpuBackend):
             del self._program_events[next(iter(self._program_events))]
 
     def _on_event_wait(self, event: int, address: int) -> None:
-        # This comes after the wait was queued, so a marker now would count the wait as work.
+        # This comes after the wait was queued, so a marker now would count the wait as
+        # work.
         if event in self._program_events and not self._activities.forbids_cuda_calls():
             self._named_lane(address).awaits.append(self._program_events[event])
 
@@ -351,7 +354,9 @@ class Events(GpuBackend):
                 marker.sync = None
 
     def _anchor(self) -> None:
-        """An event on an idle stream is reached at once, which ties the device's clock to the host's."""
+        """Tie the device's clock to the host's, by an event on an idle stream, which is
+        reached at once.
+        """
         self._anchor_at = monotonic_ns() + ANCHOR_NS
         for device in self._devices:
             if device not in self._anchors:
@@ -363,7 +368,11 @@ class Events(GpuBackend):
     # Reading
 
     def _read(self, marker: Marker) -> EventMarker:
-        """Times are milliseconds in float32, so only neighbours are subtracted without loss."""
+        """Read the times of markers.
+
+        Times are milliseconds in float32, so only neighbours are subtracted without
+        loss.
+        """
         device = marker.lane.device
         previous = self._last_read.get(device)
         self._last_read[device] = marker.event
@@ -374,7 +383,10 @@ class Events(GpuBackend):
         return marker.as_message(elapsed_ms)
 
     def _harvest(self, deadline: int) -> bool:
-        """Send the markers up to the first that has not been reached. Returns whether that was all."""
+        """Send the markers up to the first that has not been reached.
+
+        Return whether that was all.
+        """
         now = monotonic_ns()
         pending = self._pending
         reached = []
@@ -404,7 +416,9 @@ class Events(GpuBackend):
 
 
 class Synchronizing(Events):
-    """`sync` mode waits for the GPU after every line: the old way, kept as a cross-check."""
+    """`sync` mode waits for the GPU after every line: the old way, kept as a
+    cross-check.
+    """
 
     spec = backends.SYNC
 

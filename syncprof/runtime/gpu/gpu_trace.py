@@ -1,11 +1,13 @@
-"""Callbacks before each sync, event record and allocation, from the GPU trace in torch's C++.
+"""Callbacks before each sync, event record and allocation, from the GPU trace in
+torch's C++.
 
-torch's own way to Python, `torch.cuda._gpu_trace`, is not safe to leave on. It enters Python at
-every free, and a free in the middle of an exception replaces that exception with a SystemError.
-It also swallows a Ctrl-C, costs 2 µs an allocation, and cannot be switched off.
+torch's own way to Python, `torch.cuda._gpu_trace`, is not safe to leave on. It enters
+Python at every free, and a free in the middle of an exception replaces that exception
+with a SystemError. It also swallows a Ctrl-C, costs 2 µs an allocation, and cannot be
+switched off.
 
-c10 makes these calls through one exported pointer to a table of virtual functions, so it gets a
-table of ours. Each slot's first call is passed on to torch, which shows what
+c10 makes these calls through one exported pointer to a table of virtual functions, so
+it gets a table of ours. Each slot's first call is passed on to torch, which shows what
 the slot is. From then on a slot that nobody listens to does nothing.
 """
 
@@ -63,7 +65,10 @@ def _pointer_at(address: int) -> int:
 
 
 def _check_version() -> None:
-    """The table's layout is assumed, and a wrong guess would crash the program."""
+    """Refuse a torch that is too new.
+
+    The table's layout is assumed, and a wrong guess would crash the program.
+    """
     setting = os.environ.get("SYNCPROF_GPU_TRACE", "").strip()
     version = str(torch_internals.torch().__version__)
     if setting == "0":
@@ -91,7 +96,8 @@ class _TraceTable:
             self._target = ctypes.c_size_t.in_dll(
                 c10, "_ZN3c104impl8GPUTrace13gpuTraceStateE"
             )
-            # Not through _activate_gpu_trace(), which works once in a process, and is the program's to call.
+            # Not through _activate_gpu_trace(), which works once in a process, and is
+            # the program's to call.
             bindings = ctypes.PyDLL(_torch_library("libtorch_python.so"))
             interpreter = bindings._Z16getPyInterpreterv
             hooks = vars(importlib.import_module("torch.cuda._gpu_trace"))
@@ -231,7 +237,9 @@ _trace_table = functools.cache(_TraceTable)
 
 
 def add_callbacks(callbacks: Callbacks) -> None:
-    """Listen, by the names of `torch.cuda._gpu_trace`'s registries, such as "StreamSynchronization"."""
+    """Listen, by the names of `torch.cuda._gpu_trace`'s registries, such as
+    "StreamSynchronization".
+    """
     _check_version()
     table = _trace_table()
     if not callbacks.keys() <= table.registries.keys():

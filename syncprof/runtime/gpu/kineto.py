@@ -1,4 +1,6 @@
-"""`kernels` mode through torch.profiler, in windows: for ROCm, no C compiler or an unknown CUPTI."""
+"""`kernels` mode through torch.profiler, in windows: for ROCm, no C compiler or an
+unknown CUPTI.
+"""
 
 from __future__ import annotations
 
@@ -36,11 +38,16 @@ _AWAITED = re.compile(
 
 
 def _check_cupti() -> None:
-    """torch only logs a line when another tool holds CUPTI, so ask CUPTI itself before relying on it."""
+    """Raise Unavailable if another tool holds CUPTI.
+
+    torch only logs a line when another tool holds CUPTI, so ask CUPTI itself before
+    relying on it.
+    """
     if torch_internals.torch().version.hip:
         return
     try:
-        # Where torch has not loaded it globally, it is found by the name that it was loaded under.
+        # Where torch has not loaded it globally, it is found by the name that it was
+        # loaded under.
         cupti = ctypes.CDLL(None)
         if not hasattr(cupti, "cuptiActivityEnable"):
             cupti = ctypes.CDLL(
@@ -58,7 +65,7 @@ def _check_cupti() -> None:
 
 
 def _clock_offset() -> int:
-    """What to add to the records' wall clock to reach the recorder's."""
+    """Return what to add to the records' wall clock to reach the recorder's."""
     readings = [(monotonic_ns(), time_ns(), monotonic_ns()) for _ in range(5)]
     before, wall, after = min(readings, key=lambda reading: reading[2] - reading[0])
     return (before + after) // 2 - wall
@@ -76,7 +83,10 @@ def _row_kind(event: Any) -> int:
 
 
 def _sync_rows(event: Any, start: int, end: int, stream: int) -> list[int]:
-    """Return the sync's row, and the awaited event's. Only CUPTI before 12.9 names that."""
+    """Return the sync's row, and the awaited event's.
+
+    Only CUPTI before 12.9 names that.
+    """
     sync = [layout.SYNC_ROW, start, end, event.correlation_id(), event.device_index()]
     awaited = None
     if "Event" in event.name() and hasattr(event, "metadata_json"):
@@ -170,7 +180,11 @@ class Kineto(GpuBackend):
         self._windows.close(now, len(events), monotonic_ns() - now)
 
     def _after_sync(self) -> None:
-        """The GPU will have drained by the next line, which makes it a good place for a cut."""
+        """Note a sync.
+
+        The GPU will have drained by the next line, which makes it a good place for a
+        cut.
+        """
         if self._wants_cut:
             self._context.tracer.recorder.deadline = 0
 

@@ -1,4 +1,6 @@
-"""Chooses the GPU backend, starts it once the program starts CUDA, and falls back when it cannot go on."""
+"""Chooses the GPU backend, starts it once the program starts CUDA, and falls back when
+it cannot go on.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +45,10 @@ HANDOVER_TIMEOUT_S = 1.0  # the program is starting its own profiler
 
 
 def _measures_gpu(options: Options) -> bool:
-    """With NVTX ranges, Nsight has the GPU unless a mode is named."""
+    """Tell whether to record the GPU.
+
+    With NVTX ranges, Nsight has the GPU unless a mode is named.
+    """
     return options.gpu != "off" and not (options.nvtx and options.gpu == "auto")
 
 
@@ -81,7 +86,10 @@ class GpuManager:
     # Choosing
 
     def provide(self, sessions: list[Options], *, is_gate: bool) -> None:
-        """Record what these sessions ask for. The last one that measures the GPU picks the mode."""
+        """Record what these sessions ask for.
+
+        The last one that measures the GPU picks the mode.
+        """
         if not self.has_torch or not torch_internals.find("torch", "cuda", "nvtx"):
             return
         gpu = None
@@ -105,7 +113,10 @@ class GpuManager:
         self._listen()
 
     def _switch_to(self, gpu: str | None, needs: Needs) -> None:
-        """A backend that fails to start is refused, so the next pass tries its fallback."""
+        """Change the backend.
+
+        A backend that fails to start is refused, so the next pass tries its fallback.
+        """
         while True:
             wanted, reason = self._choose(gpu)
             running = self.backend.spec if self.backend else None
@@ -203,7 +214,10 @@ class GpuManager:
             )
 
     def _attempt(self, job: Callable[[], None]) -> bool:
-        """Run a method of the backend, and drop the backend if it fails. Returns whether it worked."""
+        """Run a method of the backend, and drop the backend if it fails.
+
+        Return whether it worked.
+        """
         try:
             job()
         except Exception as error:

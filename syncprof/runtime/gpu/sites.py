@@ -49,7 +49,9 @@ class Sites:
         self._count = 0
 
     def here(self) -> int:
-        """Return the site's number, or 0 in a thread with no Python code, such as autograd's."""
+        """Return the site's number, or 0 in a thread with no Python code, such as
+        autograd's.
+        """
         frame: FrameType | None = sys._getframe(1)
         wrapper = None
         while frame and _passes_on(frame.f_code.co_filename):
@@ -97,7 +99,10 @@ class Sites:
 
 
 class SyncSiteMarker:
-    """Marks each sync with its site. Without torch's GPU trace, syncs are still found, but not their sites."""
+    """Marks each sync with its site.
+
+    Without torch's GPU trace, syncs are still found, but not their sites.
+    """
 
     def __init__(
         self, context: GpuContext, after_sync: Callable[[], None] | None = None

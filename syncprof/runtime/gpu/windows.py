@@ -1,7 +1,9 @@
-"""When the torch.profiler fallback cuts its recording, and in `auto`, when it records at all.
+"""When the torch.profiler fallback cuts its recording, and in `auto`, when it records
+at all.
 
-Reading a record there costs about as much as the launch that made it. The number of records is
-unknown until they are read, so each window's length comes from the rate in the one before.
+Reading a record there costs about as much as the launch that made it. The number of
+records is unknown until they are read, so each window's length comes from the rate in
+the one before.
 """
 
 from __future__ import annotations

@@ -1,4 +1,6 @@
-"""Numbers the code that is recorded, and tells the collector what each number stands for."""
+"""Numbers the code that is recorded, and tells the collector what each number stands
+for.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +32,9 @@ def _lines_of(code: CodeType) -> frozenset[int]:
 
 
 class CodeIds:
-    """A message is sent before its id is kept, since the program's exception may land between the two."""
+    """A message is sent before its id is kept, since the program's exception may land
+    between the two.
+    """
 
     def __init__(self, send: Send, sources: Sources) -> None:
         self.scopes = {layout.MODULE_CODE: Scope("", "", 0)}
@@ -70,7 +74,10 @@ class CodeIds:
         return self._by_key[scope]
 
     def of_inline(self, code: CodeType, enclosing: Enclosing) -> int:
-        """Number a lambda or comprehension. Each of its lines counts as the nearest of its function's above it."""
+        """Number a lambda or comprehension.
+
+        Each of its lines counts as the nearest of its function's above it.
+        """
         scope = self.scopes[enclosing.code_id]
         known = self._known_id(code, scope)
         if known:

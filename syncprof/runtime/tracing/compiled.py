@@ -1,4 +1,6 @@
-"""What torch.compile has made: the source lines behind its generated code, its recompiles and its graph breaks."""
+"""What torch.compile has made: the source lines behind its generated code, its
+recompiles and its graph breaks.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +30,10 @@ class Compiles:
         return [(absolute(file), line, reason) for file, line, reason in new]
 
     def on_compiled(self, frame: FrameType, seconds: float) -> None:
-        """Report a compile. `frame` is Dynamo's, as it ends its work on one function."""
+        """Report a compile.
+
+        `frame` is Dynamo's, as it ends its work on one function.
+        """
         code = frame.f_locals.get("code")
         if not isinstance(code, CodeType):
             return

@@ -1,4 +1,6 @@
-"""Connects a recorder to the interpreter: sys.monitoring from Python 3.12, a trace function before."""
+"""Connects a recorder to the interpreter: sys.monitoring from Python 3.12, a trace
+function before.
+"""
 
 from __future__ import annotations
 
@@ -16,12 +18,16 @@ from syncprof.runtime.tracing.weak import ByIdentity
 
 monitoring: Any = getattr(sys, "monitoring", None)
 DISABLE = monitoring.DISABLE if monitoring else None
-# In order of preference. 0 to 2 are meant for debuggers, coverage and cProfile, which may start after us.
+# In order of preference. 0 to 2 are meant for debuggers, coverage and cProfile, which
+# may start after us.
 TOOL_IDS = 4, 3, 5, 2
 
 
 class MonitoringHook:
-    """Each code object reports its first start. Only chosen ones report anything after that."""
+    """Each code object reports its first start.
+
+    Only chosen ones report anything after that.
+    """
 
     covers_all_threads = True
 
@@ -93,10 +99,10 @@ class MonitoringHook:
         monitoring.restart_events()
 
     def reach_new_threads(self) -> None:
-        """Monitoring covers every thread by itself."""
+        """Do nothing, since monitoring covers every thread by itself."""
 
     def check(self) -> None:
-        """No other tool can displace this one."""
+        """Do nothing, since no other tool can displace this one."""
 
     def suspended(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -116,7 +122,9 @@ class MonitoringHook:
 
 
 class TraceHook:
-    """A thread has one trace function, so another tool's is chained to, or one of us goes without."""
+    """A thread has one trace function, so another tool's is chained to, or one of us
+    goes without.
+    """
 
     covers_all_threads = False
 
@@ -127,7 +135,8 @@ class TraceHook:
         self._is_suspended = False
 
     def attach(self) -> None:
-        # A debugger sets and clears the trace function as it goes, which no chain survives.
+        # A debugger sets and clears the trace function as it goes, which no chain
+        # survives.
         other_tool = getattr(sys.gettrace(), "__self__", None)
         is_debugger = hasattr(other_tool, "set_continue")
         self._recorder.install(not is_debugger)
@@ -147,7 +156,9 @@ class TraceHook:
             )
 
     def watch(self, code: CodeType, found: CodeClass) -> None:
-        """The recorder switches line events on and off as each frame starts."""
+        """Do nothing, since the recorder switches line events on and off as each frame
+        starts.
+        """
 
     def watch_running(self, frame: FrameType, found: CodeClass) -> None:
         if found.kind == IGNORED:
@@ -158,10 +169,13 @@ class TraceHook:
             frame.f_trace = self._recorder
 
     def reconsider(self) -> None:
-        """Every call reaches the recorder anyway."""
+        """Do nothing, since every call reaches the recorder anyway."""
 
     def reach_new_threads(self) -> None:
-        """Threads that C++ starts, such as autograd's, do not go through threading.settrace.
+        """Trace the threads that are not traced yet.
+
+        Threads that C++ starts, such as autograd's, do not go through
+        threading.settrace.
 
         The Python recorder can reach only the thread that calls this.
         """

@@ -5,7 +5,8 @@ from typing import NamedTuple
 IGNORED = 0
 # Line by line. Its outermost calls can be steps.
 FUNCTION = 1
-# Line by line, but never a step: a module, a cell, a `with` block or a library's function.
+# Line by line, but never a step: a module, a cell, a `with` block or a library's
+# function.
 BODY = 2
 # A lambda or comprehension, whose time belongs to the lines around it.
 INLINE = 3

@@ -1,4 +1,6 @@
-"""Learns which of the libraries' functions are worth recording: those on the way to the work."""
+"""Learns which of the libraries' functions are worth recording: those on the way to the
+work.
+"""
 
 from __future__ import annotations
 
@@ -87,7 +89,9 @@ class Libraries:
         return self._looks < EAGER_LOOKS or self._looks % LATER_ONE_IN == 0
 
     def _library_frames(self, frame: FrameType | None) -> list[FrameType]:
-        """Return the library's functions that lie between this frame and the user's code."""
+        """Return the library's functions that lie between this frame and the user's
+        code.
+        """
         found: list[FrameType] = []
         between: list[FrameType] = []
         while frame and not self._selection.left_out.get(frame.f_code):
@@ -98,13 +102,16 @@ class Libraries:
                 found += between
                 between = []
             frame = frame.f_back
-        # What calls the user's outermost code, such as pytest, is not the user's work. A library that is run is.
+        # What calls the user's outermost code, such as pytest, is not the user's work.
+        # A library that is run is.
         if frame or self._selection.runs_library:
             found += between
         return found
 
     def on_the_way_to(self, frame: FrameType | None) -> list[CodeType]:
-        """Follow the callers of a module, a backward pass, an optimizer's step, a loader or a sync."""
+        """Follow the callers of a module, a backward pass, an optimizer's step, a
+        loader or a sync.
+        """
         new = []
         for caller in self._library_frames(frame):
             code = caller.f_code

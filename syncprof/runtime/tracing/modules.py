@@ -1,4 +1,7 @@
-"""Numbers the nn.Modules that are called, by their names in the outermost one. It adds no hook to any."""
+"""Numbers the nn.Modules that are called, by their names in the outermost one.
+
+It adds no hook to any.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,11 @@ class Modules:
         self._roots: dict[str, weakref.ref[Any]] = {}
 
     def _root_name(self, root: Any) -> str:
-        """A loss that is made anew in each step is one root. A teacher and its student are two."""
+        """Name an outermost module.
+
+        A loss that is made anew in each step is one root. A teacher and its student are
+        two.
+        """
         name = type(root).__name__
         for count in itertools.count(2):
             holder = self._roots[name]() if name in self._roots else None
@@ -43,7 +50,8 @@ class Modules:
         if full_name in self._by_name:
             return self._by_name[full_name]
         if known:
-            # One that was called by itself at first keeps its number, and gets its place in the tree.
+            # One that was called by itself at first keeps its number, and gets its
+            # place in the tree.
             number = int(known)
             self._by_name.pop(self._names[number], None)
             self._names[number] = full_name
@@ -63,7 +71,11 @@ class Modules:
         entry.reference = weakref.ref(module, partial(self.numbers.pop, id(module)))
 
     def number_at(self, address: int, kind: object, callers: list[Any]) -> int:
-        """Dynamo names a module by its id. A model that only compiled code calls is looked for on the heap, once."""
+        """Return the number of the module at an address.
+
+        Dynamo names a module by its id. A model that only compiled code calls is looked
+        for on the heap, once.
+        """
         if address not in self.numbers:
             module = next(
                 (found for found in instances_of(kind) if id(found) == address),

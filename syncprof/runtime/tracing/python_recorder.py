@@ -1,4 +1,6 @@
-"""The line recorder in Python, for where the one in native/ is not built. recorder.py says what its methods do."""
+"""The line recorder in Python, for where the one in native/ is not built. recorder.py
+says what its methods do.
+"""
 
 from __future__ import annotations
 
@@ -218,7 +220,10 @@ class PythonRecorder:
     # Events.
 
     def _update_owner(self, thread: Thread) -> None:
-        """Tasks and greenlets take turns in a thread unannounced, but each has a context."""
+        """Find out which block the thread runs for.
+
+        Tasks and greenlets take turns in a thread unannounced, but each has a context.
+        """
         if not self.follows_owners:
             thread.owner = 0
             return
@@ -324,7 +329,9 @@ class PythonRecorder:
     def _first_node(
         self, thread: Thread, frame: CallFrame, module: int, resumed_line: int
     ) -> int | None:
-        """Count a call, and return the node that it begins on, unless a line will tell that."""
+        """Count a call, and return the node that it begins on, unless a line will tell
+        that.
+        """
         if self.counting_only or (frame.kind == MODULE and not module):
             return None
         is_fresh = not resumed_line
@@ -341,7 +348,10 @@ class PythonRecorder:
         return node
 
     def _run_line(self, frame: FrameType, line: int) -> bool:
-        """Record a line. Return False if the lines of this code are not recorded at present."""
+        """Record a line.
+
+        Return False if the lines of this code are not recorded at present.
+        """
         self._tick_if_due()
         revision = self._revision
         if not self._is_on:
@@ -382,7 +392,8 @@ class PythonRecorder:
         thread = self._threads.current()
         code = frame.f_code
         found = self._look_up(frame)
-        # Code that another thread has taken out of the selection may still have a frame.
+        # Code that another thread has taken out of the selection may still have a
+        # frame.
         is_innermost = thread.frames and thread.frames[-1].code_address == id(code)
         if found.kind != IGNORED or is_innermost:
             top = self._threads.unwind_to(thread, code)

@@ -1,4 +1,7 @@
-"""Sends the Python recorder's steps. Those that do not fit wait, and go several to a row."""
+"""Sends the Python recorder's steps.
+
+Those that do not fit wait, and go several to a row.
+"""
 
 from __future__ import annotations
 

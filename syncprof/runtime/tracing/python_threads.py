@@ -1,4 +1,6 @@
-"""The Python recorder's threads: which line each is on, and the time that it spends there."""
+"""The Python recorder's threads: which line each is on, and the time that it spends
+there.
+"""
 
 from __future__ import annotations
 
@@ -106,10 +108,13 @@ class Threads:
             return thread
 
     def _sample_cpu(self, thread: Thread) -> int:
-        """Give the process's CPU time to a line that ran long enough, and return the present."""
+        """Give the process's CPU time to a line that ran long enough, and return the
+        present.
+        """
         at = thread.at
         cpu = process_time_ns()
-        # A crowded core is often taken away at that system call, and the line has earned it.
+        # A crowded core is often taken away at that system call, and the line has
+        # earned it.
         now = monotonic_ns()
         elapsed = now - at[CHARGED_UNTIL]
         unsampled = now - thread.cpu_read_at
@@ -180,7 +185,9 @@ class Threads:
         self.move_to(thread, 0)
 
     def unwind_to(self, thread: Thread, code: CodeType) -> CallFrame | None:
-        """Find the innermost frame of `code`, and drop frames above it whose returns were never seen."""
+        """Find the innermost frame of `code`, and drop frames above it whose returns
+        were never seen.
+        """
         for depth in range(len(thread.frames), 0, -1):
             if thread.frames[depth - 1].code_address == id(code):
                 while len(thread.frames) > depth:

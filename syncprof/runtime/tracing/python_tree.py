@@ -18,7 +18,8 @@ from syncprof.ipc.layout import (
 )
 from syncprof.unpatched import RLock
 
-# Past this size, code that is reached by many paths gets no new ones, so memory follows the code and not the paths.
+# Past this size, code that is reached by many paths gets no new ones, so memory follows
+# the code and not the paths.
 FREE_NODES = 16384
 NODES_PER_CODE = 128
 NODES_PER_MODULE = 16  # more for each, since every layer of a model runs the same lines

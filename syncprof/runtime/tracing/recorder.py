@@ -1,8 +1,8 @@
 """What a line recorder does, and the choice between the one in C and the one in Python.
 
-A recorder adds up hits and time in a tree in shared memory. A node is one line under one
-chain of calling lines, run for one owner (see runtime/owners.py). Each thread also logs
-when it was on which node.
+A recorder adds up hits and time in a tree in shared memory. A node is one line under
+one chain of calling lines, run for one owner (see runtime/owners.py). Each thread also
+logs when it was on which node.
 """
 
 from __future__ import annotations
@@ -25,7 +25,8 @@ class Callbacks(NamedTuple):
     # The probe, whether it is entered or left, and its frame.
     on_probe: Callable[[int, bool, FrameType], None]
     on_tick: Callable[[], None]
-    # The node that was left, the next, whether that is a new line, and when the first began.
+    # The node that was left, the next, whether that is a new line, and when the first
+    # began.
     on_boundary: Callable[[int, int, bool, int], None]
     # The code id, and the call's duration or -1 if it is no step.
     on_call: Callable[[int, int], None]
@@ -92,7 +93,8 @@ class Recorder(Protocol):
     def swap_depths(self, callbacks: int, tracing: int) -> tuple[int, int]:
         """Set how deep this thread is in our callbacks, and return what that was.
 
-        `tracing` is the interpreter's own count, which stops all tracing. Only C can set it.
+        `tracing` is the interpreter's own count, which stops all tracing. Only C can
+        set it.
         """
 
     def mark(self, activity: int, value: int) -> None:

@@ -49,18 +49,23 @@ class Wanted(NamedTuple):
 
     @classmethod
     def for_run(cls, patterns: tuple[str, ...]) -> Wanted:
-        """What the patterns name, or without any, everything."""
+        """Return what the patterns name, or without any, everything."""
         return cls(everything=not patterns, libraries=not patterns, patterns=patterns)
 
     def identity(self) -> object:
-        """What to compare, since code objects that are equal are still different code."""
+        """Return what to compare, since code objects that are equal are still different
+        code.
+        """
         functions = [code for code, _ in self.functions]
         codes = [set(map(id, group)) for group in (functions, self.blocks, self.gates)]
         return self.everything, self.libraries, self.patterns, codes
 
 
 def first_offset(code: CodeType) -> int:
-    """Return where a generator starts. Before Python 3.12, only that tells its start from a resumption."""
+    """Return where a generator starts.
+
+    Before Python 3.12, only that tells its start from a resumption.
+    """
     if not code.co_flags & CO_RESUMABLE:
         return NOT_RESUMABLE
     if "RESUME" not in opmap:
@@ -142,7 +147,10 @@ class Selection:
             self.sources.give(COMMAND_FILE, self.command)
 
     def _take_as_command(self, code: CodeType) -> None:
-        """Python calls the code of -c "<string>", as it does any generated code."""
+        """Mark the code of -c, and all that is inside it.
+
+        Python calls the code of -c "<string>", as it does any generated code.
+        """
         self.sources.give(COMMAND_FILE, self.command)
         pending = [code]
         while pending:
@@ -163,7 +171,10 @@ class Selection:
         return self._names.get(code) or getattr(code, "co_qualname", code.co_name)
 
     def _name_children(self, code: CodeType) -> None:
-        """Python 3.10 has no co_qualname, but a parent always runs before its children."""
+        """Work out the qualified names of the code inside.
+
+        Python 3.10 has no co_qualname, but a parent always runs before its children.
+        """
         inside = ".<locals>." if code.co_flags & CO_OPTIMIZED else "."
         prefix = "" if code.co_name == "<module>" else self._name(code) + inside
         for child in nested_code(code):
@@ -214,7 +225,10 @@ class Selection:
         frame: FrameType,
         match: PatternMatch | None,
     ) -> tuple[int, int]:
-        """`source` is what the code was before torch.compile."""
+        """Classify code that is not inline.
+
+        `source` is what the code was before torch.compile.
+        """
         file = COMMAND_FILE if self._in_command.get(source) else source.co_filename
         is_named = self._is_named(source)
         is_open = self._is_open(id(source))
@@ -255,7 +269,9 @@ class Selection:
     def _announce(
         self, code_id: int, *, is_asked_for: bool, is_permanent: bool
     ) -> None:
-        """Tell the collector that code is selected, and again if that becomes permanent."""
+        """Tell the collector that code is selected, and again if that becomes
+        permanent.
+        """
         was_permanent = self._is_permanent.get(code_id)
         if was_permanent is None or (is_permanent and not was_permanent):
             self._send(CodeSelected(code_id, code_id in self.picked, is_asked_for))

@@ -1,4 +1,6 @@
-"""Sends the text of the files that run, as early as it can: they may be edited while a long job goes on."""
+"""Sends the text of the files that run, as early as it can: they may be edited while a
+long job goes on.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +21,10 @@ _TRAINING = (b".step(", b".fit(", b".train(")
 
 
 def _process_start_ns() -> int:
-    """Return when this process began, erring early. Without /proc, every file may have been edited since."""
+    """Return when this process began, erring early.
+
+    Without /proc, every file may have been edited since.
+    """
     fields = processes.read("self", "stat").rpartition(b")")[2].split()
     if not fields or not hasattr(time, "CLOCK_BOOTTIME"):
         return 0
@@ -29,7 +34,10 @@ def _process_start_ns() -> int:
 
 
 def cell_number(file: str) -> int | None:
-    """IPython names a cell's file by a hash, and keeps the number that tracebacks show."""
+    """Return the number of a notebook's cell.
+
+    IPython names a cell's file by a hash, and keeps the number that tracebacks show.
+    """
     numbers = find(
         "IPython.core.interactiveshell",
         "InteractiveShell",
@@ -56,7 +64,11 @@ class Sources:
     def read_file(
         self, name: str, namespace: dict[str, Any] | None = None
     ) -> tuple[object, bool]:
-        """Send a file. Return its version or None, and whether it may have been edited since it was imported."""
+        """Send a file.
+
+        Return its version or None, and whether it may have been edited since it was
+        imported.
+        """
         file = absolute(name)
         if self._sent.get(file) == "given":
             return "given", False
@@ -91,7 +103,10 @@ class Sources:
     def read(
         self, code: CodeType, namespace: dict[str, Any] | None = None
     ) -> tuple[object, bytes | None]:
-        """Send the code's file. Return its version, and the code itself if the text must be checked against it."""
+        """Send the code's file.
+
+        Return its version, and the code itself if the text must be checked against it.
+        """
         version, is_edited = self.read_file(code.co_filename, namespace)
         if not is_edited:
             return version, None

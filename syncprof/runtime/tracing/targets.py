@@ -29,7 +29,11 @@ _WRAPPED = (
 
 
 def absolute(file: str) -> str:
-    """Python makes the names of modules' files absolute, so only generated code depends on the current folder."""
+    """Make a file's name absolute.
+
+    Python makes the names of modules' files absolute, so only generated code depends on
+    the current folder.
+    """
     try:
         return file if file.startswith("<") else abspath(file)
     except FileNotFoundError:  # the current folder is gone
@@ -82,7 +86,7 @@ def _wrapped_by(target: object) -> list[object]:
 
 
 def hidden_by(function: FunctionType) -> list[FunctionType]:
-    """What a decorator without functools.wraps holds in its closure."""
+    """Return what a decorator without functools.wraps holds in its closure."""
     if (
         "<locals>" not in function.__qualname__
         or not function.__code__.co_flags & CO_VARIADIC
@@ -129,7 +133,11 @@ def _find_in_function(function: FunctionType, seen: set[int]) -> list[FunctionTy
 
 
 def _is_written_by_hand(function: FunctionType) -> bool:
-    """Without a file, a method was typed at a prompt, unless it is a special one, as dataclasses makes."""
+    """Tell a user's method from a generated one.
+
+    Without a file, a method was typed at a prompt, unless it is a special one, as
+    dataclasses makes.
+    """
     code = function.__code__
     return not code.co_filename.startswith("<") or not code.co_name.startswith("__")
 

@@ -52,7 +52,8 @@ class Listeners(NamedTuple):
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
     """Yield a frame and its callers.
 
-    In a child that multiprocessing has forked, those beyond its launch are the parent's, and never go on.
+    In a child that multiprocessing has forked, those beyond its launch are the
+    parent's, and never go on.
     """
     while frame:
         code = frame.f_code
@@ -63,13 +64,15 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def modules_being_called(frame: FrameType | None) -> list[Any]:
-    """Innermost first."""
+    """Return the nn.Modules whose calls are under way, innermost first."""
     code = torch_internals.module_call_code()
     return [at.f_locals["self"] for at in _outwards(frame) if at.f_code is code]
 
 
 def _is_starting_or_ending(frame: FrameType) -> bool:
-    """Only the frame for which the recorder has called us can be at its first instruction, or at a return."""
+    """Tell whether the frame is at its first instruction or at a return, as one that
+    has called us may be.
+    """
     if frame.f_lasti < 0:
         return True
     instruction = opname[frame.f_code.co_code[frame.f_lasti]]
@@ -107,7 +110,8 @@ class Tracer:
         )
         self.recorder = create_recorder(callbacks, shared)
         self.hook = hook_for(self.recorder, warn)
-        # Only C has this: a Ctrl-C that lands in a Python callback of the garbage collector is lost.
+        # Only C has this: a Ctrl-C that lands in a Python callback of the garbage
+        # collector is lost.
         self._on_gc = getattr(self.recorder, "on_gc", None)
 
     def attach(self, counting_only: bool) -> None:
@@ -160,7 +164,9 @@ class Tracer:
             self.selection.left_out.set(frame.f_code, True)
 
     def look_for_steps_inside_callers(self) -> None:
-        """Keep the running calls from hiding the steps in them, in a job that is under way."""
+        """Keep the running calls from hiding the steps in them, in a job that is under
+        way.
+        """
         for frame in _outwards(sys._getframe()):
             self._around_steps.set(frame.f_code, True)
 
@@ -190,7 +196,7 @@ class Tracer:
             yield self._shared.threads[start : start + layout.THREAD_WORDS]
 
     def owners_in_other_threads(self) -> set[int]:
-        """The owners of the lines that they are on."""
+        """Return the owners of the lines that they are on."""
         ident = get_ident() & 0xFFFFFFFF
         nodes = [
             row[layout.NODE]
@@ -203,7 +209,7 @@ class Tracer:
         }
 
     def is_inside_python_recorder(self) -> bool:
-        """Whether a signal handler has interrupted it. No line is traced there."""
+        """Tell whether a signal handler has interrupted it. No line is traced there."""
         if self.recorder.is_native:
             return False
         for frame in _outwards(sys._getframe()):
@@ -247,7 +253,7 @@ class Tracer:
         self.recorder.adopt(adopted)
 
     def _reach_running_threads(self) -> None:
-        """Their frames join at their next line."""
+        """Watch the frames of other threads, which join at their next line."""
         for innermost in sys._current_frames().values():
             for frame in _outwards(innermost):
                 self.hook.watch_running(frame, self._class_of(frame.f_code, frame))

@@ -1,4 +1,7 @@
-"""A mapping that keeps no key alive. Equal code objects and modules are still different keys."""
+"""A mapping that keeps no key alive.
+
+Equal code objects and modules are still different keys.
+"""
 
 from __future__ import annotations
 

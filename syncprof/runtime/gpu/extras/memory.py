@@ -1,4 +1,7 @@
-"""GPU memory by line, from the allocator's callbacks. It reads statistics and never resets them."""
+"""GPU memory by line, from the allocator's callbacks.
+
+It reads statistics and never resets them.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,6 @@
-"""Reads the recorder's tree from inside the program, for the few features that cannot leave that to the collector."""
+"""Reads the recorder's tree from inside the program, for the few features that cannot
+leave that to the collector.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +9,7 @@ from syncprof.ipc.messages import CodePlace
 
 
 def path_of(nodes: memoryview, node: int) -> list[CodePlace]:
-    """Outermost first."""
+    """Return the lines of a node and its callers, outermost first."""
     places = []
     while node > 0:
         at = node * NODE_WORDS

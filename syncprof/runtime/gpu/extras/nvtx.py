@@ -38,7 +38,8 @@ class LineRanges:
             and labels[shared] == opened[shared][0]
         ):
             shared += 1
-        # Not push and pop: the program's own ranges span lines, and the two stacks would cross.
+        # Not push and pop: the program's own ranges span lines, and the two stacks
+        # would cross.
         while len(opened) > shared:
             self._nvtx.range_end(opened.pop()[1])
         opened += [(label, self._nvtx.range_start(label)) for label in labels[shared:]]

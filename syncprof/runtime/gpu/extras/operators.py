@@ -1,7 +1,8 @@
 """Samples torch's operators, with their shapes and autograd's sequence numbers.
 
-One step's worth ties backward kernels to forward lines, and gives each line's arithmetic. A sample
-runs from the end of one backward pass to the end of the next, or without any, over one forward pass.
+One step's worth ties backward kernels to forward lines, and gives each line's
+arithmetic. A sample runs from the end of one backward pass to the end of the next, or
+without any, over one forward pass.
 """
 
 from __future__ import annotations
@@ -25,7 +26,10 @@ FREE_OPERATORS = 200_000  # with --ops, all are logged until there have been thi
 
 
 def _clock_offset(threads: list[list[Any]]) -> int:
-    """What to add to the log's times. Its clock is the wall clock in some builds, and ours in others."""
+    """Return what to add to the log's times.
+
+    Its clock is the wall clock in some builds, and ours in others.
+    """
     first = next((events[0] for events in threads if events), None)
     if first is None:
         return 0
@@ -94,7 +98,11 @@ class OperatorSampler:
         return self.logs_all and self._operators < FREE_OPERATORS
 
     def _may_switch(self) -> bool:
-        """The log belongs to a thread, and to the level of torch's state at which it began."""
+        """Tell whether the log can be started or stopped here.
+
+        The log belongs to a thread, and to the level of torch's state at which it
+        began.
+        """
         activities = self._context.activities
         is_nested = (
             activities.is_in(layout.FORWARD, layout.BACKWARD, layout.COMPILE)
@@ -114,7 +122,8 @@ class OperatorSampler:
         ):
             return
         if not torch_internals.torch().autograd._profiler_enabled():
-            # torch complains of a log whose thread has ended, and a new thread may get its id.
+            # torch complains of a log whose thread has ended, and a new thread may get
+            # its id.
             _thread_storage.closer = _AtThreadExit(
                 self._context.guard(lambda: self.close(keeps=False))
             )

@@ -29,7 +29,11 @@ class Extras:
     def provide(
         self, sessions: list[Options], *, has_cuda: bool, wants_samples: bool
     ) -> None:
-        """`wants_samples` asks for the operators of a few steps, even without the `ops` option."""
+        """Start and stop the extras as the options say.
+
+        `wants_samples` asks for the operators of a few steps, even without the `ops`
+        option.
+        """
         logs_all = any(options.ops for options in sessions)
         self._provide_operators(logs_all=logs_all, wants_samples=wants_samples)
         self._provide_memory(has_cuda and any(options.memory for options in sessions))
