@@ -16,6 +16,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--live", action="store_true", help="check new runs instead of the recordings"
     )
+    parser.addoption(
+        "--match",
+        action="store_true",
+        help="with --live, also compare each new run's counts with its recording's",
+    )
 
 
 @pytest.fixture(autouse=True)

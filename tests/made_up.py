@@ -104,41 +104,44 @@ def hotspot():
     return trace
 
 
+LOADER = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
+WORK = {
+    "kernel": {},
+    "upload": {"name": "Memcpy HtoD (Pinned -> Device)", "category": "gpu_memcpy"},
+}
+
+
 def steps_of(actions, count=12, slow=()):
-    """`actions` are (line, kind, µs), done in each step by a host that runs ahead of
-    one stream.
+    """Make the trace of a host that runs ahead of one stream.
+
+    `actions` are (line, kind, µs), and are done in each step. Any other kind is a
+    kernel's name.
     """
     trace = Trace()
     now = 100
     free_at = 0
     for step in range(count):
         began = now
-        for line, kind, length in [*actions, *[(9, "host", 50_000)] * (step in slow)]:
-            now += 3
-            if kind == "host":
-                trace.line(line, now, now := now + length)
-            elif kind == "loader":
-                trace.add(
-                    "user_annotation",
-                    "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__",
-                    now,
-                    now + length,
-                )
-                trace.line(line, now, now := now + length)
+        extra = [(9, "host", 50_000)] if step in slow else []
+        for line, kind, length in [*actions, *extra]:
+            called = now + 3
+            if kind in ("host", "loader"):
+                now = called + length
+                if kind == "loader":
+                    trace.add("user_annotation", LOADER, called, now)
+                trace.line(line, called, now)
             elif kind == "sync":
-                trace.sync(line, now, now := max(free_at + 9, now + 2))
+                now = max(free_at + 9, called + 2)
+                trace.sync(line, called, now)
             else:
-                where = {
-                    "kernel": {},
-                    "upload": {
-                        "name": "Memcpy HtoD (Pinned -> Device)",
-                        "category": "gpu_memcpy",
-                    },
-                }.get(kind, {"name": kind})
-                start = max(now + 6, free_at + 1)
-                trace.launch(line, now, start, free_at := start + length, **where)
-                now += 6
-        trace.add("user_annotation", f"ProfilerStep#{step}", began, now := now + 2)
+                now = called + 6
+                start = max(now, free_at + 1)
+                free_at = start + length
+                trace.launch(
+                    line, called, start, free_at, **WORK.get(kind, {"name": kind})
+                )
+        now += 2
+        trace.add("user_annotation", f"ProfilerStep#{step}", began, now)
     return trace
 
 

@@ -22,4 +22,4 @@ done
 
 # Each process has a simulated device of its own, but they would share a real one.
 workers=$(command -v nvidia-smi >/dev/null && echo 0 || echo 2)
-exec .venv/bin/python -m pytest -n "$workers" --dist loadgroup "$@"
+exec .venv/bin/python -m pytest -n "$workers" --dist worksteal "$@"

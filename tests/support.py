@@ -1,6 +1,4 @@
-"""Runs programs under syncprof: on a real GPU if there is one, else on the simulated
-device.
-"""
+"""Runs programs under syncprof, on a real GPU or else on the simulated device."""
 
 import functools
 import importlib.util
@@ -8,6 +6,7 @@ import json
 import linecache
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import textwrap
@@ -154,6 +153,29 @@ def run(folder, program, *flags, **options):
     return cli(folder, "run", "-o", "p.json", *flags, path, **options)
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+CPU_RANKS = LOOPBACK | {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def torchrun_flags():
+    return (
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    )
+
+
+def torchrun(folder, *arguments, **options):
+    command = "-m", "torch.distributed.run", *torchrun_flags(), *arguments
+    return python(folder, *command, **(LOOPBACK | options))
+
+
 def run_on_gpu(folder, program, *flags, **options):
     needs_simulator = any(name.startswith("SIMGPU_") for name in options)
     return run(
@@ -163,6 +185,11 @@ def run_on_gpu(folder, program, *flags, **options):
         prefix=launcher(needs_simulator=needs_simulator),
         **options,
     )
+
+
+def script_on_gpu(folder, source, **options):
+    """Run a program that starts syncprof itself."""
+    return python(folder, write(folder, source), prefix=launcher(), **options)
 
 
 def run_with_truth(folder, program, *flags, **options):

@@ -33,6 +33,5 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
           allow-prereleases: true
-      - run: tests/light.sh python
-        env:
-          LOWEST: ${{ matrix.python == '3.10' && '1' || '' }}
+      - run: pip install nox uv
+      - run: nox -f tests/noxfile.py -s without_torch-${{ matrix.python }}

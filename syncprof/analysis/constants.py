@@ -22,8 +22,6 @@ HANDOVER_NS = 30_000
 # kernels.
 START_NS = 6_000
 GAP_NS = 5_000
-# Traces: a launch call takes 3 to 17 µs, typically 6.
-LAUNCH_NS = 6_000
 # Traces: launches block at about 1,022 commands on NVIDIA, and an MI300X held 1,839.
 # Measured in the run.
 QUEUE_DEPTH = 1022

@@ -44,7 +44,7 @@ DEVICE_COPY = 4
 MEMSET = 5
 UNSEEN = 6
 
-# Kinds of wait, as far as the records tell. analysis/sync_kinds.py names them for
+# Kinds of wait, as far as the records tell. analysis/waits/sync_kinds.py names them for
 # people.
 ON_STREAM = 0
 ON_DEVICE = 1

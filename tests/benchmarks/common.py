@@ -25,7 +25,7 @@ if "syncprof" not in sys.modules:
 
 def measure(script, *arguments, gpu=False, under_run=False, **environment):
     """Run a script in a process of its own. It prints one JSON value last."""
-    run = ["-m", "syncprof", "run", "-q"] * under_run
+    run = ["-m", "syncprof", "run", "-q"] if under_run else []
     command = [
         *(launcher() if gpu else []),
         sys.executable,

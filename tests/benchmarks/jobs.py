@@ -110,7 +110,8 @@ def standby():
             subprocess.Popen(command, cwd=folder, **pipes) for command in commands
         )
         with bare, ours:
-            bare.stdout.readline(), ours.stdout.readline()
+            bare.stdout.readline()
+            ours.stdout.readline()
             yield verdict(
                 "Standby, before an attach / bare", ratio(), 1.01, "dispatch-bound"
             )

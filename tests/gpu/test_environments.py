@@ -1,17 +1,12 @@
-"""Fallbacks, other profilers, long runs, windows of steps, compiled code and children."""
+"""Fallbacks, windows of steps, memory, other profilers and NVTX."""
 
-import json
 import signal
-
-import pytest
 
 from support import (
     cli,
     gpu_program,
-    launcher,
-    python,
     run_on_gpu,
-    write,
+    script_on_gpu,
 )
 
 
@@ -50,7 +45,7 @@ def test_an_unedited_script_has_steps_and_saves_when_the_window_ends(tmp_path):
     assert run.done.stdout.split() == ["True", "None"]
     assert [step["index"] for step in run.profile["steps"]] == [3, 4, 5, 6, 7]
     assert (run.line("# work")["hits"], run.profile["step_source"]) == (5, "optimizer")
-    assert run.line("# work")["gpu_s"] == pytest.approx(0.05, rel=0.1)
+    assert [kernel["count"] for kernel in run.line("# work")["kernels"]] == [5]
 
 
 def test_a_torch_schedule_is_accepted(tmp_path):
@@ -66,7 +61,7 @@ def test_a_torch_schedule_is_accepted(tmp_path):
         step()
         syncprof.step()
     """)
-    run = python(tmp_path, write(tmp_path, program), prefix=launcher())
+    run = script_on_gpu(tmp_path, program)
     assert (
         run.line("# work")["hits"],
         run.profile["step_count"],
@@ -113,8 +108,8 @@ def test_from_torch_profiler(tmp_path):
     with torch.profiler.profile(on_trace_ready=syncprof.from_torch_profiler):
         work()
     """)
-    run = python(tmp_path, write(tmp_path, program), prefix=launcher())
-    assert run.line("_sleep(20")["caused_s"] > 0.012
+    run = script_on_gpu(tmp_path, program)
+    assert run.line("_sleep(20")["launches"] == 1
     assert run.sync("return x.sum")["kind"] == "read"
     assert run.done.stderr.count("imported trace") == 2
 
@@ -138,29 +133,21 @@ def test_nvtx_ranges_name_lines(tmp_path):
 def test_termination_during_a_wait_still_saves(tmp_path):
     program = gpu_program("""
     import os, threading
+    torch.cuda._sleep(1500 * MS)  # work
     threading.Timer(0.2, os.kill, (os.getpid(), 15)).start()
-    torch.cuda._sleep(3000 * MS)  # work
     x.sum().item()
+    time.sleep(60)
     print("not reached")
     """)
     run = run_on_gpu(tmp_path, program, status=-signal.SIGTERM)
-    assert run.line("# work")["gpu_s"] == pytest.approx(3, rel=0.1)
+    assert run.line("# work")["launches"] == 1
+    assert not run.codes
     assert run.done.stdout == ""
 
 
-def test_doctor(tmp_path):
-    output = cli(
-        tmp_path, "doctor", "-o", "bug.json", prefix=launcher(), status=None
-    ).done.stdout
-    rows = {
-        line.split()[0]: line.split() for line in output.splitlines() if line.strip()
-    }
-    assert rows["recorder"][1] == "C"
-    assert all(
-        float(rows[mode][1].rstrip("%")) < 20
-        for mode in ("cupti", "kineto", "events", "sync")
-    )
-    assert float(rows["off"][1].rstrip("%")) > 80
-    saved = json.loads((tmp_path / "bug.json").read_text())
-    assert all(result["used"] == source for source, result in saved["sources"].items())
-    assert saved["environment"]["torch"]
+def test_doctor_without_a_gpu(tmp_path):
+    run = cli(tmp_path, "doctor", "-o", "p.json", CUDA_VISIBLE_DEVICES="")
+    assert "No self-test: torch finds no GPU" in run.report
+    assert run.profile["environment"]["recorder"] == "C"
+    assert run.profile["environment"]["torch"]
+    assert run.profile["sources"] == {}

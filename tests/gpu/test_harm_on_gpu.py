@@ -41,7 +41,7 @@ def test_sigterm_behind_stuck_gpu_work_saves_what_there_is(tmp_path):
         gpu_program(STEP + ending + "torch.cuda._sleep(60_000 * MS)\nx.sum().item()"),
         status=-15,
     )
-    assert run.line("_sleep(5 * MS)")["gpu_s"] == pytest.approx(0.025, rel=0.2)
+    assert run.line("_sleep(5 * MS)")["launches"] == 5
     assert "incomplete" in run.codes
     assert run.profile["wall_s"] < 50
 

@@ -1,8 +1,10 @@
 """Each integration's example, against the real library."""
 
 import json
+import re
+from datetime import datetime
 
-from support import EXAMPLES, launcher, python, write
+from support import EXAMPLES, launcher, python, script_on_gpu, write
 
 
 def test_lightning(tmp_path):
@@ -92,7 +94,7 @@ def test_ipython(tmp_path):
         prefix=launcher(),
         IPYTHONDIR=str(tmp_path),
     )
-    assert run.line("_sleep(n)")["adjusted_s"] > 5 * run.line("x.sum()")["adjusted_s"]
+    assert run.line("_sleep(n)")["gpu_s"] > 5 * run.line("x.sum()")["gpu_s"]
     assert run.line("# cell")["hits"] == 1
 
 
@@ -146,13 +148,11 @@ def test_a_notebook_through_a_real_kernel(tmp_path):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in {cells!r}])
     nbclient.NotebookClient(notebook, kernel_name="python3").execute()
     print(json.dumps([[output.get("data", output) for output in cell.outputs] for cell in notebook.cells]))
+    print(notebook.cells[5].metadata.execution["iopub.status.busy"], notebook.cells[6].metadata.execution["iopub.status.idle"])
     """
     folders = {name: str(tmp_path) for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR")}
-    outputs = json.loads(
-        python(
-            tmp_path, write(tmp_path, source), prefix=launcher(), **folders
-        ).done.stdout
-    )
+    printed, times = script_on_gpu(tmp_path, source, **folders).done.stdout.splitlines()
+    outputs = json.loads(printed)
     pages = [
         [
             output["text/plain"]
@@ -168,5 +168,8 @@ def test_a_notebook_through_a_real_kernel(tmp_path):
     assert "Cell In[5], line 3" in pages[6][0]
     assert "2 calls" in pages[6][0]
     assert "1 call" in pages[7][0]
-    assert pages[6][0].startswith("GPU-bound")
-    assert pages[7][0].startswith("GPU-bound")
+    # The second of sleep in the cell before is in no report.
+    began, ended = map(datetime.fromisoformat, times.replace("Z", "").split())
+    number, unit = re.search(r"([\d.]+)(m?s)\s+recorded", pages[6][0]).groups()
+    recorded_s = float(number) / (1000 if unit == "ms" else 1)
+    assert recorded_s < (ended - began).total_seconds() - 0.9

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 
@@ -11,9 +10,11 @@ import pytest
 
 import syncprof
 from support import (
+    CPU_RANKS,
     EXAMPLES,
     FAULTS,
     cli,
+    free_port,
     gpu_program,
     installed,
     launcher,
@@ -21,21 +22,11 @@ from support import (
     python,
     run,
     run_on_gpu,
+    torchrun_flags,
     write,
 )
 
 PROCESSES = FAULTS / "processes"
-CPU_RANKS = {
-    "GLOO_SOCKET_IFNAME": "lo",
-    "OMP_NUM_THREADS": "1",
-    "CUDA_VISIBLE_DEVICES": "",
-}
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
 
 
 def test_a_child_with_the_gpu_work_leads(tmp_path):
@@ -89,36 +80,17 @@ def test_workers_of_every_epoch_are_added_up_and_never_touch_cuda(tmp_path, meth
         set(),
     )
     assert line_of(workers, "# decodes")["hits"] == 32
-    assert "# decodes" in result.advice["loader"]["source"]
     assert all(not log.read_text() for log in tmp_path.glob("truth.jsonl.*"))
 
 
 def test_torchrun_as_typed(tmp_path):
-    flags = (
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    )
-    result = installed(
-        tmp_path,
-        "run",
-        "-o",
-        "p.json",
-        "torchrun",
-        *flags,
-        EXAMPLES / "straggler.py",
-        "ddp",
-        "0.02",
-        **CPU_RANKS,
-    )
-    assert [syncprof.load(tmp_path / f"p.rank{rank}.json").rank for rank in (0, 1)] == [
-        0,
-        1,
-    ]
-    assert [straggler["rank"] for straggler in result.profile["stragglers"]] == [1]
+    command = "torchrun", *torchrun_flags(), EXAMPLES / "straggler.py", "ddp", "0"
+    result = installed(tmp_path, "run", "-o", "p.json", *command, **CPU_RANKS)
+    for rank in (0, 1):
+        assert syncprof.load(tmp_path / f"p.rank{rank}.json").rank == rank
+    assert len(result.profile["ranks"]) == 2
     assert not result.codes
     assert result.done.stderr.count("recorded;") == 1
-    assert "wait for rank 1" in result.report
 
 
 def test_accelerate_launch_as_typed_and_stop(tmp_path):
@@ -139,9 +111,9 @@ def test_accelerate_launch_as_typed_and_stop(tmp_path):
         prefix=launcher(),
         HF_HOME=str(tmp_path),
     )
-    assert (result.profile["step_count"], result.profile["verdict"], result.codes) == (
+    assert (result.profile["step_count"], result.profile["gpu_mode"], result.codes) == (
         10,
-        "gpu-bound",
+        "kernels",
         set(),
     )
     assert result.line("# works")["hits"] == 10

@@ -3,7 +3,16 @@
 import pytest
 
 import syncprof
-from support import FAULTS, gpu_program, launcher, python, run, run_on_gpu, write
+from support import (
+    FAULTS,
+    gpu_program,
+    launcher,
+    python,
+    run,
+    run_on_gpu,
+    script_on_gpu,
+    write,
+)
 
 SAFETY = FAULTS / "safety"
 
@@ -230,7 +239,7 @@ def test_no_syncs(tmp_path):
     except AssertionError as error:
         print(error)
     """)
-    output = python(tmp_path, write(tmp_path, program), prefix=launcher()).done
+    output = script_on_gpu(tmp_path, program).done
     assert "1 branch" in output.stdout
     assert "(x > 0).any()" in output.stdout
     assert output.stderr == ""

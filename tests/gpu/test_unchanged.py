@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import gpu_program, launcher, python, run_on_gpu, write
+from support import gpu_program, launcher, python, run_on_gpu, script_on_gpu, write
 
 
 @pytest.mark.parametrize("recorder", ["c", "python"])
@@ -189,7 +189,4 @@ def test_the_programs_own_gpu_trace_hears_everything(tmp_path):
     kept.append(torch.empty(4, device="cuda"))
     print(heard == [tensor.data_ptr() for tensor in kept])
     """
-    assert (
-        python(tmp_path, write(tmp_path, program), prefix=launcher()).done.stdout
-        == "True\n"
-    )
+    assert script_on_gpu(tmp_path, program).done.stdout == "True\n"

@@ -4,6 +4,7 @@ None of this needs torch.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -27,13 +28,18 @@ import os, sys, time
 def train():
     time.sleep(0.01)  # naps
 
+def instruments():
+    module = sys.modules.get("syncprof.runtime.controller")
+    return module and module.controller.instruments
+
 def main():
     print(os.getpid(), flush=True)
     while not os.path.exists("end"):
         train()  # loops
         {step}
-    module = sys.modules.get("syncprof.runtime.controller")
-    print(sys.gettrace(), module and module.controller.instruments)
+        if os.path.exists("ask") and not instruments():
+            os.remove("ask")
+    print(sys.gettrace(), instruments())
 
 main()
 """
@@ -41,6 +47,19 @@ main()
 
 def source(imports="import syncprof", decorator="", step="syncprof.step()"):
     return JOB.format(imports=imports, decorator=decorator, step=step)
+
+
+def wait_until_not_recorded(folder):
+    (folder / "ask").touch()
+    deadline = time.monotonic() + 30
+    while (folder / "ask").exists():
+        assert time.monotonic() < deadline, "the job is still recorded"
+        time.sleep(0.01)
+
+
+def read_until(stream, marker):
+    lines = itertools.takewhile(lambda line: marker not in line, stream)
+    return "".join(lines)
 
 
 @contextlib.contextmanager
@@ -58,7 +77,7 @@ def running(folder, command, text, **environment):
         try:
             job.stdout.readline()
             yield job
-            time.sleep(1)  # it looks for its collector twice a second
+            wait_until_not_recorded(folder)
             (folder / "end").touch()
             assert (job.communicate(timeout=30)[0], job.returncode) == (
                 "None None\n",
@@ -85,10 +104,11 @@ def test_as_often_as_wanted(tmp_path):
             ) == (steps, steps, set())
             assert "# naps" in result.done.stdout
             assert result.line("# loops")["hits"] == steps
+        began = time.monotonic()
         result = attach(
             tmp_path, job, "--seconds", "0.5", "-o", "p.html", "-o", "p.pt.trace.json"
         )
-        assert 0.45 < result.profile["wall_s"] < 3
+        assert 0.45 < result.profile["wall_s"] < time.monotonic() - began
         assert not result.codes
     assert sorted(path.name for path in tmp_path.glob("p.*")) == [
         "p.html",
@@ -175,7 +195,7 @@ def test_an_attach_that_is_interrupted(tmp_path, number):
             assert "another `syncprof attach`" in attach(tmp_path, job, status=2).report
             first.send_signal(number)
             assert "Traceback" not in first.communicate(timeout=10)[1]
-        time.sleep(1)
+        wait_until_not_recorded(tmp_path)
         assert attach(tmp_path, job, "--steps", "3").profile["step_count"] == 3
 
 
@@ -194,7 +214,8 @@ def test_it_takes_no_signal_of_a_scheduler_and_listens_nowhere(tmp_path):
 
 
 def test_a_listener_is_for_its_own_user(monkeypatch):
-    with contextlib.closing(handoff.listen(name := handoff.new_address())) as listener:
+    name = handoff.new_address()
+    with contextlib.closing(handoff.listen(name)) as listener:
         handoff.send(name, handoff.HELLO)
         assert list(handoff.accept_pending(listener)) == [
             (os.getpid(), handoff.HELLO, None)
@@ -230,16 +251,7 @@ def test_watching_a_run_until_it_ends(tmp_path):
             watch, cwd=tmp_path, stdout=subprocess.PIPE, text=True
         ) as watcher:
             try:
-                snapshot = "".join(
-                    iter(
-                        lambda: (
-                            ""
-                            if "Saved at" in (line := watcher.stdout.readline())
-                            else line
-                        ),
-                        "",
-                    )
-                )
+                snapshot = read_until(watcher.stdout, "Saved at")
                 assert (
                     "being recorded already" in attach(tmp_path, job, status=2).report
                 )

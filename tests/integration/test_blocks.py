@@ -1,6 +1,7 @@
 """A block belongs to the thread or task that entered it. Nothing here needs torch."""
 
 import importlib.util
+import time
 
 import pytest
 
@@ -143,7 +144,9 @@ def test_a_line_ends_when_another_threads_block_takes_its_code_away(tmp_path):
     thread.join()
     time.sleep(2)
     """
-    assert python(tmp_path, write(tmp_path, source)).line("# last")["wall_s"] < 2
+    began = time.monotonic()
+    result = python(tmp_path, write(tmp_path, source))
+    assert result.line("# last")["wall_s"] < time.monotonic() - began - 2
 
 
 def test_each_window_counts_its_own_tasks_steps(tmp_path):

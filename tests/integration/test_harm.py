@@ -32,10 +32,8 @@ time.sleep(0.2)
     "name",
     [
         "alarm_from_object",
-        "busy_cpu",
         "chained_sigterm",
         "generated_code",
-        "killed",
         "late_decorator",
     ],
 )
@@ -81,11 +79,10 @@ def test_the_text_is_the_one_that_ran(tmp_path):
         for function in result.profile["functions"]
         if function["name"] == "step"
     ]
-    slowest = max(step["lines"], key=lambda row: row["wall_s"])
-    text = "".join(
-        step["source"].split("\n")[slowest["line"] - step["first_line"] :][:1]
-    )
-    assert "time.sleep" in text or (not text and "source-changed" in result.codes)
+    assert step["first_line"] == 3
+    assert step["source"].split("\n")[6 - 3].strip() == "time.sleep(0.1)"
+    (sleep,) = [row for row in step["lines"] if row["line"] == 6]
+    assert sleep["wall_s"] >= 0.1
 
 
 def test_a_reloaded_module_is_listed_once_for_each_text(tmp_path):

@@ -1,4 +1,4 @@
-"""The line recorder and its Python twin. Nothing here needs torch."""
+"""The line recorders, in C and in Python. Nothing here needs torch."""
 
 import json
 import sys
@@ -48,7 +48,10 @@ def test_time_includes_callees_and_self_time_does_not(tmp_path, recorder):
     ]
     assert (result.line("for _")["hits"], result.line("# call")["hits"]) == (4, 3)
     assert result.line("# call")["wall_s"] >= result.line("sleep")["wall_s"] >= 0.15
-    assert result.line("# call")["self_adjusted_s"] < 0.05
+    around_sleep_s = result.line("# call")["wall_s"] - result.line("sleep")["wall_s"]
+    assert result.line("# call")["self_adjusted_s"] == pytest.approx(
+        around_sleep_s, abs=1e-6
+    )
     assert (result.profile["verdict"], result.line("sleep")["gpu_s"]) == (
         "cpu-only",
         None,
@@ -214,7 +217,8 @@ def test_decorated_code_behaves_as_before(tmp_path, recorder):
         ),
     )
     for resumed in ("# resumed", "# awaited"):
-        assert 0.05 <= result.line(resumed)["wall_s"] < 0.3
+        # The two sleeps of 0.3 s are on neither line.
+        assert 0.05 <= result.line(resumed)["wall_s"] < result.profile["wall_s"] - 0.6
     assert [
         result.line(f"# {name}")["hits"]
         for name in ("property", "cached", "manager", "hidden")
@@ -318,7 +322,7 @@ def test_a_window_that_opens_inside_a_call(tmp_path, recorder):
     """
     result = python(tmp_path, write(tmp_path, source))
     assert result.line("# quick")["hits"] == 4
-    assert result.line("# quick")["wall_s"] < 0.04
+    assert result.line("# quick")["wall_s"] < result.profile["wall_s"] - 3 * 0.05
 
 
 def test_set_up_helpers_do_not_use_up_the_window(tmp_path, recorder):
@@ -351,11 +355,22 @@ def test_set_up_helpers_do_not_use_up_the_window(tmp_path, recorder):
 
 
 def test_cores_tell_work_from_sleep(tmp_path, recorder):
-    result = run(
-        tmp_path, "import time\ntime.sleep(0.1)\nsum(range(10_000_000))\nquick = 1\n"
+    source = """
+    import time
+    time.sleep(0.1)
+    began = time.process_time()
+    sum(range(10_000_000))
+    print(time.process_time() - began)
+    first = 1
+    second = 2
+    """
+    result = run(tmp_path, source)
+    assert result.line("sleep")["cores"] < 0.2
+    work = result.line("sum")
+    assert work["cores"] * work["wall_s"] == pytest.approx(
+        float(result.done.stdout), rel=0.2
     )
-    assert result.line("sleep")["cores"] < 0.2 < result.line("sum")["cores"] < 1.2
-    assert result.line("quick")["cores"] is None
+    assert {row["cores"] for _, row in result.lines if row["wall_s"] < 1e-3} == {None}
 
 
 def test_other_tools_work_beside_it_or_it_says_so(tmp_path, recorder):
@@ -390,7 +405,12 @@ def test_other_tools_work_beside_it_or_it_says_so(tmp_path, recorder):
         + "import pdb, io\npdb.Pdb(stdin=io.StringIO('c'), stdout=io.StringIO(), nosigint=True).set_trace()\nwork()\n",
     )
     result = python(tmp_path, debugged)
-    assert result.line("# body")["hits"] == 2 or "tracer-conflict" in result.codes
+    if sys.version_info >= (3, 12):
+        assert result.line("# body")["hits"] == 2
+        assert not result.codes
+    else:
+        assert result.line("# body")["hits"] == 1
+        assert result.codes == {"tracer-conflict"}
 
 
 def test_each_function_is_classified_once(tmp_path, recorder):

@@ -14,39 +14,37 @@ from syncprof.importers import import_traces
 from syncprof.reports.terminal import plain
 
 FOLDER = Path(os.environ.get("SYNCPROF_TRACES") or "unset")
+# It is given a whole embedding table, and reads only a few rows.
+OVER_PEAK_IN_DLRM = ["fbgemm::split_embedding_codegen_lookup_adagrad_function"]
 pytestmark = pytest.mark.skipif(
     FOLDER.name == "unset",
     reason="SYNCPROF_TRACES does not name a folder of real traces",
 )
-EXPECTED = (
-    []
-    if FOLDER.name == "unset"
-    else list(
-        csv.DictReader(
-            (FOLDER / "expected.tsv").read_text().splitlines(), delimiter="\t"
-        )
-    )
-)
+
+
+def expected_rows():
+    if FOLDER.name == "unset":
+        return []
+    lines = (FOLDER / "expected.tsv").read_text().splitlines()
+    return list(csv.DictReader(lines, delimiter="\t"))
 
 
 def imported(pattern):
     return import_traces(sorted(map(str, FOLDER.glob(pattern))))[0]
 
 
-@pytest.mark.parametrize("row", EXPECTED, ids=lambda row: row["file"])
+@pytest.mark.parametrize("row", expected_rows(), ids=lambda row: row["file"])
 def test_expected_figures(row):
     profile = imported(row["file"])
     busy = float(row["gpu_busy_ms"])
     if profile.budget:
         check_account(profile)
-    rates = [
-        line.rate
-        for _, line in profile.all_lines()
-        if line.rate and not line.rate.is_impossible
+    over_peak = [
+        function.name
+        for function, line in profile.all_lines()
+        if line.rate and line.rate.is_impossible
     ]
-    assert all(
-        max(rate.of_arithmetic or 0, rate.of_memory or 0) <= 1.02 for rate in rates
-    )
+    assert over_peak == (OVER_PEAK_IN_DLRM if "dlrm" in row["file"] else [])
     assert profile.gpu_busy_s * 1e3 == pytest.approx(busy, abs=0.002 * busy + 0.01)
     assert (
         float(row["blocked_ms_least"]) * 0.9 - 0.5

@@ -8,7 +8,7 @@ import signal
 
 import pytest
 
-from support import cli, python, run, write
+from support import FAULTS, cli, python, run, write
 
 TWO_FUNCTIONS = """
 import helper
@@ -287,3 +287,10 @@ def test_kernprofs_imports_interval_and_code(tmp_path):
     assert output.startswith("True")
     assert "Function: dedent" in output
     assert cli(tmp_path, "-l", "-qq", "-c", "print(1)").done.stdout == ""
+
+
+def test_a_line_that_waits_for_a_core_is_said_to_use_part_of_one(tmp_path):
+    result = run(tmp_path, FAULTS / "account/busy_cpu_called_asleep.py", "--details")
+    cores = result.line("total =")["cores"]
+    assert 0 < cores < 0.9
+    assert f"used {cores:.1f} of 1 cores" in result.report

@@ -79,11 +79,16 @@ def test_a_librarys_error_in_our_code_is_ours_and_ends_the_recording(tmp_path):
     Selection._match = lambda *_: json.loads("{")
     later()
     """
+    began = time.monotonic()
     result = run(tmp_path, source, EXPECTS_FAILURE="1")
+    without_sleep_s = time.monotonic() - began - 2
     assert result.codes == {"internal-error"}
     # The time after it is on no line, and in no span.
-    assert result.profile["wall_s"] < 2
-    assert all(line["wall_s"] < 2 for line in result.profile["functions"][0]["lines"])
+    assert result.profile["wall_s"] < without_sleep_s
+    assert all(
+        line["wall_s"] < without_sleep_s
+        for line in result.profile["functions"][0]["lines"]
+    )
 
 
 def test_a_fork_while_another_thread_first_uses_syncprof(tmp_path):

@@ -11,7 +11,7 @@ from recordings import DIRECTORY, RECORD_AGAIN, Job, Recording
 GOLDEN = DIRECTORY.with_name("golden")
 
 
-class Recorder:
+class Recordings:
     def __init__(self, config, folder):
         self._option = config.getoption
         self._folder = folder
@@ -25,14 +25,15 @@ class Recorder:
         return self._recording(name, Job.of(program, None, environment))
 
     def _recording(self, name, job):
+        if self._option("live"):
+            live = Recording.make(name, job, self._folder)
+            if self._option("match"):
+                assert live.counts == Recording.load(name).counts
+            return live
         if self._option("record"):
             Recording.make(name, job, self._folder).save(name)
         saved = Recording.load(name)
         assert saved.job == job, f"the program of {name} has changed; {RECORD_AGAIN}"
-        if self._option("live"):
-            live = Recording.make(name, job, self._folder)
-            assert live.counts == saved.counts
-            return live
         golden = GOLDEN / f"{name}.txt"
         if self._option("record") or self._option("golden"):
             golden.write_text(saved.text)
@@ -44,10 +45,10 @@ class Recorder:
 
 @pytest.fixture
 def recorded(pytestconfig, tmp_path):
-    return Recorder(pytestconfig, tmp_path)
+    return Recordings(pytestconfig, tmp_path)
 
 
 @pytest.fixture(scope="module")
 def recorded_once(pytestconfig, tmp_path_factory):
     """For a fixture that several tests share."""
-    return Recorder(pytestconfig, tmp_path_factory.mktemp("recorded"))
+    return Recordings(pytestconfig, tmp_path_factory.mktemp("recorded"))

@@ -55,7 +55,8 @@ def project(tmp_path_factory):
         "logs/a.pt.trace.json",
     )
     run_on_gpu(folder, source, *(word for output in outputs for word in ("-o", output)))
-    write(folder, "python train.py", "job.sh"), nsight(folder / "run.sqlite")
+    write(folder, "python train.py", "job.sh")
+    nsight(folder / "run.sqlite")
     (folder / "project").mkdir()
     return folder
 
@@ -106,7 +107,9 @@ def test_command(tmp_path, project, command):
             **options,
         )
     finally:
-        job and (job.kill(), job.communicate())
+        if job:
+            job.kill()
+            job.communicate()
     assert done.returncode == 0, done.stdout
     assert "internal-error" not in done.stdout, done.stdout
 

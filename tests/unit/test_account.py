@@ -199,15 +199,6 @@ def test_module_loading_is_one_off(tmp_path):
     assert "module loading" in run.report
 
 
-def test_a_busy_line_is_not_called_asleep(tmp_path):
-    assert (
-        " asleep"
-        not in cli(
-            tmp_path, "run", "--details", FAULTS / "account/busy_cpu_called_asleep.py"
-        ).report
-    )
-
-
 def test_calls_without_kernels_are_not_cpu_only(tmp_path):
     trace = hotspot()
     trace.events = [event for event in trace.events if event["cat"] != "kernel"]

@@ -46,12 +46,13 @@ def test_overlap(tmp_path):
         trace = Trace()
         now = 100
         for step in range(12):
-            start = now + 40 + 6000 * (not is_beside)
+            start = now + (40 if is_beside else 6040)
             end = max(start + 4000, now + 6020)
             trace.launch(2, now + 10, now + 20, now + 6020)
             trace.launch(3, now + 30, start, start + 4000, name=ALL_REDUCE, stream=8)
             trace.sync(4, now + 50, end + 9, name="cudaDeviceSynchronize")
-            trace.add("user_annotation", f"ProfilerStep#{step}", now, now := end + 20)
+            trace.add("user_annotation", f"ProfilerStep#{step}", now, end + 20)
+            now = end + 20
         return trace.profile(tmp_path)
 
     check("overlap", 3, steps(False), steps(True))
@@ -62,7 +63,7 @@ def test_straggler(tmp_path, late):
     def job(delay):
         ranks = []
         for rank in range(3):
-            own = delay * (rank == late)
+            own = delay if rank == late else 0
             actions = [
                 (2, "host", 100 + own),
                 (3, "kernel", 5000),

@@ -136,7 +136,7 @@ def random_program(seed):
         elif choice < 0.9:
             until = drained[stream] if choice < 0.85 else max(drained.values())
             end = until + 8 if until > now else now + 2
-            waited += (end - now) * (until > now)
+            waited += end - now if until > now else 0
             trace.sync(
                 line,
                 now,

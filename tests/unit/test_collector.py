@@ -1,6 +1,7 @@
 """The collector, on a made-up program's records and a clock that the test holds."""
 
 import random
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -157,7 +158,10 @@ def test_chunks_and_snapshots_change_nothing_and_records_are_let_go(seed, monkey
         for _ in range(600):
             program.step(lengths.randrange(MS, 9 * MS), lengths.randrange(MS, 9 * MS))
             if cuts.random() < share_sent:
-                program.profile() if cuts.random() < 0.1 else program.send()
+                if cuts.random() < 0.1:
+                    program.profile()
+                else:
+                    program.send()
         return program.profile(), len(program.collector.segments)
 
     whole, rows = run(0)
@@ -208,8 +212,54 @@ def test_paths_past_the_limit_are_reported():
     assert codes(program.profile()) == {"too-many-paths"}
 
 
-def test_threads_that_race_on_a_stream_are_reported():
-    program = Program()
-    program.step()
-    program.collector.segments.was_raced = True
-    assert codes(program.profile()) == {"stream-shared"}
+def marker(number, thread, node, since, before, reached, previous_reached):
+    return messages.EventMarker(
+        elapsed_ms=(reached - previous_reached) / MS,
+        number=number,
+        device=0,
+        lane=7,
+        since=since,
+        before=before,
+        after=before + 2 * US,
+        thread=thread,
+        node=node,
+        blamed=node,
+        tag="" if number else "anchor",
+        caller=-1,
+        is_main=True,
+        awaits=None,
+        sync=None,
+        allocations=0,
+    )
+
+
+@pytest.mark.parametrize(
+    ("second_begins", "expected"), [(0, {"stream-shared"}), (150 * US, set())]
+)
+def test_threads_whose_lines_overlap_on_a_stream_are_reported(second_begins, expected):
+    program = Program(gpu="events")
+    start = program.now
+    work_ends = start + 10 * MS
+    markers = [
+        marker(0, THREAD, 0, start, start, reached=start, previous_reached=start),
+        marker(1, THREAD, 1, start, start + 100 * US, work_ends, start),
+        marker(
+            2,
+            THREAD + 1,
+            1,
+            start + second_begins,
+            start + 200 * US,
+            work_ends,
+            work_ends,
+        ),
+    ]
+    program.step(has_record=False)
+    program.rows["device"].clear()
+    program.messages[-1] = program.messages[-1]._replace(backend="events")
+    program.messages.append(messages.EventMarkers(markers, program.now))
+    assert codes(program.profile()) == expected
+
+
+def test_every_message_has_a_handler():
+    for_server = {messages.Question, messages.Goodbye, messages.SaveRecording}
+    assert set(Collector().handlers) == set(get_args(messages.Message)) - for_server

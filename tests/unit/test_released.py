@@ -1,52 +1,54 @@
-"""What a release offered is still there."""
+"""What a release offered is still there. release/test_api.py checks the Python names."""
 
+import ast
 import json
+import re
 
 import pytest
 
-from released import surface
+from released import surface, warning_codes
 from support import TESTS
 
-# The integrations' other names are private.
-DOCUMENTED = {
-    "integrations.lightning.SyncprofCallback",
-    "integrations.transformers.SyncprofCallback",
-    "integrations.trainer.TrainerWindow.__init__",
-    "integrations.trainer.TrainerWindow.profile",
-    "integrations.wandb.log",
-}
+RELEASES = sorted(TESTS.glob("fixtures/released-*.json"))
+# The functions whose first argument is the code of a warning.
+WARNING_FUNCTIONS = {"warn", "_warn", "Notice"}
 
 
-@pytest.mark.parametrize(
-    "path", sorted(TESTS.glob("fixtures/released-*.json")), ids=lambda path: path.stem
-)
-def test_released_names_flags_variables_and_codes(path):
-    then = json.loads(path.read_text())
-    now = surface(TESTS.parent)
-    for name, parameters in then["names"].items():
-        if name.startswith("integrations.") and name not in DOCUMENTED:
-            continue
-        positional = [parameter for parameter in parameters if parameter[0] != "*"]
-        assert now["names"][name][: len(positional)] == positional, name
-        assert set(parameters) <= set(now["names"][name]), name
-        assert all(
-            added.endswith("=") for added in set(now["names"][name]) - set(parameters)
-        ), name
-    assert all(
-        set(flags) <= set(now["flags"][command])
-        for command, flags in then["flags"].items()
-    )
-    assert set(then["variables"]) <= set(now["variables"])
-    assert set(then["warnings"]) <= set(now["warnings"])
+@pytest.fixture(scope="module")
+def offered():
+    return surface(TESTS.parent)
 
 
-def test_every_warning_is_raised_somewhere_and_tested():
-    source, tests = (
-        "".join(path.read_text() for path in folder.rglob(pattern))
-        for folder, pattern in (
-            (TESTS.parent / "syncprof", "*.py"),
-            (TESTS, "test_*.py"),
-        )
-    )
-    codes = surface(TESTS.parent)["warnings"]
-    assert [code for code in codes if code not in source or code not in tests] == []
+@pytest.mark.parametrize("path", RELEASES, ids=lambda path: path.stem)
+def test_flags_variables_and_codes(path, offered):
+    released = json.loads(path.read_text())
+    for command, flags in released["flags"].items():
+        assert set(flags) <= set(offered["flags"][command])
+    assert set(released["variables"]) <= set(offered["variables"])
+    assert set(released["warnings"]) <= set(offered["warnings"])
+
+
+def source_nodes():
+    for path in (TESTS.parent / "syncprof").rglob("*.py"):
+        yield from ast.walk(ast.parse(path.read_text()))
+
+
+def test_every_warning_in_the_source_is_documented():
+    raised = set()
+    for node in source_nodes():
+        match node:
+            case ast.Call(
+                ast.Name(name) | ast.Attribute(_, name), [ast.Constant(code), *_]
+            ):
+                if name in WARNING_FUNCTIONS:
+                    raised.add(code)
+    assert len(raised) > 10
+    assert raised <= set(warning_codes(TESTS.parent))
+
+
+def test_every_documented_warning_is_in_the_source():
+    texts = {node.value for node in source_nodes() if isinstance(node, ast.Constant)}
+    printed = {
+        code for text in texts for code in re.findall(r"\[([a-z-]+)\]", str(text))
+    }
+    assert set(warning_codes(TESTS.parent)) <= texts | printed

@@ -18,7 +18,7 @@ def recorded(keys, **options):
     positions = []
     window.advance(False, False)
     for position, key in enumerate(keys):
-        positions += [position] * window.is_open
+        positions += [position] if window.is_open else []
         window.steps.add(key, 1, 10 * MS)
         if window.wants_change and window.advance(False, False).discards:
             positions = []

@@ -1,5 +1,5 @@
-"""`kernels` mode: CUPTI read directly by cupti.c, in one session, with no sync and no
-pause.
+"""`kernels` mode: CUPTI read directly by native/cupti_*.c, in one session, with no sync
+and no pause.
 """
 
 from __future__ import annotations
