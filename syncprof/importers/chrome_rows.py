@@ -172,13 +172,14 @@ class EventRows:
         thread = self.threads.get((event.pid, track))
         if thread is None:
             thread = self._new_thread(event.pid, track)
-        row = array("q", (category, thread, add_name(event.name), *fields))
         length = float(event.dur)
         start = float(event.ts) if type(event.ts) is str else event.ts
         if self._origin is None and abs(float(start)) < 1e17:
             self._origin = int(float(start))
-        self._times.extend((float(start - self._origin), length))
-        self._numbers.extend(row)
+        times = [float(start - self._origin), length]
+        # fromlist() adds nothing if it fails, so a bad event leaves no half of a row.
+        self._numbers.fromlist([category, thread, add_name(event.name), *fields])
+        self._times.fromlist(times)
 
     def add(self, events: list[Event | None], is_retry: bool = False) -> None:
         for event in events:
