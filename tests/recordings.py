@@ -231,6 +231,9 @@ class Recording(ProfileView):
         for sync in profile["syncs"]:
             if sync["kind"] not in TIMED_SYNCS:
                 syncs[sync["file"], sync["line"], sync["kind"]] += sync["count"]
+        kernels = [record["name"] for record in self.truth if record["kind"] == "work"]
+        # Inductor tunes a kernel by launching it for a fixed time.
+        is_tuned = any(name.startswith("triton_") for name in kernels)
         return {
             "mode": profile["gpu_mode"],
             "steps": (profile["step_source"], profile["step_count"]),
@@ -238,6 +241,6 @@ class Recording(ProfileView):
                 (function["file"], function["name"]): function["calls"]
                 for function in profile["functions"]
             },
-            "kernels": sum(record["kind"] == "work" for record in self.truth),
+            "kernels": set(kernels) if is_tuned else len(kernels),
             "syncs": dict(syncs),
         }

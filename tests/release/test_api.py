@@ -23,6 +23,8 @@ DOCUMENTED = [
 
 
 def is_documented(thing):
+    if thing.name.startswith("on_"):  # a hook, which only its framework calls
+        return False
     is_record = thing.is_class and thing.parent.path == "syncprof.profile"
     if is_record or thing.path in DOCUMENTED:
         return True
