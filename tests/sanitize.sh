@@ -19,6 +19,8 @@ export ASAN_OPTIONS="detect_leaks=0:handle_segv=0:verify_asan_link_order=0:log_p
 # Python, torch and the simulated device are not instrumented, so only our own accesses can be judged.
 export TSAN_OPTIONS="ignore_noninstrumented_modules=1:die_after_fork=0:handle_segv=0:report_thread_leaks=0:exitcode=0:log_path=$copy/finding"
 export PYTHONMALLOC=malloc PYTHONPATH=$copy
+# The sanitizer intercepts dlopen, which then ignores cuDNN's own search path.
+export LD_LIBRARY_PATH=$("$python" -c "import nvidia.cudnn; print(*nvidia.cudnn.__path__)")/lib
 # torch needs the C++ runtime loaded as early as the sanitizer's.
 runtime="$(cc -print-file-name="lib${kind:0:1}san.so") $(cc -print-file-name=libstdc++.so)"
 [ $# -gt 0 ] || set -- tests/integration/test_{lines,generated_programs,blocks}.py \
