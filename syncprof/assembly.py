@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from syncprof.advice import advise
 from syncprof.advice.finding import Finding
 from syncprof.analysis.figures.builder import build_figures
-from syncprof.analysis.figures.excerpt import excerpt
+from syncprof.analysis.figures.excerpt import excerpt, slowest_excerpt
 from syncprof.analysis.figures.kept_source import Keep, with_trimmed_source
 from syncprof.analysis.rollup import Context
 from syncprof.analysis.sums import Counters
@@ -40,6 +40,10 @@ def build_profile(
     profile = describe(profile)
     profile, findings = advise(profile, observed)
     profile = replace(
-        profile, excerpt=excerpt(timelines, totals.stacks, profile, context)
+        profile,
+        excerpt=excerpt(timelines, totals.stacks, profile, context),
+        slowest_excerpt=slowest_excerpt(
+            totals.slowest, totals.stacks, profile, context
+        ),
     )
     return Assembled(with_trimmed_source(profile, source_policy), findings)

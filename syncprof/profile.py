@@ -109,6 +109,9 @@ class Line(Struct):
     backward_bytes: Amount | None = None
     rate: Rate | None = None
     is_fused: bool = False
+    critical_s: Seconds | None = None
+    ceiling_s: Seconds | None = None
+    loop_cpu_s: Seconds | None = None
 
     @property
     def own_s(self) -> float:
@@ -214,14 +217,14 @@ class OutOfMemory(Struct):
 
 
 class Excerpt(Struct):
-    """A typical step, for drawing.
+    """A step, for drawing.
 
     Slices are (lane, start µs, length µs, label, place); -1 is no place.
     """
 
     title: str
     length_us: Seconds
-    lanes: list[tuple[str, str]]  # "host", "wait" or "gpu", and a name
+    lanes: list[tuple[str, str]]  # "path", "host", "wait" or "gpu", and a name
     labels: list[str]
     places: list[Place]
     slices: list[tuple[int, Seconds, Seconds, int, int]]
@@ -263,10 +266,16 @@ class Loop(Struct):
     launches: Count | None = None
     rate: Rate | None = None
     profiler_s: Seconds = 0
+    overhead_s: Seconds | None = None
+
+    @property
+    def unprofiled_s(self) -> float:
+        """How long it would take without the profiler."""
+        return self.seconds - (self.overhead_s or 0)
 
 
 class Frame(Struct, array_like=True):
-    """A line under its callers, with its own adjusted time in the loop.
+    """A line under its callers, with its own time on the critical path.
 
     A parent comes first, and -1 is none.
     """
@@ -318,6 +327,7 @@ class Module(Struct):
     backward_flops: Amount | None = None
     backward_bytes: Amount | None = None
     rate: Rate | None = None
+    critical_s: Seconds | None = None
 
 
 class Advice(Struct):
@@ -411,6 +421,7 @@ class Profile(Struct, kw_only=True):
     cells: dict[str, str] = {}
     has_subgroups: bool = False
     run: Run | None = None
+    slowest_excerpt: Excerpt | None = None
 
     @property
     def is_snapshot(self) -> bool:

@@ -22,7 +22,7 @@ GROUPS = [
         "Sizes",
         layout,
         "",
-        "NODE_WORDS MAX_NODES THREAD_WORDS MAX_THREADS STEP_WORDS DEVICE_WORDS",
+        "NODE_WORDS MAX_NODES THREAD_WORDS MAX_THREADS LINE_WORDS STEP_WORDS DEVICE_WORDS",
     ),
     (
         "Special values in a node",

@@ -182,15 +182,18 @@ def profile_of(rows, steps=10, waits=(), file="/work/train.py", **fields):
 
 def check_account(profile):
     """What holds for every profile with a loop."""
-    span = profile.loop.seconds
+    span = profile.loop.unprofiled_s
     budget = profile.budget
     slack = 1e-6 + profile.loop.seconds * 1e-3
     assert abs(sum(budget.values()) - span) <= slack
     assert min(budget.values()) >= 0
     assert abs(profile.evidence.span_s - span) <= slack
+    lines = [line for _, line in profile.all_lines()]
     assert all(
-        -slack <= (line.loop_s or 0) <= span + slack for _, line in profile.all_lines()
+        0 <= (line.loop_s or 0) <= profile.loop.seconds + slack for line in lines
     )
+    costs = sum(line.critical_s for line in lines)
+    assert abs(costs + profile.loop.outside_s - span) <= slack
     idle = span - budget["compute"]
     for sync in profile.syncs:
         assert (sync.loop_saving_s or 0) <= idle + slack

@@ -82,7 +82,8 @@ class Run(ProfileView):
 
     @functools.cached_property
     def truth(self):
-        return truth.read_records(self.folder / "truth.jsonl")
+        path = self.folder / "truth.jsonl"  # which only a program that uses CUDA has
+        return truth.read_records(path) if path.exists() else []
 
     @property
     def report(self):

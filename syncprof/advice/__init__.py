@@ -23,6 +23,9 @@ from syncprof.errors import describe_error
 from syncprof.profile import Advice, Notice, Profile
 
 _CPU_OVERHEADS = "loader", "gc", "checkpoint"
+# These save time in which the GPU waits for Python, which tracing slows down.
+_SAVING_PYTHON_TIME = "loader", "host-line", "sync", "launch-overhead"
+OVERHEAD_ERROR = 0.1  # how far off the estimate of the profiler's overhead may be
 
 
 class _Failures:
@@ -90,6 +93,17 @@ def _with_alternatives(
     ]
 
 
+def _beyond_doubt(findings: list[Finding], profile: Profile) -> list[Finding]:
+    """Leave out savings that may be only what is left of the profiler's overhead."""
+    overhead_s = (profile.loop.overhead_s or 0) if profile.loop else 0
+    return [
+        each
+        for each in findings
+        if each.code not in _SAVING_PYTHON_TIME
+        or each.least_s >= OVERHEAD_ERROR * overhead_s
+    ]
+
+
 def _best_first(advice: list[Advice], span_s: float) -> list[Advice]:
     kept = [
         item
@@ -125,7 +139,8 @@ def advise(profile: Profile, observed: Observations) -> tuple[Profile, list[Find
     findings = []
     if profile.budget:
         context = AdviceContext(profile, observed)
-        findings = _with_alternatives(_find(registry.RULES, context, failures), context)
+        findings = _beyond_doubt(_find(registry.RULES, context, failures), profile)
+        findings = _with_alternatives(findings, context)
         profile = replace(
             profile,
             advice=_best_first(_worded(findings, context, failures), context.span_s),

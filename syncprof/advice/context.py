@@ -39,7 +39,7 @@ class AdviceContext:
         self.profile = profile
         self.observed = observed or Observations()
         self.budget = profile.budget or {}
-        self.span_s = profile.loop.seconds if profile.loop else profile.wall_s
+        self.span_s = profile.loop.unprofiled_s if profile.loop else profile.wall_s
         self.steps = profile.loop.steps if profile.loop else 0
 
     # Times
@@ -58,7 +58,7 @@ class AdviceContext:
 
         Without a line's work the CPU may run ahead, which hides other idle time too.
         """
-        work_s = sum(line.loop_wall_s or 0 for line in self.lines_at(place))
+        work_s = sum(line.loop_cpu_s or 0 for line in self.lines_at(place))
         busy_s = sum(
             self.budget.get(key, 0) for key in ("compute", "transfer", "communication")
         )
@@ -136,7 +136,7 @@ class AdviceContext:
         return plain
 
     def per_step(self, text: str) -> str:
-        return f"{text} a step" if self.steps else text
+        return f"{text} per step" if self.steps else text
 
     def time(self, seconds: float) -> str:
         return self.per_step(duration(seconds / (self.steps or 1)))

@@ -29,7 +29,7 @@ _BY_KIND = {
         "Pin the source and pass non_blocking=True, or create it on the device."
     ),
     "pageable-copy": Fix(
-        "Pin the host memory: non_blocking=True cannot help a pageable copy.",
+        "Pin the CPU memory: non_blocking=True cannot help a pageable copy.",
         needs_pinned_memory=True,
     ),
     "data-dependent-shape": Fix(

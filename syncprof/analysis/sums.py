@@ -127,6 +127,9 @@ class Savings(Sums):
     halved: defaultdict[Location, float] = table(PER_SPAN)
     # By its code, and whether at its best.
     of_change: defaultdict[tuple[str, bool], float] = table(PER_SPAN)
+    # Without a line, and the span over which that was replayed.
+    without: defaultdict[Location, float] = table(PER_SPAN)
+    replayed: defaultdict[Location, float] = table(PER_SPAN)
     touched: ByStackAndName = table(PER_SPAN)  # the GPU time that each change is about
 
 
@@ -231,19 +234,36 @@ class Figures(Sums):
 
 @dataclass
 class Account(Sums):
-    """Where a span's time went, for the GPU and for the lines.
+    """Which lines a span's time went to, as it was recorded.
 
     Each moment is in it once.
     """
 
     span: float = number()
     ours: float = number()  # in syncprof's callbacks
-    # Of the part in which the GPU was recorded, with `sync` still inside `host`.
-    budget: ByName = table()
-    # The GPU's idle time, by line and by the budget's key.
-    idle_at: ByStackAndName = table()
     wall: ByStack = table()
     beside: ByStack = table()  # the part of `wall` in threads that launch nothing
     # By the waiting stack and the causing one.
     waited: defaultdict[tuple[int, int], float] = table(PER_SECOND)
     queued: ByStack = table()  # work that ran after the host had left the span
+
+
+@dataclass
+class Pace(Sums):
+    """What would hold a span back without the profiler.
+
+    Each moment is in `cpu` or `gpu` once.
+    """
+
+    span: float = number()
+    recorded_span: float = number()
+    cpu_overhead: float = number()  # of which the GPU's work may hide some
+    # The critical path.
+    cpu: ByStack = table()
+    gpu: ByStack = table()
+    cpu_work: ByStack = table()  # on the path or not, without waits
+    budget: ByName = table()  # with `sync` still inside `host`
+    idle_at: ByStackAndName = (
+        table()
+    )  # the GPU's idle time, by line and by the budget's key
+    loading: float = number()  # in a DataLoader

@@ -26,7 +26,7 @@ def _explanations(profile: Profile, unit: str) -> Iterator[str]:
         yield f"Not counted: {counted(rare, 'sync')} only in slow steps, such as evaluations and checkpoints."
     outside = sum(sync.per_step or 0 for sync in profile.outside_syncs)
     if outside:
-        yield f"Not counted: {counted(round(outside, 2), 'sync')} a step outside profiled code."
+        yield f"Not counted: {counted(round(outside, 2), 'sync')} per step outside profiled code."
 
 
 def _why_incomplete(profile: Profile) -> str | None:
@@ -59,7 +59,7 @@ def check(path: str, limit: float) -> int:
         raise SyncprofError(
             f"{path} is incomplete, so its syncs cannot be checked: {reason}"
         )
-    unit = " a step" if profile.step_count else " in the run"
+    unit = " per step" if profile.step_count else " in the run"
     print(
         f"{'FAIL' if has_failed else 'OK'}: {counted(total, 'sync')}{unit}{whose}; the limit is {limit:g}."
     )
@@ -79,7 +79,7 @@ def prepare(arguments: list[str]) -> Start:
         type=float,
         default=0,
         metavar="N",
-        help="syncs allowed a step (default: 0)",
+        help="syncs allowed per step (default: 0)",
     )
     parsed = parser.parse_args(arguments)
     if not 0 <= parsed.max_syncs < math.inf:

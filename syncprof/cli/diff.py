@@ -62,12 +62,12 @@ def _changed_lines(result: Comparison, before: View, after: View) -> Table:
         assert statement
         rows.append([*row, _where(pair, before, after), statement.text])
     figures = ["Before", "After", "Waited"] if has_gpu else ["Before", "After"]
-    title = f"Lines that changed (adjusted time{_unit(result)})"
+    title = f"Lines that changed (time{_unit(result)})"
     return Table(title, columns_of(figures, ["Where", "Source"]), rows)
 
 
 def _unit(result: Comparison) -> str:
-    return " a step" if result.per_step else ""
+    return " per step" if result.per_step else ""
 
 
 def _headline(result: Comparison) -> str:

@@ -22,6 +22,7 @@ from syncprof.model.ownership import LIBRARY, RUNTIME, USER, WRAPPERS, owner_of
 from syncprof.model.stacks import CONTINUED, Location, Scope, Stacks, parse_line_label
 from syncprof.model.timeline import NONE, Ints, Ranges, Spans
 
+ROUNDING_NS = 1000  # older traces are in whole microseconds
 _FRAME = re.compile(r"(.+?)\((-?\d{1,9})\): (.+)", re.DOTALL)
 _CALL_SITE = re.compile(r"(.+?)[:(](\d{1,9})\)?")
 FOREVER = 2**62
@@ -81,6 +82,10 @@ def _sweep_thread(
     ends = ranges.end[rows].tolist()
     for row, start, end in zip(rows.tolist(), starts, ends):
         if open_ends[-1] <= start:
+            close_until(start)
+        # A range that outlasts the open one by far only seems to be in it, by rounding.
+        while open_ends[-1] - start <= ROUNDING_NS < end - open_ends[-1]:
+            open_ends[-1] = start
             close_until(start)
         value = enter(open_values[-1], row)
         if value == open_values[-1]:

@@ -19,6 +19,7 @@ enum {
     MAX_NODES = 524288,
     THREAD_WORDS = 8,
     MAX_THREADS = 4096,
+    LINE_WORDS = 3,
     STEP_WORDS = 5,
     DEVICE_WORDS = 8,
 };

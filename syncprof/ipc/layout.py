@@ -75,7 +75,10 @@ LINE_START = 2
 CHARGED_UNTIL = 3
 IN_CALLBACK = 4
 
-# Rows of `lines`: start, thread << 32 | node.
+# Rows of `lines`: start, thread << 32 | node, and what tracing is estimated to have
+# cost since the row before.
+LINE_WORDS = 3
+
 # Rows of `marks`: time, thread, one of these activities, and a value: 0 where it ends,
 # and a name's number or 1.
 OURS = 0
@@ -94,6 +97,11 @@ COMPILE = 12
 PEER_WAIT = 13
 SYNC_SITE = 14
 PAUSE = 15
+# The value of these is the condition's number, or the id of the thread that is joined.
+# It is negative where a wait ends.
+CONDITION_WAIT = 16
+NOTIFY = 17
+JOIN = 18
 
 # Rows of `steps`: key << 32 | how many steps, the first one's start, the last one's
 # end, the time in them, and their owner.

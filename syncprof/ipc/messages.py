@@ -196,6 +196,10 @@ class PythonThreads(NamedTuple):
     idents: list[int]
 
 
+class FreeThreaded(NamedTuple):
+    """This Python runs without the GIL."""
+
+
 class OperatorSample(NamedTuple):
     start: int
     end: int
@@ -376,6 +380,7 @@ Message = (
     | SyncSite
     | ProfilerPause
     | PythonThreads
+    | FreeThreaded
     | OperatorSample
     | CudaStarted
     | SegmentBegan

@@ -41,7 +41,7 @@ POLICIES: dict[type[Struct], dict[str, Policy]] = {
         KEY="format version",
         MEAN="wall_s blocked_s gpu_busy_s gpu_coverage saving_all_s step_count step_s",
         FIRST="gpu_mode verdict attribution step_source step_name environment excerpt "
-        "peaks stacks is_of_child cells has_subgroups",
+        "slowest_excerpt peaks stacks is_of_child cells has_subgroups",
         JOINED="outside functions syncs outside_syncs warnings evidence steps ranges "
         "phases loaders out_of_memory collectives_s rank world_size host ranks "
         "stragglers loop budget advice slow_steps kernels modules compiles "
@@ -57,7 +57,7 @@ POLICIES: dict[type[Struct], dict[str, Policy]] = {
         KEY="line",
         MEAN="hits wall_s adjusted_s blocked_s caused_s gpu_s idle_s backward_s cores "
         "allocated_bytes self_adjusted_s self_wall_s self_gpu_s starving_s gpu_upper_s "
-        "halved_saving_s loop_s loop_wall_s loop_gpu_s launches gc_s flops bytes "
+        "critical_s ceiling_s loop_cpu_s halved_saving_s loop_s loop_wall_s loop_gpu_s launches gc_s flops bytes "
         "backward_flops backward_bytes",
         MEAN_OF_ALL="beside_s communication_s self_communication_s exposed_s collective_wait_s",
         MAX="peak_bytes",
@@ -74,7 +74,7 @@ POLICIES: dict[type[Struct], dict[str, Policy]] = {
     ),
     records.Module: _policies(
         KEY="root name",
-        MEAN="calls adjusted_s gpu_s backward_s loop_s flops bytes backward_flops "
+        MEAN="calls adjusted_s gpu_s backward_s loop_s critical_s flops bytes backward_flops "
         "backward_bytes",
         FIRST="type rate",
     ),
@@ -84,7 +84,7 @@ POLICIES: dict[type[Struct], dict[str, Policy]] = {
         FIRST="source evidence change alters_results group",
     ),
     records.Loop: _policies(
-        MEAN="seconds steps outside_s launches profiler_s",
+        MEAN="seconds steps outside_s launches profiler_s overhead_s",
         FIRST="rate",
         JOINED="set_up tail",
     ),

@@ -11,6 +11,7 @@ import io
 import itertools
 import re
 import tokenize
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -110,6 +111,39 @@ def statements(source: str) -> list[tuple[int, int]]:
         elif token.type not in _SKIPPED:
             first = first or token.start[0]
     return found
+
+
+def _optional_parts(node: ast.AST) -> list[ast.expr]:
+    if isinstance(node, ast.IfExp):
+        return [node.body, node.orelse]
+    if isinstance(node, ast.BoolOp):
+        return node.values[1:]
+    if isinstance(node, ast.Assert) and node.msg:
+        return [node.msg]
+    if isinstance(node, ast.comprehension):
+        return [node.target, *node.ifs]
+    if isinstance(node, ast.ListComp | ast.SetComp | ast.GeneratorExp):
+        return [node.elt]
+    if isinstance(node, ast.DictComp):
+        return [node.key, node.value]
+    return []
+
+
+def optional_lines(statement: str) -> set[int]:
+    """Return the lines, counted from 0, that a run of the statement may skip."""
+    text = re.sub(r"^elif\b", "if", statement.lstrip())
+    for complete in (text, f"{text}\n pass"):  # it may be the head of a block
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                tree = ast.parse(complete)
+            return {
+                line
+                for node in ast.walk(tree)
+                for part in _optional_parts(node)
+                for line in range(part.lineno - 1, part.end_lineno or part.lineno)
+            }
+    return set()
 
 
 def is_same_source(first: str, second: str) -> bool:

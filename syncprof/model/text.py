@@ -22,17 +22,17 @@ def duration(seconds: float | None) -> str:
         return DASH
     size = abs(seconds)
     if size >= 1000:
-        return f"{seconds:.0f}s"
+        return f"{seconds:.0f} s"
     if size >= 10:
-        return f"{seconds:.1f}s"
+        return f"{seconds:.1f} s"
     if size >= 1:
-        return f"{seconds:.2f}s"
+        return f"{seconds:.2f} s"
     if size >= 0.01:
-        return f"{seconds * 1e3:.0f}ms"
+        return f"{seconds * 1e3:.0f} ms"
     if size >= 1e-4:
-        return f"{seconds * 1e3:.1f}ms"
+        return f"{seconds * 1e3:.1f} ms"
     if size >= 5e-7:
-        return f"{seconds * 1e6:.0f}us"
+        return f"{seconds * 1e6:.0f} us"
     return "0"
 
 

@@ -18,6 +18,7 @@ Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 T = TypeVar("T", bound="Table")
 NONE = -1
+PATH = 0  # in place of a thread: whichever is on the critical path
 # In place of a mode: CUDA had not started; or it had, and nothing recorded it.
 UNUSED = "unused"
 UNRECORDED = "unrecorded"
@@ -55,6 +56,7 @@ ON_PAGEABLE = 5
 ON_FREE = 6
 ON_QUEUE = 7
 ON_PROFILER = 8
+ON_POLL = 9  # only on the critical path: it is no sync
 
 
 @dataclass
@@ -141,6 +143,7 @@ class Work(Table):
     stack: Ints
     after: Ints  # the row whose end let this one start
     node: Ints  # in a CUDA graph
+    awaits: Ints  # a row on another stream that it was told to wait for, even if that had ended
 
     @property
     def stream_keys(self) -> Ints:
@@ -183,6 +186,15 @@ class Phases(Ranges):
 class Pauses(Table):
     owner: Ints  # the block that the profiler worked for, or 0
     others_go_on: Ints  # 1 if other threads or tasks were in blocks meanwhile
+
+
+@dataclass
+class ThreadWaits(Table):
+    """Waits on a join, a queue or a future that another thread is known to have ended."""
+
+    thread: Ints
+    releaser: Ints
+    released_at: Ints
 
 
 @dataclass
@@ -297,6 +309,11 @@ class Timeline:
     held_up: Ranges = field(default_factory=Ranges.of)
     step_edges: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     first_step: int = 0  # the number of the step between the first two edges
+    main_thread: int = NONE
+    thread_waits: ThreadWaits = field(default_factory=ThreadWaits.of)
+    has_gil: bool = False  # and lines are recorded closely enough to show who holds it
+    # By thread, what tracing is estimated to have cost from each time until the next.
+    tracing: dict[int, Spans] = field(default_factory=dict)
 
     def named(self, table: T, name: str) -> T:
         return table.take(table.name == self.names.ids.get(name, NONE - 1))  # type: ignore[attr-defined]
@@ -326,6 +343,7 @@ class Timeline:
         work = self.work.take(is_kept)
         new_rows = np.where(is_kept, np.cumsum(is_kept) - 1, NONE)
         work.after = pick(new_rows, work.after)
+        work.awaits = pick(new_rows, work.awaits)
         waits.target = pick(new_rows, waits.target)
         return work, waits
 
@@ -359,6 +377,7 @@ class Timeline:
             waits=waits,
             stalls=None,
             ranges=overlapping(self.ranges),
+            thread_waits=clipped(self.thread_waits),
             phases=clipped(self.phases),
             overheads=clipped(self.overheads),
             pauses=clipped(self.pauses),
@@ -489,3 +508,11 @@ def map_distinct(function: Callable[[int], int], values: Ints) -> Ints:
     """Apply a function to each value, calling it once for each distinct one."""
     distinct, inverse = np.unique(values, return_inverse=True)
     return np.array([function(value) for value in distinct.tolist()], np.int64)[inverse]
+
+
+def expand(first: Ints, last: Ints) -> tuple[Ints, Ints]:
+    """List the members of inclusive ranges, each with the range that it is in."""
+    sizes = np.maximum(last - first + 1, 0)
+    owner = np.repeat(np.arange(len(first)), sizes)
+    offset = np.arange(len(owner)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return owner, first[owner] + offset

@@ -125,14 +125,22 @@ def _match(before: list[Statement], after: list[Statement]) -> list[Match]:
 class _Side:
     """One of the two profiles."""
 
-    def __init__(self, view: View, *, per_step: bool, has_loops: bool) -> None:
+    def __init__(
+        self, view: View, *, per_step: bool, has_loops: bool, has_paths: bool
+    ) -> None:
         profile = view.profile
         self._view = view
         self._has_loops = has_loops
+        self._has_paths = has_paths
         self._steps = profile.step_count if per_step else 1
-        self.time_s = (
-            (profile.step_s or 0) if per_step else profile.wall_s - view.imports_s
-        )
+        loop = profile.loop
+        overhead_s = (loop.overhead_s or 0) if loop and has_paths else 0
+        if not per_step:
+            self.time_s = profile.wall_s - view.imports_s - overhead_s
+        elif loop and overhead_s:
+            self.time_s = (profile.step_s or 0) * loop.unprofiled_s / loop.seconds
+        else:
+            self.time_s = profile.step_s or 0
 
     def _is_set_up(self, statement: Statement) -> bool:
         if self._has_loops or self._steps < 4 or statement.syncs:
@@ -143,7 +151,7 @@ class _Side:
         return [
             each
             for each in self._view.timed
-            if not each.is_import and not self._is_set_up(each)
+            if not each.is_startup_import and not self._is_set_up(each)
         ]
 
     def cost(self, statement: Statement | None) -> Cost:
@@ -152,7 +160,8 @@ class _Side:
             return Cost()
         if self._has_loops:
             waited_s = sum(map(view.waited, statement.syncs))
-            return Cost(statement.weight_s / view.steps, waited_s / view.steps)
+            own_s = statement.weight_s if self._has_paths else statement.loop_adjusted_s
+            return Cost(own_s / view.steps, waited_s / view.steps)
         waited_s = sum(sync.blocked_s for sync in statement.syncs)
         return Cost(statement.own_s / self._steps, waited_s / self._steps)
 
@@ -176,8 +185,10 @@ def compare(before: View, after: View) -> Comparison:
         after.profile.step_count > 1
     )
     has_loops = per_step and before.steps > 0 and after.steps > 0
-    old = _Side(before, per_step=per_step, has_loops=has_loops)
-    new = _Side(after, per_step=per_step, has_loops=has_loops)
+    # An older profile can be compared only by the figures that it has.
+    has_paths = before.has_path and after.has_path
+    old = _Side(before, per_step=per_step, has_loops=has_loops, has_paths=has_paths)
+    new = _Side(after, per_step=per_step, has_loops=has_loops, has_paths=has_paths)
     pairs = [
         Pair(first, second, old.cost(first), new.cost(second))
         for first, second in _match(old.statements(), new.statements())

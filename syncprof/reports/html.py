@@ -18,9 +18,10 @@ from pygments.lexers import PythonLexer
 from pygments.token import Comment, Keyword, Name, Number, String
 
 from syncprof.model.text import clean, counted, duration, percent, size
-from syncprof.profile import Frame, Function, Profile
+from syncprof.profile import Excerpt, Frame, Function, Profile
 from syncprof.reports import children, line_notes, notes, sentences, speedscope, tables
 from syncprof.reports.statements import Statement
+from syncprof.reports.top_lines import top_lines
 from syncprof.reports.view import View
 
 _FOLDER = Path(__file__).with_name("page")
@@ -39,8 +40,10 @@ CONTEXT = 2
 MAX_LINE_LENGTH = 500
 MAX_ROOFLINE_POINTS = 40
 _TIME_LABELS = {
-    "wall_s": "Measured",
-    "blocked_s": "Waited",
+    "critical_s": "Cost",
+    "ceiling_s": "Saved if removed",
+    "wall_s": "CPU time",
+    "blocked_s": "Sync wait",
     "caused_s": "Caused waits",
     "adjusted_s": "Adjusted",
     "backward_s": "Backward",
@@ -111,7 +114,7 @@ class _Page:
         self, statement: Statement, margin: int, *, is_cold: bool
     ) -> dict[str, Any]:
         measured_share = 0.0
-        if not statement.is_import:
+        if not statement.is_startup_import:
             measured_share = min(statement.measured_s / self.view.total_s, 1)
         return {
             "id": self._ids.get(statement, ""),
@@ -208,10 +211,7 @@ class _Page:
                     view.where(statement),
                 )
 
-    def _timeline(self) -> dict[str, Any] | None:
-        excerpt = self.view.profile.excerpt
-        if not excerpt:
-            return None
+    def _timeline(self, excerpt: Excerpt) -> dict[str, Any]:
         places = [
             (self.anchor(at.file, at.line), self.view.place(at.file, at.line))
             for at in excerpt.places
@@ -243,7 +243,11 @@ class _Page:
                 "peaks": profile.peaks,
                 "points": list(self._roofline_points()),
             },
-            "timeline": self._timeline(),
+            "timelines": [
+                self._timeline(excerpt)
+                for excerpt in (profile.excerpt, profile.slowest_excerpt)
+                if excerpt
+            ],
             "steps": [
                 (step.index, step.wall_s, step.blocked_s, step.gpu_s, step.warm_up)
                 for step in profile.steps
@@ -256,7 +260,7 @@ def page(profile: Profile) -> str:
     view = built.view
     listings = sorted(
         view.listings,
-        key=lambda pair: -sum(s.weight_s for s in pair[1] if not s.is_import),
+        key=lambda pair: -sum(s.weight_s for s in pair[1] if not s.is_startup_import),
     )
     first = [
         tables.stragglers(view, 10),
@@ -265,6 +269,7 @@ def page(profile: Profile) -> str:
     ]
     more = [
         tables.modules(view, 30, 0.01),
+        tables.module_totals(view, 30, 0.01),
         tables.kernels(view, 15),
         tables.compiles(view, 20),
         tables.starving(view, 5),
@@ -280,7 +285,7 @@ def page(profile: Profile) -> str:
     return _template().render(
         profile=profile,
         view=view,
-        top_lines=tables.top_lines(view, 6),
+        top_lines=top_lines(view, 6),
         site_of=tables.site_of,
         answer=sentences,
         notes=notes,

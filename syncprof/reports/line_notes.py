@@ -58,7 +58,7 @@ def kernel_notes(view: View, statement: Statement, *, details: bool) -> Iterator
 def _cores(view: View, statement: Statement, *, details: bool) -> Iterator[str]:
     cores = statement.main_row.cores
     mostly_waits = statement.amount("blocked_s") >= 0.2 * statement.amount("wall_s")
-    if cores is None or mostly_waits or statement.is_import:
+    if cores is None or mostly_waits or statement.is_startup_import:
         return
     # One core or none is what any Python line uses, and tells nothing.
     if details or (view.fraction(statement) >= 0.1 and cores >= 1.5):

@@ -20,6 +20,10 @@ HOT_LINES = 3  # where nothing was selected, those in the hottest function are s
 WIDE = 100  # columns, from which there is room for bars and whole indents
 BAR_WIDTH = 8
 _KINDS = {"compiled": "compiled region, timed as a whole", "function": "whole function"}
+_LEGEND = {
+    "CPU": "CPU is what kernprof shows, and includes the Wait for the GPU.",
+    "Adjusted": "Adjusted moves each wait to the lines that it waited for.",
+}
 Listing = list[Statement]
 Cell = Callable[[Statement], str]
 
@@ -62,16 +66,19 @@ def _columns(view: View, listing: Listing, style: Style) -> dict[str, Cell]:
     columns: dict[str, Cell] = {"Hits": lambda statement: str(statement.hits)}
     if not view.has_gpu:
         return columns | {"Per hit": _per_hit, "Time": _time("wall_s")}
-    columns["Measured"] = _time("wall_s")
-    columns["Waited"] = _time_unless_zero("blocked_s")
+    columns["CPU"] = _time("wall_s")
+    columns["Wait"] = _time_unless_zero("blocked_s")
     columns["GPU"] = line_notes.gpu_text
     if style.details and has("launches"):
         columns["Launches"] = _count_unless_zero("launches", str)
     if has("backward_s"):
         columns["Backward"] = _time_unless_zero("backward_s")
     if has("allocated_bytes"):
-        columns["Kept"] = _count_unless_zero("allocated_bytes", size)
-    columns["Adjusted"] = _time("adjusted_s")
+        columns["Retained"] = _count_unless_zero("allocated_bytes", size)
+    if style.details or style.width >= WIDE or not view.has_path:
+        columns["Adjusted"] = _time("adjusted_s")
+    if view.has_path:
+        columns["Cost"] = _time_unless_zero("critical_s")
     return columns
 
 
@@ -187,14 +194,16 @@ def _with_neighbours(hot: Listing, listing: Listing) -> Listing:
         statement
         for at, statement in enumerate(listing)
         if statement.texts
-        and not statement.is_import
+        and not statement.is_startup_import
         and any(near in hot for near in listing[max(at - 1, 0) : at + 2])
     ]
 
 
 def _weight_s(listing: Listing) -> float:
     return sum(
-        max(each.weight_s, each.measured_s) for each in listing if not each.is_import
+        max(each.weight_s, each.measured_s)
+        for each in listing
+        if not each.is_startup_import
     )
 
 
@@ -209,10 +218,8 @@ def _hot_statements(view: View, *, with_libraries: bool) -> Listing:
     return [statement for statement in hot if statement.function is hot[0].function]
 
 
-def listings(view: View, style: Style) -> Iterator[Text]:
-    """List the functions that the user selected whole, and of the others only the hot
-    lines.
-    """
+def listings(view: View, style: Style, *, with_hot: bool = True) -> Iterator[Text]:
+    """List the selected functions whole, and of the others only the hot lines."""
     # An annotation or an operator has no source, and the tables have said all there is.
     functions = [
         (function, _from_first_to_last_timed(function, listing))
@@ -232,8 +239,12 @@ def listings(view: View, style: Style) -> Iterator[Text]:
             if _weight_s(listing) >= 0.01 * view.total_s
         ]
     in_whole = {statement for listing in whole for statement in listing}
-    hot = _hot_statements(view, with_libraries=not whole)
+    hot = _hot_statements(view, with_libraries=not whole) if with_hot else []
+    titles: set[str] = set()
     for function, listing in functions:
         shown = listing if listing[0] in in_whole else _with_neighbours(hot, listing)
         if any(statement.rows for statement in shown):
+            titles.update(_columns(view, shown, style))
             yield from _draw(view, function, shown, style)
+    legend = " ".join(text for title, text in _LEGEND.items() if title in titles)
+    yield from (Text(line, "dim") for line in textwrap.wrap(legend, style.width))

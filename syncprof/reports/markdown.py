@@ -9,6 +9,7 @@ from syncprof.model.text import clean, percent
 from syncprof.profile import Profile
 from syncprof.reports import children, sentences, tables
 from syncprof.reports.notes import closing_notes
+from syncprof.reports.top_lines import top_lines
 from syncprof.reports.view import View
 
 MAX_CELL = 90
@@ -43,20 +44,23 @@ def _table(table: tables.Table) -> list[str]:
         ]
         cells[-1] = "; ".join([cells[-1], *map(escape, table.notes.get(at, ()))])
         lines.append(_row(cells))
+    if table.legend:
+        lines += ["", escape(table.legend)]
     return lines
 
 
 def _advice(view: View) -> list[str]:
     no_advice = sentences.no_advice(view)
     lines = [escape(no_advice)] if no_advice else []
-    items = view.profile.advice[:3]
-    for position, item in enumerate(items):
+    groups = sentences.with_alternatives(view.profile.advice)[:3]
+    for number, (item, *alternatives) in enumerate(groups, 1):
         where = f" at {view.place(item.file, item.line)}" if item.file else ""
-        text = (
-            f"Save {sentences.saving_text(view, item)}{where}: "
-            f"{item.evidence} {item.change}{sentences.caveats(items, position)}"
-        )
-        lines.append(f"{position + 1}. {escape(text)}")
+        parts = [
+            f"Save {sentences.saving_text(view, item)}{where}: {item.evidence}",
+            sentences.change_text(item),
+            *(sentences.alternative_text(view, other) for other in alternatives),
+        ]
+        lines.append(f"{number}. {escape(' '.join(parts))}")
     return ["", *lines] if lines else []
 
 
@@ -72,7 +76,7 @@ def summary(profile: Profile) -> str:
         lines += ["", " · ".join(parts)]
     lines += _advice(view)
     lines += _table(tables.stragglers(view, max_rows=3))
-    lines += _table(tables.top_lines(view, max_rows=5))
+    lines += _table(top_lines(view, max_rows=5))
     for table in children.tables(view, max_rows=3, details=False):
         lines += _table(table)
     syncs = tables.in_the_loop(view, profile.syncs)[:5]

@@ -29,6 +29,8 @@ class ModuleRow(NamedTuple):
 
 
 def _weight(module: Module) -> float:
+    if module.critical_s is not None:
+        return module.critical_s
     return module.adjusted_s if module.loop_s is None else module.loop_s
 
 

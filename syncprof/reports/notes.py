@@ -15,6 +15,7 @@ from syncprof.reports.view import View
 
 MAX_SLOW_PLACES = 2
 MAX_NAMED_STEPS = 4
+MAX_QUOTED = 60  # characters of source
 _COUNTED_BY = {
     "trainer": "the trainer",
     "explicit": "syncprof.step()",
@@ -41,8 +42,8 @@ def _slow_steps(view: View) -> Iterator[str]:
         by_place, key=lambda place: -sum(step.wall_s for step in by_place[place])
     )
     for place in places[:MAX_SLOW_PLACES]:
-        text = view.at[place].text if place in view.at else ""
-        yield f"{_steps_took(by_place[place])}: {view.place(*place)}  {text}".rstrip()
+        text = f" ({view.at[place].text[:MAX_QUOTED]})" if place in view.at else ""
+        yield f"{_steps_took(by_place[place])}: {view.place(*place)}{text}."
 
 
 def _running_ahead(view: View) -> Iterator[str]:
@@ -58,11 +59,11 @@ def _running_ahead(view: View) -> Iterator[str]:
     ):
         return
     if not later:
-        yield f"Steps look quick on the host because it runs ahead: each costs the GPU {duration(gpu_s)}."
+        yield f"Steps look quick on the CPU because it runs ahead: each costs the GPU {duration(gpu_s)}."
     elif 0.8 * gpu_s < median(step.wall_s for step in later) < 1.3 * gpu_s:
         yield (
             f"Steps before {later[0].index} look fast and later ones slow, yet each costs the GPU "
-            f"{duration(gpu_s)}: the host ran ahead until it had to wait. The later steps are the true speed."
+            f"{duration(gpu_s)}: the CPU ran ahead until it had to wait. The later steps are the true speed."
         )
 
 
@@ -98,7 +99,7 @@ def _step_count(view: View) -> Iterator[str]:
 
 def _import_or_place(view: View, file: str, line: int) -> str:
     statement = view.at.get((file, line))
-    if not statement or not statement.is_import:
+    if not statement or not statement.is_startup_import:
         return view.place(file, line)
     text = statement.text.partition("#")[0].strip()
     return f"import {text.split()[1]}" if text.startswith("from ") else text[:60]
@@ -118,8 +119,8 @@ def _periods(view: View) -> Iterator[str]:
     parts = list(_step_count(view))
     loop = view.profile.loop
     if loop:
-        parts += _period(view, "Set-up", loop.set_up)
-        parts += _period(view, "The tail", loop.tail)
+        parts += _period(view, "Startup", loop.set_up)
+        parts += _period(view, "Teardown", loop.tail)
     if parts:
         yield " ".join(parts)
 
@@ -129,10 +130,8 @@ def _what_was_recorded(view: View) -> Iterator[str]:
     where = " in the child process that did the work" if profile.is_of_child else ""
     yield f"{duration(profile.wall_s)} recorded{where}"
     if view.left_out_s >= 0.01:
-        what = "imports and set-up" if view.left_out_s > view.imports_s else "imports"
+        what = "imports and startup" if view.left_out_s > view.imports_s else "imports"
         yield f"{duration(view.left_out_s)} of it {what}, left out of the shares"
-    if profile.loop and view.budget and profile.loop.profiler_s >= 0.1 * view.span_s:
-        yield f"{percent(profile.loop.profiler_s / view.span_s)} of the loop is syncprof's own work"
     if profile.ranks:
         yield f"mean of {counted(len(profile.ranks), 'rank')}"
 
@@ -174,6 +173,11 @@ def closing_notes(view: View) -> list[str]:
         )
     if profile.run and profile.run.ending == "error":
         notes.append("The program ended with an error.")
+    if profile.functions and not view.has_path:
+        notes.append(
+            "This profile is from an older syncprof and has no critical path, "
+            "so lines are ranked by adjusted time."
+        )
     if not profile.functions:
         notes.append("No profiled line ran.")
     return notes

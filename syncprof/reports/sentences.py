@@ -8,21 +8,26 @@ from __future__ import annotations
 from collections.abc import Iterator
 from statistics import mean
 
+from syncprof.analysis.totals.budget import BUSY_KEYS
 from syncprof.analysis.verdict import HOST_KEYS, WORTH_IT
 from syncprof.model.text import clean, counted, duration, percent, size
 from syncprof.profile import Advice, Sync
 from syncprof.reports.statements import Statement
-from syncprof.reports.view import MIN_SHARE, Cause, View
+from syncprof.reports.view import MAX_CAUSES, MIN_SHARE, Cause, View
 
 _IDLE_BECAUSE = {
     "gc": "Python collects garbage",
     "compile": "GPU code is compiled or loaded",
     "checkpoint": "checkpoints are saved or loaded",
-    "launch": "the host launches small kernels as fast as it can",
-    "host": "the host does other work",
+    "launch": "the CPU launches small kernels as fast as it can",
+    "host": "the CPU does other work",
     "input": "batches are loaded",
 }
-_BUSY_WITH = {"transfer": "copies to or from the host", "communication": "communicates"}
+MIN_OVERHEAD = 0.01  # of the loop, to be mentioned
+MOST_OF_A_WAIT = 0.75
+MAX_QUOTED = 30  # characters of a sync's expression
+_BOTTLENECKS = {"gpu-bound": "GPU-bound", "host-bound": "CPU-bound"}
+_BUSY_WITH = {"transfer": "copies to or from the CPU", "communication": "communicates"}
 _BUDGET_KEYS = {
     f"{key}-bound": key for key in ("input", "sync", "transfer", "communication")
 }
@@ -30,7 +35,7 @@ _BUDGET_KEYS = {
 
 def _capital(text: str) -> str:
     """Capitalise a sentence, unless it begins with a file's name."""
-    return "L" + text[1:] if text.startswith("line ") else text
+    return text[0].upper() + text[1:] if text.startswith(("line ", "a ")) else text
 
 
 def _a_step(view: View) -> str:
@@ -49,33 +54,44 @@ def _verdict_without_budget(view: View) -> str:
         )
         if lacks_children or any(child.gpu_busy_s for child in profile.children):
             return f"This process did no GPU work in {recorded}."
+        if view.steps:
+            return f"CPU only: {view.time(view.span_s)} per step, with no GPU work."
         return f"CPU only: no GPU work in {recorded}."
     if profile.verdict:
         return f"{clean(profile.verdict)}: {recorded} recorded."
     if not profile.wall_s:
         return "Nothing was recorded."
     if view.has_gpu:
-        return f"No verdict: CUDA was called, but no kernel is on record in {recorded}."
-    return f"Host time only: the GPU was not measured in these {recorded}."
+        return f"No bottleneck found: CUDA was called, but no kernel is on record in {recorded}."
+    return f"CPU time only: the GPU was not measured in these {recorded}."
 
 
 def verdict_sentence(view: View) -> str:
     profile = view.profile
     if profile.verdict == "cpu-only" or not view.budget:
         return _verdict_without_budget(view)
-    name = "GPU-bound"
-    computing = view.time(view.budget.get("compute", 0))
-    if profile.verdict != "gpu-bound":
-        name = clean(profile.verdict or "").capitalize()
-        # Event brackets cannot see kernels that end before their line does.
-        if profile.gpu_mode in ("events", "sync"):
-            computing = f"at least {computing}"
-    return f"{name}: {_a_step(view)} takes {view.time(view.span_s)}, and the GPU computes for {computing} of it."
+    verdict = clean(profile.verdict or "")
+    name = _BOTTLENECKS.get(verdict, verdict.capitalize())
+    busy = view.time(sum(view.budget.get(key, 0) for key in BUSY_KEYS))
+    # Event pairs cannot see kernels that end before their line does.
+    if verdict != "gpu-bound" and profile.gpu_mode in ("events", "sync"):
+        busy = f"at least {busy}"
+    length = view.time(view.span_s) + (view.unit or " in steady state")
+    return f"{name}: {length}, with the GPU busy for {busy}."
+
+
+def _overhead(view: View) -> Iterator[str]:
+    loop = view.profile.loop
+    if loop and (loop.overhead_s or 0) >= max(MIN_OVERHEAD * view.span_s, 0.001):
+        yield f"Profiling added {view.time(loop.overhead_s)}, which is left out."
 
 
 def budget_parts(view: View) -> list[tuple[str, float]]:
     """Return the shares that are worth showing: compute, and then the largest first."""
-    shares = {clean(key): seconds / view.span_s for key, seconds in view.budget.items()}
+    shares = {
+        "CPU" if key == "host" else clean(key): seconds / view.span_s
+        for key, seconds in view.budget.items()
+    }
     keys = [key for key in shares if shares[key] >= MIN_SHARE or key == "compute"]
     keys.sort(key=lambda key: (key != "compute", -shares[key]))
     return [(key, shares[key]) for key in keys]
@@ -90,7 +106,7 @@ def _limit(view: View) -> Iterator[str]:
         and profile.evidence.full_queue >= 0.05
     ):
         stalled = view.time(profile.evidence.full_queue * view.span_s)
-        yield f"The host stalls on a full launch queue for {stalled}."
+        yield f"The CPU stalls on a full launch queue for {stalled}."
     key = _BUDGET_KEYS.get(profile.verdict or "", "")
     if profile.verdict == "host-bound":
         key = max(HOST_KEYS, key=lambda key: budget.get(key, 0))
@@ -102,7 +118,7 @@ def _limit(view: View) -> Iterator[str]:
     elif key in _BUSY_WITH:
         yield f"For {amount}, the GPU only {_BUSY_WITH[key]}."
     else:
-        yield f"For {amount}, it idles while {_IDLE_BECAUSE[key]}."
+        yield f"For {amount}, the GPU idles while {_IDLE_BECAUSE[key]}."
 
 
 # The line to look at
@@ -110,62 +126,76 @@ def _limit(view: View) -> Iterator[str]:
 
 def _waiter(view: View, sync: Sync) -> str:
     site = sync.site
-    if site and site.file not in ("", sync.file) and (site.file, site.line) in view.at:
-        return f"A sync in {view.place(site.file, site.line)}"
-    return _capital(view.mention(sync.file, sync.line))
+    place = view.mention(sync.file, sync.line)
+    if not site:
+        return place
+    if site.file not in ("", sync.file) and (site.file, site.line) in view.at:
+        return f"a sync in {view.place(site.file, site.line)}"
+    expression = clean(site.expression)
+    is_here = view.is_same_statement(sync, site.file, site.line)
+    if is_here and 0 < len(expression) <= MAX_QUOTED:
+        return f"{expression} at {place}"
+    return place
 
 
-def _what_to_do(view: View, sync: Sync, work: str) -> Iterator[str]:
+def _awaited(view: View, statement: Statement, causes: list[Cause]) -> str:
+    file, line, share = causes[0]
+    largest = view.mention(file, line) if file else "work outside profiled code"
+    if view.at.get((file, line)) is statement:
+        largest = "its own GPU work"
+    if share >= MOST_OF_A_WAIT or len(causes) == 1:
+        return largest
+    count = str(len(causes)) if len(causes) < MAX_CAUSES else "many"
+    return f"{count} lines; the largest, {largest}, is {percent(share)} of the wait"
+
+
+def _futile_removal(view: View, sync: Sync) -> Iterator[str]:
     if sync.kind == "full-queue":
-        yield f"The launch queue is full, so there is no sync to remove: make {work} cheaper."
+        yield "The launch queue is full, so there is no sync to remove."
         return
     saving_s = view.saving(sync)
-    if (
-        saving_s is None
-        or saving_s >= 0.1 * view.span_s
-        or view.profile.verdict != "gpu-bound"
-    ):
+    if saving_s is None or view.profile.verdict != "gpu-bound":
         return
-    gain = f"only about {view.time(saving_s)}{view.unit}"
     if saving_s < MIN_SHARE * view.span_s:
-        gain = "next to nothing"
-    yield f"Removing that sync would save {gain}: make {work} cheaper instead."
+        yield "Removing that sync would save next to nothing."
+    elif saving_s < 0.1 * view.span_s:
+        gain = view.time(saving_s) + view.unit
+        yield f"Removing that sync would save only about {gain}."
 
 
-def _misleading_wait(
-    view: View, sync: Sync, statement: Statement, cause: Cause
-) -> Iterator[str]:
-    launcher = view.at.get((cause.file, cause.line))
-    is_own = launcher is statement
-    if is_own:
-        awaited = "its own GPU work"
-    elif cause.file:
-        awaited = view.mention(cause.file, cause.line)
-    else:
-        awaited = "work outside profiled code"
-    hottest = max(view.ranked, key=lambda other: other.measured_s, default=None)
+def _misleading_wait(view: View) -> Iterator[str]:
+    sync = max(view.profile.syncs, key=view.waited, default=None)
+    if not sync or view.waited(sync) < 0.1 * view.total_s:
+        return
+    statement = view.at.get((sync.file, sync.line))
+    causes = view.causes(sync)
+    if not statement or not causes:
+        return
     waiter = _waiter(view, sync)
-    if statement is hottest and not is_own:
-        measured = view.time(statement.measured_s) + view.unit
-        yield f"{waiter} looks like the hotspot ({measured}), but it waits for {awaited}."
+    awaited = _awaited(view, statement, causes)
+    is_blamed = statement is max(view.ranked, key=lambda other: other.measured_s)
+    if is_blamed and view.at.get((causes[0].file, causes[0].line)) is not statement:
+        measured = view.time(statement.measured_s)
+        yield f"kernprof would blame {waiter} ({measured}). It waits for {awaited}."
     else:
-        yield f"{waiter} waits {view.time(view.waited(sync))}{view.unit} for {awaited}."
-    is_editable = launcher and not launcher.function.is_followed and not is_own
-    yield from _what_to_do(view, sync, awaited if is_editable else "that work")
+        waited = view.time(view.waited(sync)) + view.unit
+        yield f"{_capital(waiter)} waits {waited} for {awaited}."
+    yield from _futile_removal(view, sync)
 
 
 def _hotspot(view: View) -> Iterator[str]:
-    sync = max(view.profile.syncs, key=view.waited, default=None)
-    if sync and view.waited(sync) >= 0.1 * view.total_s:
-        statement = view.at.get((sync.file, sync.line))
-        causes = view.causes(sync)
-        if statement and causes:
-            yield from _misleading_wait(view, sync, statement, causes[0])
-            return
-    if view.ranked and view.ranked[0].weight_s >= MIN_SHARE * view.total_s:
-        top = view.ranked[0]
-        place = _capital(view.mention(top.function.file, top.line))
-        yield f"{place} takes the most time ({view.share(top)})."
+    if not view.ranked:
+        return
+    yield from _misleading_wait(view)
+    top = view.ranked[0]
+    if top.weight_s < MIN_SHARE * view.total_s:
+        return
+    place = _capital(view.mention(top.function.file, top.line))
+    text = f"{place} costs the most ({view.share(top)})"
+    ceiling_s = view.ceiling_s(top)
+    if ceiling_s is not None and ceiling_s < top.weight_s / 2:
+        text += f", but removing it would save only {view.time(ceiling_s)}"
+    yield f"{text}."
 
 
 def _selection(view: View) -> Iterator[str]:
@@ -225,6 +255,7 @@ def sentences(view: View) -> list[str]:
     found = [
         *_out_of_memory(view),
         verdict_sentence(view),
+        *_overhead(view),
         *_limit(view),
         *_ranks(view),
         *selection,
@@ -261,29 +292,26 @@ def saving_text(view: View, item: Advice) -> str:
     return f"{times}{view.unit} ({shares})"
 
 
-def caveats(items: list[Advice], position: int) -> str:
-    item = items[position]
-    text = " It changes rounding." if item.alters_results else ""
-    earlier_groups = [other.group for other in items[:position]]
-    if item.group and item.group in earlier_groups:
-        text += f" An alternative to {earlier_groups.index(item.group) + 1}: the savings do not add up."
-    return text
+def with_alternatives(items: list[Advice]) -> list[list[Advice]]:
+    """Gather recommendations whose savings overlap, the best of each group first."""
+    groups: dict[str | int, list[Advice]] = {}
+    for position, item in enumerate(items):
+        groups.setdefault(item.group or position, []).append(item)
+    return list(groups.values())
+
+
+def change_text(item: Advice) -> str:
+    return clean(item.change) + (" Changes numerics." if item.alters_results else "")
+
+
+def alternative_text(view: View, item: Advice) -> str:
+    return f"Or save {saving_text(view, item)}: {change_text(item)}"
 
 
 def no_advice(view: View) -> str | None:
     if not view.budget or view.profile.advice:
         return None
-    limit = "the parts above"
-    if view.profile.verdict == "gpu-bound":
-        limit = "its own GPU work"
-        heavy = [
-            each
-            for each in view.ranked
-            if each.amount("loop_gpu_s") > 0.05 * view.span_s
-        ]
-        if heavy:
-            limit += f", most of all at {view.mention(heavy[0].function.file, heavy[0].line)}"
-    return f"No change that syncprof knows is worth 2%: {_a_step(view)} is limited by {limit}."
+    return "No recommendation saves 2% or more."
 
 
 def sync_outlook(view: View, sync: Sync) -> str | None:

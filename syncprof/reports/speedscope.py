@@ -1,4 +1,4 @@
-"""The loop's adjusted time as flame graphs, by call stack and by module: for the page,
+"""The loop's critical path as flame graphs, by call stack and by module: for the page,
 and for speedscope.
 """
 

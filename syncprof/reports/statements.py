@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from syncprof.model.source import statements
+from syncprof.model.source import optional_lines, statements
 from syncprof.model.text import clean
 from syncprof.profile import Function, Kernel, Line, Sync
 
@@ -52,14 +53,19 @@ class Statement:
 
     @property
     def weight_s(self) -> float:
-        """The figure that it is ranked by: its own adjusted time in the loop, unless it
-        ran beside the loop.
+        """The figure that it is ranked by: its time on the critical path.
+
+        An older profile has its adjusted time in the loop instead.
         """
-        return (
-            self.own_s
-            if self.total("loop_s") is None
-            else self.amount("loop_s") - self.amount("beside_s")
-        )
+        if self.total("critical_s") is not None:
+            return self.amount("critical_s")
+        return self.loop_adjusted_s
+
+    @property
+    def loop_adjusted_s(self) -> float:
+        if self.total("loop_s") is not None:
+            return self.amount("loop_s") - self.amount("beside_s")
+        return self.own_s
 
     @property
     def measured_s(self) -> float:
@@ -70,13 +76,17 @@ class Statement:
             else max(self.amount("loop_wall_s") - self.amount("beside_s"), 0)
         )
 
-    @property
+    @cached_property
     def hits(self) -> int:
         """How often it ran.
 
         The first line of a statement that spans lines is hit twice each time it runs.
         """
-        return min((row.hits for row in self.rows if row.hits), default=0)
+        rows = [row for row in self.rows if row.hits]
+        if len(rows) > 1:
+            optional = optional_lines("\n".join(self.texts))
+            rows = [row for row in rows if row.line - self.line not in optional] or rows
+        return min((row.hits for row in rows), default=0)
 
     @property
     def main_row(self) -> Line:
@@ -110,7 +120,10 @@ class Statement:
         return len(first) - len(first.lstrip())
 
     @property
-    def is_import(self) -> bool:
+    def is_startup_import(self) -> bool:
+        """Whether it is left out of the ranking. An import that repeats is not."""
+        if self.total("critical_s") is not None and self.hits > 1:
+            return False
         return bool(self.texts and _IMPORT.match(self.texts[0]))
 
 

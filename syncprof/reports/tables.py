@@ -10,7 +10,7 @@ from syncprof.profile import Range, Rate, Step, Sync
 from syncprof.reports.modules import ModuleRow, folded
 from syncprof.reports.sentences import sync_outlook
 from syncprof.reports.statements import Statement
-from syncprof.reports.view import MIN_SHARE, View
+from syncprof.reports.view import View
 
 OUTSIDE_SYNCS = "Syncs outside profiled code"
 
@@ -35,9 +35,10 @@ class Table(NamedTuple):
     columns: list[Column]
     rows: list[list[str]]
     notes: dict[int, list[str]] = {}  # under a row
+    legend: str = ""  # explains the columns
 
 
-def _table(
+def table_of(
     title: str,
     figures: list[str],
     texts: list[str],
@@ -51,11 +52,13 @@ def _table(
     return Table(title, [columns[at] for at in kept], rows, notes or {})
 
 
-def _time_title(view: View) -> str:
+def time_title(view: View) -> str:
+    if view.has_path:
+        return "Cost"
     return "Adjusted" if view.has_gpu else "Time"
 
 
-def _source_of(statement: Statement | None) -> str:
+def source_of(statement: Statement | None) -> str:
     """Return a statement's text. A range or an operator in a trace has no source."""
     return statement.text if statement and statement.line else ""
 
@@ -67,105 +70,64 @@ def _largest(
     return sorted(measured, key=lambda statement: -statement.amount(figure))[:max_rows]
 
 
-def _per_step(view: View) -> str:
-    return ", a step" if view.steps else ""
-
-
-def _limit(rate: Rate | None) -> str:
+def limit_of(rate: Rate | None) -> str:
     if rate is None:
         return DASH
     shares = {"arithmetic": rate.of_arithmetic, "memory": rate.of_memory}
     share = shares.get(rate.bound or "")
+    bound = "compute" if rate.bound == "arithmetic" else rate.bound
     if share is not None:
-        return f"{rate.bound} {'over peak?' if rate.is_impossible else percent(share)}"
-    if rate.bound:
-        return rate.bound
+        return f"{bound} {'over peak?' if rate.is_impossible else percent(share)}"
+    if bound:
+        return bound
     if rate.flops_per_s:
         return f"{rate.flops_per_s / 1e12:.3g} TFLOP/s"
     return f"{rate.bytes_per_s / 1e9:.0f} GB/s"
 
 
-def _top_line(view: View, statement: Statement) -> list[str]:
-    gpu = view.time(statement.total("loop_gpu_s")) if view.has_gpu else DASH
-    measured = view.time(statement.measured_s) if view.has_gpu else DASH
-    is_gpu_work = statement.amount("loop_gpu_s") > statement.weight_s / 2
-    limit = _limit(statement.main_row.rate) if is_gpu_work else DASH
-    source = _source_of(statement)
-    if statement.main_row.is_fused:
-        source += "  (fused)"
-    time = view.time(statement.weight_s)
-    return [
-        time,
-        view.share(statement),
-        measured,
-        gpu,
-        limit,
-        view.where(statement),
-        source,
-    ]
-
-
-def top_lines(view: View, max_rows: int) -> Table:
-    chosen = [
-        statement
-        for statement in view.ranked[:max_rows]
-        if view.fraction(statement) >= MIN_SHARE
-    ]
-    rows = [_top_line(view, statement) for statement in chosen]
-    notes = {}
-    callers = (
-        each.function.reached_from for each in chosen if each.function.is_followed
-    )
-    places = list(dict.fromkeys(view.place(at.file, at.line) for at in callers if at))
-    if places:
-        notes[len(rows) - 1] = [
-            f"library lines are reached from {', '.join(places[:3])}"
-        ]
-    loop = view.profile.loop
-    if (
-        rows
-        and loop
-        and view.total_s == view.span_s
-        and loop.outside_s >= 0.1 * view.total_s
-    ):
-        figures = [view.time(loop.outside_s), percent(loop.outside_s / view.total_s)]
-        rows.append([*figures, DASH, DASH, DASH, "outside profiled code", ""])
-    figures = [_time_title(view), "Share", "Measured", "GPU"]
-    return _table(
-        "Top lines" + _per_step(view),
-        figures,
-        ["Limit", "Where", "Source"],
-        rows,
-        notes,
-    )
-
-
-def _module(view: View, row: ModuleRow) -> list[str]:
+def _module_name(row: ModuleRow) -> str:
     first = row.members[0]
     kind = f"{len(row.members)} x {first.type}" if len(row.members) > 1 else first.type
     name = clean(f"{row.name} ({kind})" if row.name else row.root)
     if row.depth:
-        name = f"{'·' * row.depth} {name}"
+        return f"{'·' * row.depth} {name}"
+    return name
+
+
+def _module(view: View, row: ModuleRow) -> list[str]:
     return [
         view.time(row.weight_s),
         percent(min(row.weight_s / view.total_s, 1)),
-        f"{int(row.total('calls') or 0):,}",
-        duration(row.total("gpu_s")),
-        duration(row.total("backward_s")),
-        _limit(first.rate),
-        name,
+        limit_of(row.members[0].rate),
+        _module_name(row),
     ]
 
 
-def modules(view: View, max_rows: int, min_share: float) -> Table:
+def _longest_modules(view: View, max_rows: int, min_share: float) -> list[ModuleRow]:
     tree = folded(view.profile, min_share * view.total_s)
     longest = sorted(range(len(tree)), key=lambda at: -tree[at].weight_s)[:max_rows]
     # One module alone tells nothing.
-    rows = (
-        [_module(view, tree[at]) for at in sorted(longest)] if len(longest) > 1 else []
-    )
-    figures = [_time_title(view), "Share", "All calls", "All GPU", "All backward"]
-    return _table("Modules" + _per_step(view), figures, ["Limit", "Module"], rows)
+    return [tree[at] for at in sorted(longest)] if len(longest) > 1 else []
+
+
+def modules(view: View, max_rows: int, min_share: float) -> Table:
+    rows = [_module(view, row) for row in _longest_modules(view, max_rows, min_share)]
+    figures = [time_title(view), "Share"]
+    return table_of("Modules" + view.unit, figures, ["Limit", "Module"], rows)
+
+
+def module_totals(view: View, max_rows: int, min_share: float) -> Table:
+    rows = [
+        [
+            f"{int(row.total('calls') or 0):,}",
+            duration(row.total("gpu_s")),
+            duration(row.total("backward_s")),
+            _module_name(row),
+        ]
+        for row in _longest_modules(view, max_rows, min_share)
+    ]
+    figures = ["Calls", "GPU time", "Backward"]
+    return table_of("Modules, whole run", figures, ["Module"], rows)
 
 
 def kernels(view: View, max_rows: int) -> Table:
@@ -178,8 +140,8 @@ def kernels(view: View, max_rows: int) -> Table:
         ]
         for kernel in view.profile.kernels[:max_rows]
     ]
-    return _table(
-        "Kernels" + _per_step(view), ["GPU", "Count"], ["Mostly from", "Kernel"], rows
+    return table_of(
+        "Kernels" + view.unit, ["GPU", "Count"], ["Mostly from", "Kernel"], rows
     )
 
 
@@ -201,7 +163,7 @@ def compiles(view: View, max_rows: int, *, only_repeated: bool = False) -> Table
         rows.append(
             [str(found.count), "", place, f"graph break: {clean(found.reason)}"]
         )
-    return _table(
+    return table_of(
         "torch.compile", ["Count", "Time"], ["Where", "Reason"], rows[:max_rows]
     )
 
@@ -249,7 +211,7 @@ def _sync(view: View, sync: Sync) -> list[str]:
     if sync.allowed:
         kind += " (allowed)"
     expression = clean(sync.site.expression) if sync.site else ""
-    source = expression or _source_of(view.at.get((sync.file, sync.line)))
+    source = expression or source_of(view.at.get((sync.file, sync.line)))
     return [*_sync_figures(view, sync), kind, site_of(view, sync), source]
 
 
@@ -263,9 +225,9 @@ def syncs(
         for at, sync in enumerate(chosen[:explained])
     }
     rows = [_sync(view, sync) for sync in chosen]
-    return _table(
-        title + _per_step(view),
-        ["Count", "Waited", "Saving"],
+    return table_of(
+        title + view.unit,
+        ["Count", "Wait", "Saved if removed"],
         ["Kind", "Where", "Source"],
         rows,
         notes,
@@ -277,8 +239,11 @@ def ranges(title: str, chosen: list[Range]) -> Table:
     for item in chosen:
         times = map(duration, (item.wall_s, item.blocked_s, item.gpu_s))
         rows.append([f"{item.count:,}", *times, clean(item.name)])
-    return _table(
-        f"{title}, whole run", ["Count", "Host", "Waited", "GPU"], ["Name"], rows
+    return table_of(
+        f"{title}, whole run",
+        ["Count", "CPU time", "Sync wait", "GPU time"],
+        ["Name"],
+        rows,
     )
 
 
@@ -306,7 +271,7 @@ def steps(view: View, max_rows: int) -> Table:
             remark = f"slow: {view.place(slow[index].file, slow[index].line)}"
         times = map(duration, (step.wall_s, step.blocked_s, step.gpu_s))
         rows.append([str(index), *times, remark])
-    return _table("Steps", ["Step", "Host", "Waited", "GPU"], [""], rows)
+    return table_of("Steps", ["Step", "CPU time", "Sync wait", "GPU time"], [""], rows)
 
 
 def starving(view: View, max_rows: int) -> Table:
@@ -315,8 +280,8 @@ def starving(view: View, max_rows: int) -> Table:
         idle_s = statement.amount("starving_s")
         if idle_s >= 0.03 * view.span_s:
             rows.append([view.time(idle_s), view.where(statement), statement.text])
-    return _table(
-        "Lines that keep the GPU waiting" + _per_step(view),
+    return table_of(
+        "Lines that keep the GPU waiting" + view.unit,
         ["GPU idle"],
         ["Where", "Source"],
         rows,
@@ -330,7 +295,7 @@ def communication(view: View, max_rows: int) -> Table:
         exposed_s = statement.amount("exposed_s")
         times = map(duration, (whole_s, exposed_s, whole_s - exposed_s))
         rows.append([*times, view.where(statement)])
-    return _table(
+    return table_of(
         "Communication, whole run", ["Time", "Exposed", "Overlapped"], ["Where"], rows
     )
 
@@ -341,13 +306,13 @@ def memory(view: View, max_rows: int) -> Table:
         retained = size(int(statement.amount("allocated_bytes")))
         peak = size(max(row.peak_bytes or 0 for row in statement.rows))
         rows.append([retained, peak, view.where(statement), statement.text])
-    return _table("GPU memory", ["Kept", "Peak"], ["Where", "Source"], rows)
+    return table_of("GPU memory", ["Retained", "Peak"], ["Where", "Source"], rows)
 
 
 def stragglers(view: View, max_rows: int) -> Table:
     rows = []
     for late in view.profile.stragglers[:max_rows]:
-        source = _source_of(view.at.get((late.file, late.line)))
+        source = source_of(view.at.get((late.file, late.line)))
         rows.append(
             [
                 str(late.rank),
@@ -356,7 +321,7 @@ def stragglers(view: View, max_rows: int) -> Table:
                 source,
             ]
         )
-    return _table("Stragglers", ["Rank", "Longer by"], ["Where", "Source"], rows)
+    return table_of("Stragglers", ["Rank", "Longer by"], ["Where", "Source"], rows)
 
 
 def ranks(view: View, max_rows: int) -> Table:
@@ -372,7 +337,7 @@ def ranks(view: View, max_rows: int) -> Table:
     for rank in chosen:
         times = rank.wall_s, rank.gpu_busy_s, rank.transfer_s, rank.peer_wait_s
         rows.append([str(rank.rank), *map(duration, times), clean(rank.host or DASH)])
-    return _table(
+    return table_of(
         title,
         ["Rank", "Time", "GPU busy", "Transfer", "Waiting for peers"],
         ["Host"],
@@ -387,7 +352,7 @@ def spread(view: View, max_rows: int) -> Table:
         if across:
             times = map(duration, (across.least_s, across.median_s, across.most_s))
             rows.append([*times, str(across.worst_rank), view.where(statement)])
-    return _table(
+    return table_of(
         "Top lines across ranks",
         ["Least", "Median", "Most", "Worst rank"],
         ["Where"],

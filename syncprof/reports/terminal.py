@@ -6,6 +6,7 @@ It reads well at 80 columns without colour.
 from __future__ import annotations
 
 import io
+import re
 import textwrap
 from collections.abc import Iterable, Iterator
 from typing import TextIO
@@ -18,11 +19,13 @@ from syncprof.profile import Advice, Profile, Sync
 from syncprof.reports import children, sentences, tables
 from syncprof.reports.listing import Style, listings
 from syncprof.reports.notes import closing_notes
+from syncprof.reports.top_lines import top_lines
 from syncprof.reports.view import View
 
 SHOWN_ADVICE = 3
 SHOWN_SYNCS = 3
-_LESSER_COLUMNS = ("All calls", "Measured", "All GPU", "All backward", "GPU", "Limit")
+SCREEN_ROWS = 32
+MIN_SOURCE = 12  # characters that are kept of a row's last cell
 MAX_PADDING = 44
 MIN_WIDTH = 60
 BAR_WIDTH = 20
@@ -40,14 +43,15 @@ _ASCII = str.maketrans(
 
 
 def wrapped(text: str, width: int, first: str = "", style: str = "") -> Iterator[Text]:
+    # A number stays with its unit. Users' text has been cleaned of null characters.
     lines = textwrap.wrap(
-        text,
+        re.sub(r"(?<=\d) (?=[mu]?s\b)", "\0", text),
         width,
         initial_indent=first,
         subsequent_indent=" " * len(first),
         break_on_hyphens=False,
     )
-    return (Text(line, style) for line in lines)
+    return (Text(line.replace("\0", " "), style) for line in lines)
 
 
 def _padded(table: tables.Table, kept: list[int]) -> list[str]:
@@ -65,10 +69,25 @@ def _padded(table: tables.Table, kept: list[int]) -> list[str]:
 def _columns_that_fit(table: tables.Table, width: int) -> list[int]:
     titles = [column.title for column in table.columns]
     kept = list(range(len(titles)))
-    for title in _LESSER_COLUMNS:
-        if title in titles and max(map(len, _padded(table, kept))) > width:
-            kept.remove(titles.index(title))
+    if "Limit" in titles and max(map(len, _padded(table, kept))) > width:
+        kept.remove(titles.index("Limit"))
     return kept
+
+
+def _without_directories(table: tables.Table) -> tables.Table:
+    """Shorten the places to the names of their files, if those tell them apart."""
+    titles = [column.title for column in table.columns]
+    if "Where" not in titles:
+        return table
+    at = titles.index("Where")
+    files = {row[at].partition(":")[0] for row in table.rows}
+    names = {file.rpartition("/")[2] for file in files}
+    if len(names) < len(files) or "__init__.py" in names:
+        return table
+    rows = [
+        [*row[:at], row[at].rpartition("/")[2], *row[at + 1 :]] for row in table.rows
+    ]
+    return table._replace(rows=rows)
 
 
 def _row_lines(
@@ -76,9 +95,11 @@ def _row_lines(
 ) -> Iterator[Text]:
     pieces = [text]
     last_cell = last_cell.strip()
-    if len(text) > width and text.strip() != last_cell:
-        pieces = [text.removesuffix(last_cell).rstrip(), " " * 8 + last_cell]
-    for piece in filter(None, pieces):
+    before = text.removesuffix(last_cell)
+    is_cramped = len(before) > width - min(MIN_SOURCE, len(last_cell))
+    if len(text) > width and is_cramped:
+        pieces = [before.rstrip(), " " * 8 + last_cell]
+    for piece in filter(str.strip, pieces):
         line = Text(piece, style)
         line.truncate(width, overflow="ellipsis")
         yield line
@@ -87,12 +108,14 @@ def _row_lines(
 def draw_table(table: tables.Table, width: int) -> Iterator[Text]:
     """Draw a table.
 
-    Source text is cut last: lesser columns go first, and then it gets a line of its
-    own.
+    Source text is cut to fit, or gets a line of its own if too little would be left.
     """
     if not table.rows:
         return
-    titles, *texts = _padded(table, _columns_that_fit(table, width))
+    kept = _columns_that_fit(table, width)
+    if max(map(len, _padded(table, kept))) > width:
+        table = _without_directories(table)
+    titles, *texts = _padded(table, kept)
     yield Text()
     yield Text(table.title, "bold")
     yield from _row_lines(titles, table.columns[-1].title, width, "dim")
@@ -100,6 +123,7 @@ def draw_table(table: tables.Table, width: int) -> Iterator[Text]:
         yield from _row_lines(text, row[-1], width)
         for note in table.notes.get(at, ()):
             yield from wrapped(note, width, "      ↳ ", "cyan")
+    yield from wrapped(table.legend, width, style="dim")
 
 
 def _worth_showing(view: View) -> list[Sync]:
@@ -120,14 +144,17 @@ def _worth_showing(view: View) -> list[Sync]:
     return costly[:SHOWN_SYNCS] or syncs[:1]
 
 
-def _short_tables(view: View) -> Iterator[tables.Table]:
-    profile = view.profile
+def _main_tables(view: View) -> Iterator[tables.Table]:
     yield tables.stragglers(view, max_rows=3)
-    yield tables.ranks(view, max_rows=8)
-    yield tables.top_lines(view, max_rows=5)
+    yield top_lines(view, max_rows=5)
     yield from children.tables(view, max_rows=3, details=False)
-    yield tables.spread(view, max_rows=3)
-    yield tables.modules(view, max_rows=4, min_share=0.1)
+    yield tables.ranks(view, max_rows=8)
+    yield tables.memory(view, max_rows=5)
+
+
+def _optional_tables(view: View) -> Iterator[tables.Table]:
+    """Yield what is shown while there is room, the most useful first."""
+    profile = view.profile
     yield tables.syncs(view, _worth_showing(view), explained=1)
     outside = [
         sync
@@ -136,7 +163,8 @@ def _short_tables(view: View) -> Iterator[tables.Table]:
     ]
     yield tables.syncs(view, outside[:3], explained=1, title=tables.OUTSIDE_SYNCS)
     yield tables.compiles(view, max_rows=3, only_repeated=True)
-    yield tables.memory(view, max_rows=5)
+    yield tables.spread(view, max_rows=3)
+    yield tables.modules(view, max_rows=4, min_share=0.1)
     if view.budget.get("communication", 0) >= 0.05 * view.span_s:
         yield tables.communication(view, max_rows=3)
     long_ranges = [
@@ -152,10 +180,11 @@ def _detailed_tables(view: View) -> Iterator[tables.Table]:
     max_rows = 1000
     yield tables.stragglers(view, max_rows)
     yield tables.ranks(view, max_rows=2048)
-    yield tables.top_lines(view, max_rows=30)
+    yield top_lines(view, max_rows=30)
     yield from children.tables(view, max_rows=10, details=True)
     yield tables.spread(view, max_rows)
     yield tables.modules(view, max_rows=200, min_share=0.002)
+    yield tables.module_totals(view, max_rows=200, min_share=0.002)
     syncs = tables.in_the_loop(view, profile.syncs)
     syncs += [sync for sync in profile.syncs if sync.loop_count == 0]
     yield tables.syncs(view, syncs, explained=max_rows)
@@ -185,6 +214,7 @@ def _budget(view: View, width: int) -> Iterator[Text]:
         colour = "green" if key == "compute" else "yellow"
         part = Text.assemble(f"{key} ", (bar, colour), percent(share))
         if len(line) + len(part) > width:
+            line.rstrip()
             yield line
             line = Text("  ")
         line += part + Text("   ")
@@ -192,82 +222,102 @@ def _budget(view: View, width: int) -> Iterator[Text]:
     yield line
 
 
-def _advice_heading(
-    view: View, items: list[Advice], position: int, width: int
-) -> Iterator[Text]:
-    item = items[position]
-    heading = f"{position + 1}. Save {sentences.saving_text(view, item)}"
+def _advice_heading(view: View, number: int, item: Advice, width: int) -> Text:
+    heading = f"{number}. Save {sentences.saving_text(view, item)}"
     if item.file:
         heading += f"   {view.place(item.file, item.line)}"
-    is_quoted = any(
-        (item.file, item.line) == (other.file, other.line) for other in items[:position]
-    )
-    source = f"   {clean(item.source)}" if item.source and not is_quoted else ""
-    if len(heading) + len(source) <= width:
-        yield Text.assemble((heading, "bold"), source)
-        return
-    yield Text.assemble((heading, "bold"))
-    if source:
-        yield Text(source if len(source) <= width else source[: width - 1] + "…")
+    line = Text.assemble((heading, "bold"), f"   {clean(item.source or '')}")
+    line.rstrip()
+    line.truncate(width, overflow="ellipsis")
+    return line
 
 
-def _advice(view: View, items: list[Advice], width: int) -> Iterator[Text]:
+def _advice(view: View, groups: list[list[Advice]], width: int) -> Iterator[Text]:
     no_advice = sentences.no_advice(view)
-    if items or no_advice:
+    if no_advice:
         yield Text()
-    yield from wrapped(no_advice or "", width)
-    for position, item in enumerate(items):
-        yield from _advice_heading(view, items, position, width)
+        yield Text(no_advice)
+    if groups:
+        yield Text()
+        yield Text("Recommendations", "bold")
+    for number, (item, *alternatives) in enumerate(groups, 1):
+        yield _advice_heading(view, number, item, width)
         yield from wrapped(clean(item.evidence), width, "   ", "dim")
-        yield from wrapped(
-            clean(item.change) + sentences.caveats(items, position), width, "   "
-        )
+        yield from wrapped(sentences.change_text(item), width, "   ")
+        for other in alternatives:
+            yield from wrapped(sentences.alternative_text(view, other), width, "   ")
 
 
 def _answer(view: View, width: int) -> Iterator[Text]:
-    verdict = sentences.verdict_sentence(view)
-    for number, sentence in enumerate(sentences.sentences(view)):
-        yield from wrapped(sentence, width, style="" if number else "bold")
-        if view.budget and sentence == verdict:
-            yield from _budget(view, width)
+    rest = sentences.sentences(view)
+    verdict = rest.index(sentences.verdict_sentence(view))
+    yield from wrapped(" ".join(rest[: verdict + 1]), width, style="bold")
+    if view.budget:
+        yield from _budget(view, width)
+    yield from wrapped(" ".join(rest[verdict + 1 :]), width)
     for notice in view.profile.warnings:
         text = f"warning [{clean(notice.code)}]: {clean(notice.message)}"
         yield from wrapped(text, width, style="yellow")
 
 
-def _what_details_adds(view: View) -> str:
-    hidden = {
-        "more change": len(view.profile.advice) - SHOWN_ADVICE,
-        "more sync": len(view.profile.syncs) - len(_worth_showing(view)),
-    }
-    more = ", ".join(
-        counted(count, noun) for noun, count in hidden.items() if count > 0
-    )
-    shown = f"{more} and every line" if more else "every line"
-    return f"--details shows {shown}; -o FILE.html, a page."
+def _drawn(chosen: Iterable[tables.Table], width: int) -> Iterator[Text]:
+    for table in chosen:
+        yield from draw_table(table, width)
+
+
+def _closing(view: View, width: int) -> Iterator[Text]:
+    yield Text()
+    yield from wrapped(" ".join(closing_notes(view)), width, style="dim")
+
+
+def _footer(view: View, more_advice: int, width: int) -> Iterator[Text]:
+    if not view.profile.functions:
+        return
+    more = f"{counted(more_advice, 'more recommendation')}, " if more_advice else ""
+    text = f"Add --details for {more}all lines and syncs, or -o report.html for HTML."
+    yield from wrapped(text, width, style="dim")
+
+
+def _first_screen(view: View, style: Style) -> Iterator[Text]:
+    """Yield the answer, as much evidence as fits a screen, and the selected code."""
+    width = style.width
+    groups = sentences.with_alternatives(view.profile.advice)
+    top = [*_answer(view, width), *_drawn(_main_tables(view), width)]
+    closing = list(_closing(view, width))
+    room = SCREEN_ROWS - len(top) - len(closing) - 1
+
+    shown = min(len(groups), SHOWN_ADVICE)
+    while shown > 1 and len(list(_advice(view, groups[:shown], width))) > room:
+        shown -= 1
+    middle = list(_advice(view, groups[:shown], width))
+    for table in _optional_tables(view):
+        lines = list(draw_table(table, width))
+        if len(middle) + len(lines) <= room:
+            middle += lines
+    source = list(listings(view, style))
+    if len(middle) + len(source) > room:
+        source = list(listings(view, style, with_hot=False))
+    yield from (*top, *middle, *source, *closing)
+    yield from _footer(view, len(groups) - shown, width)
+
+
+def _details(view: View, style: Style) -> Iterator[Text]:
+    width = style.width
+    yield from _answer(view, width)
+    yield from _advice(view, sentences.with_alternatives(view.profile.advice), width)
+    yield from _drawn(_detailed_tables(view), width)
+    yield from _closing(view, width)
+    yield from listings(view, style)
+    for child in view.profile.children:
+        yield Text()
+        yield Text(f"{children.title_of(child)}, line by line", "bold")
+        yield from listings(children.view_of(child, view), style)
 
 
 def _lines(profile: Profile, style: Style) -> Iterator[Text]:
     view = View(profile)
-    width = style.width
-    advice = view.profile.advice
     yield Text()
-    yield from _answer(view, width)
-    yield from _advice(view, advice if style.details else advice[:SHOWN_ADVICE], width)
-    for table in _detailed_tables(view) if style.details else _short_tables(view):
-        yield from draw_table(table, width)
-    yield Text()
-    for note in closing_notes(view):
-        yield from wrapped(note, width, style="dim")
-    yield from listings(view, style)
-    if style.details:
-        for child in profile.children:
-            yield Text()
-            yield Text(f"{children.title_of(child)}, line by line", "bold")
-            yield from listings(children.view_of(child, view), style)
-    elif profile.functions:
-        yield Text()
-        yield from wrapped(_what_details_adds(view), width, style="dim")
+    yield from _details(view, style) if style.details else _first_screen(view, style)
 
 
 def write(lines: Iterable[Text], console: Console) -> None:

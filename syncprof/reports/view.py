@@ -37,8 +37,9 @@ class View:
         self.profile = profile
         self.has_gpu = profile.blocked_s is not None and profile.verdict != "cpu-only"
         self.budget = profile.budget or {}
+        self.has_path = bool(profile.loop and profile.loop.overhead_s is not None)
         self.steps = profile.loop.steps if profile.loop else 0
-        self.unit = " a step" if self.steps else ""
+        self.unit = " per step" if self.steps else ""
 
         self.listings = [
             (function, statements_of(function)) for function in profile.functions
@@ -61,7 +62,7 @@ class View:
 
         # Under `syncprof run`, `import torch` would otherwise dwarf a short program.
         self.imports_s = sum(
-            statement.own_s for statement in self.timed if statement.is_import
+            statement.own_s for statement in self.timed if statement.is_startup_import
         )
         self.left_out_s = 0.0
         self.ranked = self._rank()
@@ -73,7 +74,9 @@ class View:
         }
 
     def _rank(self) -> list[Statement]:
-        ranked = [statement for statement in self.timed if not statement.is_import]
+        ranked = [
+            statement for statement in self.timed if not statement.is_startup_import
+        ]
         ranked.sort(key=lambda statement: -statement.weight_s)
         if self.profile.loop:
             return ranked
@@ -89,8 +92,8 @@ class View:
         profile = self.profile
         if profile.evidence and profile.evidence.span_s:
             return profile.evidence.span_s
-        if profile.loop and profile.loop.seconds:
-            return profile.loop.seconds
+        if profile.loop and profile.loop.unprofiled_s > 0:
+            return profile.loop.unprofiled_s
         return profile.wall_s or 1e-9
 
     def _total_s(self) -> float:
@@ -100,9 +103,11 @@ class View:
         """
         if self.profile.loop and (self.budget or self.steps):
             return self.span_s
-        adjusted_s = sum(statement.weight_s for statement in self.ranked)
+        weight_s = sum(statement.weight_s for statement in self.ranked)
+        if self.has_path:
+            return weight_s or 1e-9
         measured_s = sum(statement.measured_s for statement in self.ranked)
-        return max(adjusted_s, measured_s) or 1e-9
+        return max(weight_s, measured_s) or 1e-9
 
     # Figures
 
@@ -114,6 +119,17 @@ class View:
         if statement not in self._is_ranked:
             return 0
         return min(statement.weight_s / self.total_s, 1)
+
+    def ceiling_s(self, statement: Statement) -> float | None:
+        """Return what removing it would save.
+
+        That is known for single lines, so one of its lines must have nearly all its
+        cost.
+        """
+        row = max(statement.rows, key=lambda row: row.critical_s or 0)
+        if (row.critical_s or 0) < 0.9 * statement.weight_s:
+            return None
+        return row.ceiling_s
 
     def share(self, statement: Statement) -> str:
         return percent(self.fraction(statement))

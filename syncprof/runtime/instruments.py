@@ -6,11 +6,12 @@ The controller makes them for the first session, and takes them away after the l
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from syncprof.ipc import layout
-from syncprof.ipc.messages import Environment, ProfilerPause, RankKnown
+from syncprof.ipc.messages import Environment, FreeThreaded, ProfilerPause, RankKnown
 from syncprof.model import steps
 from syncprof.model.ownership import KNOWN_LIBRARIES
 from syncprof.runtime import (
@@ -111,6 +112,8 @@ class Instruments:
         if not self.tracer.hook.covers_all_threads:
             for name in (*KNOWN_LIBRARIES, "torch._dynamo"):
                 self.at_stop(after_import(name, None, self._untraced))
+        if not getattr(sys, "_is_gil_enabled", lambda: True)():
+            self.send(FreeThreaded())
         self.tell_facts()
 
     def at_stop(self, undo: Callable[[], None]) -> None:

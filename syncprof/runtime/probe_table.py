@@ -42,6 +42,9 @@ class Probe(IntEnum):
     CHILD_EXIT = auto()
     HAND_OVER = auto()
     POOL_JOB = auto()
+    CONDITION_WAIT = auto()
+    NOTIFY = auto()
+    JOIN = auto()
 
 
 _COLLECTIVES = """
@@ -110,6 +113,10 @@ _PATHS = {
         "concurrent.futures.thread:_WorkItem.__init__",
     ],
     Probe.POOL_JOB: ["concurrent.futures.thread:_WorkItem.run"],
+    # Queues, futures, events, semaphores and barriers all wait on a condition.
+    Probe.CONDITION_WAIT: ["threading:Condition.wait"],
+    Probe.NOTIFY: ["threading:Condition.notify"],
+    Probe.JOIN: ["threading:Thread.join"],
 }
 MAX_WRAPPERS = 8
 

@@ -98,6 +98,9 @@ class Probes:
             Probe.CHILD_EXIT: self._on_child_exit,
             Probe.HAND_OVER: self._on_hand_over,
             Probe.POOL_JOB: self._on_pool_job,
+            Probe.CONDITION_WAIT: self._on_condition_wait,
+            Probe.NOTIFY: self._on_notify,
+            Probe.JOIN: self._on_join,
         }
         self._closures: ByIdentity[bool] = ByIdentity()
         self._range_numbers: dict[str, int] = {}
@@ -424,3 +427,20 @@ class Probes:
     def _on_pool_job(self, entering: bool, frame: FrameType) -> None:
         if entering and self._owners.has_open:
             self._owners.begin_job(frame.f_locals["self"])
+
+    def _on_condition_wait(self, entering: bool, frame: FrameType) -> None:
+        number = id(frame.f_locals["self"])
+        self.tracer.recorder.mark(
+            layout.CONDITION_WAIT, number if entering else -number
+        )
+
+    def _on_notify(self, entering: bool, frame: FrameType) -> None:
+        if entering:
+            condition = frame.f_locals["self"]
+            if getattr(condition, "_waiters", None):
+                self.tracer.recorder.mark(layout.NOTIFY, id(condition))
+
+    def _on_join(self, entering: bool, frame: FrameType) -> None:
+        ident = (getattr(frame.f_locals["self"], "_ident", None) or 0) & 0xFFFFFFFF
+        if ident:
+            self.tracer.recorder.mark(layout.JOIN, ident if entering else -ident)

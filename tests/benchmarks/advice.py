@@ -27,7 +27,7 @@ for code in sys.argv[1:] or REMEDIES:
         advice = run.advice.get(code, {"least_s": 0, "most_s": 0})
         saved = 1 - after / before
         least, most = (
-            advice[end] / run.profile["loop"]["seconds"]
+            advice[end] / run.result.profile.loop.unprofiled_s
             for end in ("least_s", "most_s")
         )
     results.append(round(least, 2) <= round(saved, 2) <= round(most, 2))

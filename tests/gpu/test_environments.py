@@ -90,8 +90,8 @@ def test_memory_and_running_out_of_it(tmp_path):
         run.line(".sum")["allocated_bytes"],
     ) == (256 << 20, 0)
     assert run.line(".sum")["peak_bytes"] == 384 << 20
-    assert "Out of GPU memory at line 9" in run.done.stderr
-    assert "held by line 6 (256MiB)" in run.done.stderr
+    assert "Out of GPU memory at line 9" in run.report
+    assert "held by line 6 (256MiB)" in run.report
 
 
 def test_from_torch_profiler(tmp_path):

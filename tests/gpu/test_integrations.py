@@ -170,6 +170,6 @@ def test_a_notebook_through_a_real_kernel(tmp_path):
     assert "1 call" in pages[7][0]
     # The second of sleep in the cell before is in no report.
     began, ended = map(datetime.fromisoformat, times.replace("Z", "").split())
-    number, unit = re.search(r"([\d.]+)(m?s)\s+recorded", pages[6][0]).groups()
+    number, unit = re.search(r"([\d.]+) (m?s)\s+recorded", pages[6][0]).groups()
     recorded_s = float(number) / (1000 if unit == "ms" else 1)
     assert recorded_s < (ended - began).total_seconds() - 0.9

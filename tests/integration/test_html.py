@@ -8,6 +8,7 @@ from selenium.webdriver import Keys
 from selenium.webdriver.chrome.service import Service
 
 import syncprof
+from recordings import Recording
 from support import TESTS
 from syncprof.profile import Kernel
 
@@ -52,6 +53,26 @@ def test_it_opens_on_the_answer_and_loads_nothing(browser, find):
         browser.execute_script("return performance.getEntriesByType('resource').length")
         == 0
     )
+
+
+def test_the_critical_path_leads_to_the_source(browser, tmp_path):
+    profile = Recording.load("periodic_slow_steps_hidden").result.profile
+    profile.save(tmp_path / "report.html")
+    browser.get((tmp_path / "report.html").as_uri())
+    canvas = browser.find_element("id", "timeline")
+    typical_us = float(canvas.get_attribute("data-span"))
+    browser.find_element("css selector", "[data-timeline='1']").click()
+    assert float(canvas.get_attribute("data-span")) > 2 * typical_us
+    title = browser.find_element("id", "timeline-title").text
+    assert title == profile.slowest_excerpt.title
+
+    assert profile.slowest_excerpt.lanes[0][0] == "path"
+    first_lane_y = 34 - canvas.size["height"] // 2  # from the middle
+    pointer = webdriver.ActionChains(browser)
+    pointer.move_to_element_with_offset(canvas, 0, first_lane_y).click().perform()
+    slow = profile.slow_steps[0]
+    assert f".py:{slow.line}" in browser.find_element("id", "detail").text
+    assert browser.get_log("browser") == []
 
 
 def test_the_time_switch(find):

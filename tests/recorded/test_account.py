@@ -11,7 +11,7 @@ ACCOUNT = FAULTS / "account"
 
 def profiled(recorded, name, *flags):
     run = recorded.run(name, ACCOUNT / f"{name}.py", *flags)
-    loop_s = run.profile["loop"]["seconds"]
+    loop_s = run.result.profile.loop.unprofiled_s
     assert sum(run.profile["budget"].values()) == pytest.approx(loop_s, rel=1e-3)
     if "-p" not in flags:  # what was selected is listed whole
         assert len(run.text.splitlines()) < 75
@@ -20,7 +20,7 @@ def profiled(recorded, name, *flags):
 
 def top_line(run):
     rows = [
-        (row["loop_s"] or 0, row["line"], f["file"])
+        (row["critical_s"] or 0, row["line"], f["file"])
         for f in run.profile["functions"]
         for row in f["lines"]
     ]

@@ -33,7 +33,7 @@ def test_default_mode(recorded, program):
     assert not run.codes
     if program.stem in VERDICTS:
         assert run.profile["verdict"] == VERDICTS[program.stem]
-    loop_s = run.profile["loop"]["seconds"]
+    loop_s = run.result.profile.loop.unprofiled_s
     assert sum(run.profile["budget"].values()) == pytest.approx(loop_s, rel=1e-3)
 
 

@@ -51,7 +51,7 @@ def test_a_loader_is_offered_once(recorded):
         if re.search(r"DataLoader|0\.045", item["source"])
     ]
     assert about_loading == [("loader", "time.sleep(0.045)")]
-    assert "a sample takes" in run.report
+    assert "A sample takes" in run.report
     assert "lines are not seen" not in run.report
 
 

@@ -25,14 +25,14 @@ def test_example(recorded, example):
 
 def test_the_readmes_example(recorded, tmp_path):
     run = recorded.run("example.misleading_item", EXAMPLES / "misleading_item.py")
-    assert "looks like the hotspot" in run.report
+    assert "kernprof would blame" in run.report
     # Its softmax lies between the matmuls of two steps.
     assert run.advice
     assert "attention" not in run.advice
 
     run.result.profile.save(tmp_path / "p.speedscope.json")
     exported = json.loads((tmp_path / "p.speedscope.json").read_text())
-    loop_s = run.profile["loop"]["seconds"]
+    loop_s = run.result.profile.loop.unprofiled_s
     assert sum(exported["profiles"][0]["weights"]) == pytest.approx(loop_s, rel=0.05)
 
 

@@ -83,29 +83,29 @@ COMMUNICATING = {"nccl", "rccl", "deep_ep"}
 SENTENCES = {
     "GPU-bound:": {"waits", "runs ahead", "slow steps"},
     "Sync-bound:": {"sync"},
-    "Host-bound:": {"host", "launches"},
+    "CPU-bound:": {"host", "launches"},
     "Input-bound:": {"input"},
     "Transfer-bound:": {"uploads"},
     "Communication-bound:": COMMUNICATING,
     "CPU only:": {"no gpu"},
     "Without its syncs": {"sync"},
-    "idles while the host does other work": {"host"},
+    "idles while the CPU does other work": {"host"},
     "idles while batches are loaded": {"input"},
-    "idles while the host launches small kernels": {"launches"},
-    "only copies to or from the host": {"uploads"},
+    "idles while the CPU launches small kernels": {"launches"},
+    "only copies to or from the CPU": {"uploads"},
     "only communicates": COMMUNICATING,
-    "looks like the hotspot": {
+    "kernprof would blame": {
         "waits",
         "sync",
         "uploads",
         "slow steps",
         *COMMUNICATING,
     },
-    "takes the most time": {"runs ahead", "host", "input", "launches", "no gpu"},
+    "costs the most": set(CASES),
     "Removing that sync would save": {"waits"},
     "because it runs ahead": {"runs ahead"},
     "Steps 10 and 30 took": {"slow steps"},
-    "No change that syncprof knows": {"waits", "runs ahead"},
+    "No recommendation saves": {"waits", "runs ahead"},
     "Replay them as a CUDA graph": {"launches"},
     "launch queue|collects garbage|checkpoints|compiled or loaded|Out of GPU memory|other ranks|true speed": set(),
 }
@@ -146,10 +146,10 @@ def _idle(profile, key):
             lambda p: setattr(p.evidence, "full_queue", 0.5),
         ),
         (
-            "Set-up took 3.00s, most of it train.py:2",
+            "Startup took 3.00 s, most of it train.py:2",
             lambda p: _loop(p, set_up=Period(3, Share("train.py", 2, 2))),
         ),
-        ("The tail took", lambda p: _loop(p, tail=Period(3))),
+        ("Teardown took", lambda p: _loop(p, tail=Period(3))),
         ("40% of this GPU's peak", lambda p: _loop(p, rate=Rate(1e12, 1, 0.4))),
         (
             "the count is in doubt",
@@ -202,7 +202,7 @@ def test_module_loading_is_one_off(tmp_path):
 def test_calls_without_kernels_are_not_cpu_only(tmp_path):
     trace = hotspot()
     trace.events = [event for event in trace.events if event["cat"] != "kernel"]
-    assert "No verdict: CUDA was called" in said(trace.profile(tmp_path))
+    assert "No bottleneck found: CUDA was called" in said(trace.profile(tmp_path))
 
 
 def test_warnings_of_traces_and_merges(tmp_path):

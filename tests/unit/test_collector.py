@@ -31,6 +31,7 @@ class Program:
     def __init__(self, **options):
         self.collector = Collector()
         self.now = 10**12
+        self.tracing_ns = {}  # for each hit of a node
         self.free_at = 0
         self.correlation = 0
         self.nodes = np.zeros((5, layout.NODE_WORDS), np.int64)
@@ -52,7 +53,9 @@ class Program:
         ]
 
     def _line(self, node, length):
-        self.rows["lines"].append((self.now, THREAD << 32 | node))
+        self.rows["lines"].append(
+            (self.now, THREAD << 32 | node, self.tracing_ns.get(node, 0))
+        )
         self.nodes[node, [layout.HITS, layout.WALL]] += 1, length
         self.now += length
 

@@ -160,7 +160,7 @@ def test_diff_compares_per_step_and_follows_lines(tmp_path, capsys):
     )
     assert status == 1
     assert "40% slower" in output
-    assert "80ms 120ms train.py:3 (was 2)" in output
+    assert "80 ms 120 ms train.py:3 (was 2)" in output
     assert (
         command(tmp_path, capsys, "diff", profile_of(STEP), after, "--fail-over", "50")[
             0
@@ -182,7 +182,7 @@ def test_check(tmp_path, capsys):
     profile = profile_of(STEP, waits=[(3, 0.7, 2), (4, 0.0, 2)])
     status, output = command(tmp_path, capsys, "check", profile, "--max-syncs", "1")
     assert status == 1
-    assert "train.py:3: 1 read a step loss.item()" in output
+    assert "train.py:3: 1 read per step loss.item()" in output
     profile.syncs[0].allowed = True
     assert command(tmp_path, capsys, "check", profile, "--max-syncs", "1")[0] == 0
     assert (
@@ -264,7 +264,7 @@ def test_set_up_does_not_head_the_ranking():
     profile.steps = [Step(0, 5.1, warm_up=True), Step(1, 0.1)]
     profile.functions[0].lines[0].hits = 1
     report = " ".join(render(profile, "a.txt").decode().split())
-    assert "Line 3 takes the most time (80%)" in report
+    assert "Line 3 costs the most (80%)" in report
     assert "5.00s of it imports and set-up" in report
 
 

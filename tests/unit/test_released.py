@@ -8,6 +8,8 @@ import pytest
 
 from released import surface, warning_codes
 from support import TESTS
+from syncprof import load
+from syncprof.reports.terminal import plain
 
 RELEASES = sorted(TESTS.glob("fixtures/released-*.json"))
 # The functions whose first argument is the code of a warning.
@@ -52,3 +54,9 @@ def test_every_documented_warning_is_in_the_source():
         code for text in texts for code in re.findall(r"\[([a-z-]+)\]", str(text))
     }
     assert set(warning_codes(TESTS.parent)) <= texts | printed
+
+
+def test_a_profile_without_a_critical_path_says_so():
+    profile = load(TESTS / "fixtures" / "version1.json")
+    report = " ".join(plain(profile).split())
+    assert "has no critical path, so lines are ranked by adjusted time" in report

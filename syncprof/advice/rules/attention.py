@@ -14,13 +14,13 @@ from syncprof.analysis.observations import SourceLine
 class UnfusedAttention(KernelFinding):
     code = "attention"
     changes_numerics = True
-    kernels = "the scores between attention's two products"
+    kernels = "the scores between attention's two matmuls"
 
     written_at: SourceLine
 
     def change(self, context: AdviceContext) -> str:
         if is_editable(self.written_at):
-            return "Replace the product, softmax and product with torch.nn.functional.scaled_dot_product_attention."
+            return "Replace the matmul, softmax and matmul with torch.nn.functional.scaled_dot_product_attention."
         if "transformers" in self.written_at[0]:
             return 'Load the model with attn_implementation="sdpa".'
         return (

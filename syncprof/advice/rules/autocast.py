@@ -15,7 +15,7 @@ FIRST_WITH_BFLOAT16 = 8, 0
 class Fp32Matmuls(KernelFinding):
     code = "autocast"
     changes_numerics = True
-    kernels = "products of float32 tensors"
+    kernels = "FP32 matmuls"
 
     has_bfloat16: bool
 

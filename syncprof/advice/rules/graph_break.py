@@ -19,7 +19,7 @@ class SplitGraph(Finding):
     reason: str  # in Dynamo's words
 
     def evidence(self, context: AdviceContext) -> str:
-        return f"torch.compile splits its graph here ({self.reason}), and the GPU waits for the host."
+        return f"torch.compile splits its graph here ({self.reason}), and the GPU waits for the CPU."
 
     def change(self, context: AdviceContext) -> str:
         return "Move this statement out of the compiled function; fullgraph=True then keeps breaks out."

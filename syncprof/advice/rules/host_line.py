@@ -24,7 +24,7 @@ class SlowCpuLine(Finding):
 
     def evidence(self, context: AdviceContext) -> str:
         line = context.short(self.library_line) if self.library_line else "this line"
-        return f"The GPU idles for {context.time(self.idle_s)} during {line}'s work on the host."
+        return f"The GPU idles for {context.time(self.idle_s)} during {line}'s work on the CPU."
 
     def change(self, context: AdviceContext) -> str:
         if self.library_line:
@@ -49,7 +49,9 @@ def find(context: AdviceContext) -> Iterator[Finding]:
         own_s = idle_s * share_left
         if place == NOWHERE or own_s < MIN_IDLE_SHARE * context.span_s:
             continue
-        if _mostly_launches(context, place, idle_s):
+        # The time of backward() is its forward lines', and cannot be moved.
+        cost_s = sum(line.critical_s or 0 for line in context.lines_at(place))
+        if cost_s < idle_s / 2 or _mostly_launches(context, place, idle_s):
             continue
         is_in_library = place[1] and not is_editable(place)
         yield SlowCpuLine(

@@ -26,7 +26,7 @@ class SmallKernels(Finding):
 
     def evidence(self, context: AdviceContext) -> str:
         count = context.per_step(f"{self.launches // (context.steps or 1):,} kernels")
-        return f"The GPU finishes {count}, of {duration(self.kernel_s)} each, faster than the host can launch them."
+        return f"The GPU finishes {count}, of {duration(self.kernel_s)} each, faster than the CPU can launch them."
 
     def change(self, context: AdviceContext) -> str:
         if self.uses_graphs:

@@ -13,7 +13,7 @@ from syncprof.advice.finding import Finding, KernelFinding
 class Fp32WithoutTensorCores(KernelFinding):
     code = "tf32"
     changes_numerics = True
-    kernels = "float32 products that use no tensor cores"
+    kernels = "FP32 matmuls that use no tensor cores"
 
     def change(self, context: AdviceContext) -> str:
         return context.for_trainer(

@@ -25,11 +25,9 @@ class Bottleneck(NamedTuple):
 
 
 def _budget(inputs: BuildInputs, *, can_remove_syncs: bool) -> Budget:
-    account = inputs.loop_account
-    recorded = sum(account.budget.values())
-    budget = {
-        key: account.budget.get(key, 0) * account.span / recorded / 1e9 for key in KEYS
-    }
+    pace = inputs.pace
+    recorded = sum(pace.budget.values())
+    budget = {key: pace.budget.get(key, 0) * pace.span / recorded / 1e9 for key in KEYS}
     # The idle time that removing the syncs would fill is taken out of the CPU's parts.
     saving_s = max(inputs.loop.savings.of_all, 0) / 1e9 if can_remove_syncs else 0.0
     idle_s = budget["host"] + budget["launch"]
@@ -40,7 +38,7 @@ def _budget(inputs: BuildInputs, *, can_remove_syncs: bool) -> Budget:
 
 
 def _evidence(inputs: BuildInputs, budget: Budget) -> Evidence:
-    span_s = inputs.loop_account.span / 1e9
+    span_s = inputs.pace.span / 1e9
     stalled = sum(
         time for sync, time in inputs.loop.blocked.items() if sync.kind == "full-queue"
     )
@@ -84,9 +82,11 @@ def _used_no_gpu(inputs: BuildInputs) -> bool:
 
 
 def find_bottleneck(inputs: BuildInputs, *, can_remove_syncs: bool) -> Bottleneck:
-    account = inputs.loop_account
-    is_busy_in_loop = account.span and any(account.budget.get(key) for key in BUSY_KEYS)
-    is_busy_elsewhere = inputs.totals.whole.busy and sum(account.budget.values())
+    pace = inputs.pace
+    is_busy_in_loop = pace.span and any(pace.budget.get(key) for key in BUSY_KEYS)
+    is_busy_elsewhere = (
+        pace.span and inputs.totals.whole.busy and sum(pace.budget.values())
+    )
     if not is_busy_in_loop and not is_busy_elsewhere:
         return Bottleneck("cpu-only" if _used_no_gpu(inputs) else None)
     budget = _budget(inputs, can_remove_syncs=can_remove_syncs)

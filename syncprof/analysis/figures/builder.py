@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from syncprof.analysis.figures import steps
 from syncprof.analysis.figures.bottleneck import find_bottleneck
+from syncprof.analysis.figures.costs import Costs
 from syncprof.analysis.figures.cpu_times import CpuFigures, cpu_figures
 from syncprof.analysis.figures.gpu_times import GpuFigures, GpuTimes, operators_by_line
 from syncprof.analysis.figures.inputs import BuildInputs
@@ -44,6 +45,7 @@ class _Stages(NamedTuple):
     cpu: dict[Level, CpuFigures]
     gpu: GpuTimes | None
     loop: LoopTimes
+    costs: Costs
     roofline: Roofline
 
     def gpu_figures(self, level: Level) -> GpuFigures | None:
@@ -66,6 +68,7 @@ def _lines(inputs: BuildInputs, stages: _Stages) -> dict[Location, Line]:
         if gpu:
             fields |= gpu._asdict()
         fields |= stages.loop.of_line(location, has_gpu=gpu is not None)._asdict()
+        fields |= stages.costs.of_line(location)._asdict()
         fields |= stages.roofline.figures_of(location)._asdict()
         if context.memory:
             fields["allocated_bytes"] = context.memory.retained.get(location, 0)
@@ -95,6 +98,7 @@ def _modules(inputs: BuildInputs, stages: _Stages) -> list[Module]:
             gpu_s=gpu.gpu_s if gpu else None,
             backward_s=gpu.backward_s if gpu else None,
             loop_s=stages.loop.of_module(number),
+            critical_s=stages.costs.of_module(number),
             **stages.roofline.figures_of(number)._asdict(),
         )
         modules.append(module)
@@ -163,6 +167,7 @@ def build_figures(
         cpu=cpu_figures(inputs),
         gpu=GpuTimes(inputs) if inputs.has_gpu else None,
         loop=LoopTimes(inputs),
+        costs=Costs(inputs),
         roofline=Roofline(inputs.whole.sample, totals.device, inputs.rollup),
     )
     lines = _lines(inputs, stages)
@@ -173,7 +178,7 @@ def build_figures(
     bottleneck = find_bottleneck(inputs, can_remove_syncs=can_remove_syncs)
     budget = bottleneck.budget
     syncs = [within_budget(each, budget) for each in syncs]
-    rate = stages.roofline.loop_rate(inputs.loop_account.span / 1e9, budget)
+    rate = stages.roofline.loop_rate(inputs.pace.span / 1e9, budget)
 
     profile = Profile(
         gpu_mode=inputs.gpu_mode,
@@ -185,7 +190,7 @@ def build_figures(
         evidence=bottleneck.evidence,
         kernels=list(bottleneck.kernels),
         loop=describe_loop(inputs, lines.values(), bottleneck.launches, rate),
-        stacks=stages.loop.frames(),
+        stacks=stages.costs.frames(),
         step_source=context.step_source if step_count else None,
         step_name=context.step_name if step_count else None,
         step_count=step_count,

@@ -1,4 +1,6 @@
-"""Picks a typical step out of the timelines, and turns it into slices for drawing."""
+"""Picks a typical step and the slowest out of the timelines, and turns them into slices
+for drawing.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +14,11 @@ import numpy as np
 
 from syncprof.analysis.kernel_names import readable
 from syncprof.analysis.line_slices import line_slices
+from syncprof.analysis.path.retime import as_recorded
+from syncprof.analysis.path.walk import gpu_path
 from syncprof.analysis.rollup import Context
+from syncprof.analysis.totals.accumulator import SlowestStep
+from syncprof.analysis.totals.pace import pending_at
 from syncprof.model import timeline as tl
 from syncprof.model.stacks import Location, Scope, Stacks
 from syncprof.model.timeline import NONE, Timeline
@@ -20,7 +26,7 @@ from syncprof.profile import Excerpt, Place, Profile
 
 MAX_SLICES = 1500  # of each sort
 MAX_DEPTH = 6
-_Lane = tuple[str, str]  # "host", "wait" or "gpu", and a name
+_Lane = tuple[str, str]  # "path", "host", "wait" or "gpu", and a name
 
 
 class _Window(NamedTuple):
@@ -142,6 +148,41 @@ def _work_slices(window: _Window, stacks: Stacks) -> Iterator[_Slice]:
         )
 
 
+def _path_slices(window: _Window, stacks: Stacks) -> Iterator[_Slice]:
+    """Return the critical path as it was recorded, with neighbouring stretches of a
+    line joined.
+    """
+    recorded = as_recorded(window.timeline, stacks)
+    timeline = recorded.timeline
+    pending = pending_at(timeline, timeline.end)
+    on_gpu = gpu_path(
+        timeline.work, recorded.waits, window.start, timeline.end, pending
+    )
+    on_gpu = on_gpu.take(np.argsort(on_gpu.start))
+    lines = timeline.lines[tl.PATH]
+    times = np.concatenate([[window.start], lines.times, on_gpu.start, on_gpu.end])
+    times = np.unique(times[(times >= window.start) & (times < window.end)])
+    is_gpu = tl.Coverage.of(on_gpu).holds(times)
+    stack_at = np.where(
+        is_gpu, tl.Spans(on_gpu.start, on_gpu.name).at(times), lines.at(times)
+    )
+
+    firsts = np.flatnonzero(np.diff(2 * stack_at + is_gpu, prepend=NONE))
+    ends = np.append(times[firsts[1:]], window.end)
+    for row in np.sort(np.argsort(times[firsts] - ends)[:MAX_SLICES]).tolist():
+        first = firsts[row]
+        location = stacks.leaves[stack_at[first]]
+        label = _label_of(location) if location else "outside profiled code"
+        label += " on the GPU" if is_gpu[first] else " on the CPU"
+        yield _Slice(
+            ("path", "Critical path"),
+            int(times[first]),
+            int(ends[row]),
+            label,
+            location,
+        )
+
+
 def _packed(window: _Window, slices: list[_Slice]) -> Excerpt:
     lanes: dict[_Lane, int] = {}
     labels = tl.Names()
@@ -174,6 +215,19 @@ def _packed(window: _Window, slices: list[_Slice]) -> Excerpt:
     )
 
 
+def _drawn(window: _Window, stacks: Stacks, context: Context) -> Excerpt | None:
+    if window.end <= window.start:
+        return None
+    slices = [
+        *_line_slices(window, stacks, context.hidden),
+        *_wait_slices(window, stacks),
+        *_work_slices(window, stacks),
+    ]
+    if not slices:
+        return None
+    return _packed(window, [*_path_slices(window, stacks), *slices])
+
+
 def excerpt(
     timelines: Sequence[Timeline], stacks: Stacks, profile: Profile, context: Context
 ) -> Excerpt | None:
@@ -184,11 +238,16 @@ def excerpt(
         warm_up = sum(step.warm_up for step in profile.steps)
         window = _median_step(timelines, warm_up, context.first_step)
     window = window or _busiest_part(timelines)
-    if window.end <= window.start:
+    return _drawn(window, stacks, context)
+
+
+def slowest_excerpt(
+    step: SlowestStep | None, stacks: Stacks, profile: Profile, context: Context
+) -> Excerpt | None:
+    if not step or not profile.loop or profile.loop.steps < 2:
         return None
-    slices = [
-        *_line_slices(window, stacks, context.hidden),
-        *_wait_slices(window, stacks),
-        *_work_slices(window, stacks),
-    ]
-    return _packed(window, slices) if slices else None
+    timeline = step.timeline
+    row = step.number - timeline.first_step
+    start, end = timeline.step_edges[row : row + 2].tolist()
+    title = f"Step {step.number + context.first_step}, the slowest"
+    return _drawn(_Window(timeline, start, end, title), stacks, context)

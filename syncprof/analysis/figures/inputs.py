@@ -6,8 +6,27 @@ from dataclasses import dataclass
 
 from syncprof.analysis.rollup import Context, Rollup
 from syncprof.analysis.roofline.operators import with_compiled_backward
-from syncprof.analysis.sums import Account, Counters, Figures, Sample
+from syncprof.analysis.sums import Account, Counters, Figures, Pace, Sample
 from syncprof.analysis.totals.accumulator import Accumulator
+
+
+def _loop_pace(totals: Accumulator) -> Pace:
+    """Return the loop's pace.
+
+    Where nothing recorded the GPU, it is taken to be like the rest.
+    """
+    known = totals.loop.pace.copy().add(totals.queued.pace)
+    blind = totals.loop.blind_pace
+    if not blind.recorded_span:
+        return known
+    if not totals.loop.figures.recorded.span or not known.span:
+        return known.add(blind)
+    # The GPU's work hides as much of the overhead there as here.
+    exposed = (known.recorded_span - known.span) / (known.cpu_overhead or 1)
+    blind_span = blind.recorded_span - blind.cpu_overhead * min(max(exposed, 0), 1)
+    pace = Pace().add(known, lambda *_: 1 + blind_span / known.span)
+    pace.recorded_span = known.recorded_span + blind.recorded_span
+    return pace
 
 
 @dataclass(frozen=True)
@@ -16,10 +35,11 @@ class BuildInputs:
     counters: Counters
     context: Context
     rollup: Rollup
-    # These four are scaled up where the GPU was recorded for only part of the time.
+    # These five are scaled up where the GPU was recorded for only part of the time.
     whole: Figures
     loop: Figures
     loop_account: Account
+    pace: Pace  # of the loop
     sample: Sample  # with compiled backward kernels on their forward lines
 
     @classmethod
@@ -38,7 +58,8 @@ class BuildInputs:
             rollup=Rollup(stacks, context.hidden),
             whole=whole,
             loop=totals.loop.figures.scaled(stacks),
-            loop_account=loop_account.add(totals.queued),
+            loop_account=loop_account.add(totals.queued.account),
+            pace=_loop_pace(totals),
             sample=with_compiled_backward(whole.sample, whole.gpu, stacks),
         )
 

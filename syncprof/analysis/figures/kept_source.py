@@ -46,7 +46,7 @@ class _Importance:
             or line.backward_s
             or line.allocated_bytes
             or max(line.wall_s, line.adjusted_s) > self._min_s
-            or (line.loop_s or 0) > self._min_loop_s
+            or max(line.loop_s or 0, line.critical_s or 0) > self._min_loop_s
             or (function.file, line.line) in self._named
         )
 

@@ -11,11 +11,7 @@ from syncprof.analysis.rollup import Rollup
 from syncprof.analysis.roofline.operators import with_backward_on_forward_lines
 from syncprof.analysis.sums import ByStack
 from syncprof.model.stacks import Level, Location
-from syncprof.profile import Frame, Line, Loop, Period, Rate, Share
-
-MAX_FRAMES = 3000
-MIN_FRAME_SHARE = 1 / 2000
-CallPath = tuple[Location, ...]  # outermost first
+from syncprof.profile import Line, Loop, Period, Rate, Share
 
 
 class LoopFigures(NamedTuple):
@@ -45,7 +41,6 @@ def _exact_wall(inputs: BuildInputs) -> ByStack:
 
 class LoopTimes:
     def __init__(self, inputs: BuildInputs) -> None:
-        self._inputs = inputs
         account = inputs.loop_account
         sample = inputs.sample
         stacks = inputs.totals.stacks
@@ -61,16 +56,16 @@ class LoopTimes:
             caused[stack] += time
         working.update({stack: 0 for stack, time in working.items() if time < 0})
 
-        self._working = with_backward_on_forward_lines(
+        working = with_backward_on_forward_lines(
             working, sample.backward_wall, sample.wall, stacks
         )
-        self._caused = with_backward_on_forward_lines(
+        caused = with_backward_on_forward_lines(
             caused, sample.backward_gpu, sample.gpu, stacks
         )
         gpu = with_backward_on_forward_lines(
             inputs.loop.gpu, sample.backward_gpu, sample.gpu, stacks
         )
-        self._adjusted = spread(self._working, self._caused)
+        self._adjusted = spread(working, caused)
         self._own_wall = spread(wall).own
         self._own_gpu = spread(gpu).own
         self._beside = spread(account.beside).own
@@ -86,50 +81,6 @@ class LoopTimes:
 
     def of_module(self, module: Level) -> float:
         return max(self._adjusted.whole[module], 0)
-
-    def _by_path(self) -> dict[CallPath, float]:
-        rollup = self._inputs.rollup
-        beside = self._inputs.loop_account.beside
-        times: dict[CallPath, float] = defaultdict(float)
-        for stack in self._working.keys() | self._caused.keys():
-            time = (
-                self._working.get(stack, 0)
-                + self._caused.get(stack, 0)
-                - beside.get(stack, 0)
-            )
-            if time > 0:
-                lines = rollup.path(rollup.stacks.sharers(stack)[-1])
-                times[tuple(reversed(lines))] += time
-        return times
-
-    def frames(self) -> list[Frame]:
-        """Return the flame graph.
-
-        A path that is too cheap to draw is added to its caller.
-        """
-        own = self._by_path()
-        whole: dict[CallPath, float] = defaultdict(float)
-        for path, time in own.items():
-            for depth in range(1, len(path) + 1):
-                whole[path[:depth]] += time
-        min_time = MIN_FRAME_SHARE * self._inputs.loop_account.span
-        longest = sorted(whole, key=whole.__getitem__, reverse=True)[:MAX_FRAMES]
-
-        frames: list[Frame] = []
-        positions: dict[CallPath, int] = {(): -1}
-        for path in sorted(longest, key=len):
-            if whole[path] >= min_time and path[:-1] in positions:
-                scope, line = path[-1]
-                positions[path] = len(frames)
-                frames.append(
-                    Frame(positions[path[:-1]], scope.name, scope.file, line, 0.0)
-                )
-        for path, time in own.items():
-            while path not in positions:
-                path = path[:-1]
-            if path:
-                frames[positions[path]].seconds += time / 1e9
-        return frames
 
 
 def _period(seconds: float, wall: Mapping[int, float], rollup: Rollup) -> Period:
@@ -160,18 +111,20 @@ def describe_loop(
     totals = inputs.totals
     span_s = inputs.loop_account.span / 1e9
     tail = totals.tail.account
-    tail_s = min(tail.span / 1e9 - totals.queued.span / 1e9, inputs.wall_s - span_s)
+    tail_s = min(
+        tail.span / 1e9 - totals.queued.account.span / 1e9, inputs.wall_s - span_s
+    )
     set_up_s = inputs.wall_s - span_s - max(tail_s, 0)
-    in_lines_s = sum((line.loop_s or 0) - (line.beside_s or 0) for line in lines)
-    unclaimed_s = max(span_s - in_lines_s, 0)
-    profiler_s = min(inputs.loop_account.ours / 1e9, unclaimed_s)
+    unprofiled_s = inputs.pace.span / 1e9
+    in_lines_s = sum(line.critical_s or 0 for line in lines)
     return Loop(
         seconds=span_s,
         steps=round(totals.loop.steps),
         set_up=_period(set_up_s, _set_up_wall(inputs), inputs.rollup),
         tail=_period(tail_s, tail.wall, inputs.rollup),
-        outside_s=unclaimed_s - profiler_s,
+        outside_s=max(unprofiled_s - in_lines_s, 0),
         launches=launches,
         rate=rate,
-        profiler_s=profiler_s,
+        profiler_s=inputs.loop_account.ours / 1e9,
+        overhead_s=span_s - unprofiled_s,
     )

@@ -55,12 +55,12 @@ def observe(
         loaders=inputs.context.loaders,
         optimizers=inputs.context.optimizers,
         idle_at=_by_line(
-            inputs.loop_account.idle_at, lambda stack, _: inputs.rollup.place(stack)
+            inputs.pace.idle_at, lambda stack, _: inputs.rollup.place(stack)
         ),
         touched=touched,
         savings=saving_by_code,
         all_syncs_s=all_syncs_s,
-        data_s=inputs.loop.range_wall.get(("phase", "data"), 0) / 1e9,
+        data_s=inputs.pace.loading / 1e9,
         capability=inputs.totals.device.capability,
         uses_graphs=bool(inputs.loop.graph_launches),
     )

@@ -48,7 +48,7 @@ def list_slow_steps(inputs: BuildInputs) -> list[SlowStep]:
 
 def mean_step_s(inputs: BuildInputs, steps: list[Step]) -> float | None:
     if inputs.totals.loop.steps:
-        return inputs.loop_account.span / 1e9 / inputs.totals.loop.steps
+        return inputs.pace.span / 1e9 / inputs.totals.loop.steps
     if not steps:
         return None
     # These are not the loop, but they have a length. Work that one leaves queued is

@@ -63,7 +63,7 @@ def _makers(timeline: Timeline, top: Operators) -> Ints:
 
 
 def _add_extent(sample: Sample, timeline: Timeline, work: Work) -> None:
-    """Return how much of each line the sample saw, to scale by."""
+    """Add how much of each line the sample saw, to scale by."""
     sampled = Coverage.of(timeline.sampled)
     for start, stack, count in timeline.sampled_hits:
         if timeline.start <= start < timeline.end:
@@ -73,7 +73,13 @@ def _add_extent(sample: Sample, timeline: Timeline, work: Work) -> None:
         inside = np.diff(sampled.until(times))
         for stack, total, _ in sums(inside[inside > 0], spans.values[inside > 0]):
             sample.wall[stack] += total
-    is_sampled = sampled.holds(work.launched)
+    # A live sample has the operators of one thread, and of autograd's.
+    operators = timeline.operators
+    is_sampled = np.zeros(len(work), bool)
+    for start, end in zip(timeline.sampled.start, timeline.sampled.end):
+        threads = operators.thread[(operators.start < end) & (operators.end > start)]
+        is_inside = (work.launched >= start) & (work.launched < end)
+        is_sampled |= is_inside & np.isin(work.thread, threads)
     for stack, total, _ in sums(work.length[is_sampled], work.stack[is_sampled]):
         sample.gpu[stack] += total
 
@@ -183,6 +189,25 @@ def _add_backward(
         into[stack, maker] += total
 
 
+def _runs_inside_backward(stack: int, stacks: Stacks) -> bool:
+    return stacks.leaves[stack] != stacks.leaves[stacks.origins.get(stack, stack)]
+
+
+def _is_recomputed(work: Work, makers: Ints, stacks: Stacks) -> Mask:
+    """Tell which work is of a forward line that activation checkpointing runs again."""
+    forward_lines = {
+        stacks.leaves[maker] for maker in np.unique(makers[makers > 0]).tolist()
+    }
+
+    def is_repeat(stack: int) -> bool:
+        return (
+            _runs_inside_backward(stack, stacks)
+            and stacks.leaves[stack] in forward_lines
+        )
+
+    return tl.map_distinct(is_repeat, work.stack) == 1
+
+
 def measure_sample(timeline: Timeline, stacks: Stacks) -> Sample:
     sample = Sample()
     if not len(timeline.operators):
@@ -208,14 +233,33 @@ def measure_sample(timeline: Timeline, stacks: Stacks) -> Sample:
         )
 
     makers = _makers(timeline, top)
-    work_makers = tl.pick(makers, top_rows)
+    is_recomputed = _is_recomputed(work, makers, stacks)
+    work_makers = np.where(is_recomputed, NONE, tl.pick(makers, top_rows))
     _add_backward(sample.backward_wall, top.length, top_stacks, makers)
     _add_backward(sample.backward_gpu, work.length, work.stack, work_makers)
     if timeline.shapes:
         owners = np.where(work_makers > 0, work_makers, work.stack)
-        in_backward = tl.pick(top.is_backward, top_rows) == 1
+        in_backward = (tl.pick(top.is_backward, top_rows) == 1) & ~is_recomputed
         _add_arithmetic(sample, timeline, work, threads, owners, in_backward)
     return sample
+
+
+def backward_shares(
+    sampled_pairs: dict[tuple[int, int], float], sampled: ByStack, stacks: Stacks
+) -> dict[int, dict[int, float]]:
+    """Return how the sample divides each backward() call's time among the forward
+    stacks.
+
+    A profiled line that runs inside backward() keeps its time.
+    """
+    placed: dict[int, float] = defaultdict(float)
+    for (stack, _), time in sampled_pairs.items():
+        placed[stack] += time
+    shares: dict[int, dict[int, float]] = defaultdict(dict)
+    for (stack, maker), time in sampled_pairs.items():
+        if time and not _runs_inside_backward(stack, stacks):
+            shares[stack][maker] = time / max(sampled.get(stack, 0), placed[stack])
+    return shares
 
 
 def with_backward_on_forward_lines(
@@ -224,22 +268,14 @@ def with_backward_on_forward_lines(
     sampled: ByStack,
     stacks: Stacks,
 ) -> ByStack:
-    """Return the times with each backward() call's handed on as the sample divides it.
-
-    A profiled line that runs inside backward() keeps its time.
-    """
-    placed: dict[int, float] = defaultdict(float)
-    for (stack, _), time in sampled_pairs.items():
-        placed[stack] += time
+    """Return the times with each backward() call's handed on as the sample divides it."""
     result = defaultdict(float, times)
-    for (stack, maker), time in sampled_pairs.items():
-        is_callers_line = (
-            stacks.leaves[stack] == stacks.leaves[stacks.origins.get(stack, stack)]
-        )
-        if is_callers_line and time and times.get(stack, 0) > 0:
-            moved = times[stack] * time / max(sampled.get(stack, 0), placed[stack])
-            result[stack] -= moved
-            result[maker] += moved
+    for stack, shares in backward_shares(sampled_pairs, sampled, stacks).items():
+        time = max(times.get(stack, 0), 0)
+        for maker, share in shares.items():
+            if time:
+                result[stack] -= time * share
+                result[maker] += time * share
     return result
 
 

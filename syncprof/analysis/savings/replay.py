@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from syncprof.analysis.constants import GAP_NS, QUEUE_DEPTH, START_NS, WAKE_NS
+from syncprof.analysis.path.overhead import Curve
 from syncprof.model import timeline as tl
 from syncprof.model.timeline import NONE, Ints, Timeline, Waits, Work
 
@@ -29,10 +30,17 @@ class Outcome:
     waited: dict[int, Floats]  # sync group, or NONE for the queue: its wait by scenario
 
 
+class Speedup(NamedTuple):
+    """A scenario in which work gets shorter."""
+
+    factors: Floats  # for the length of each piece of GPU work
+    cpu_saved: Curve | None = None  # up to each moment
+
+
 class _Wait(NamedTuple):
     target: int  # a block
     group: int
-    start: int
+    is_for_device: bool
     wake: int  # from its target's end to its own
     blocked: int
     call_length: int
@@ -49,7 +57,10 @@ def _first_rows(work: Work, waits: Waits, marks: list[int]) -> Ints:
     begins = (work.after != rows - 1) | (rows % BLOCK == 0)
     for column in (work.stream, work.device, work.thread, era):
         begins[1:] |= column[1:] != column[:-1]
-    needed = np.concatenate([waits.target, work.after[work.after != rows - 1]])
+    begins |= work.awaits != NONE
+    needed = np.concatenate(
+        [waits.target, work.awaits, work.after[work.after != rows - 1]]
+    )
     begins[needed[(needed != NONE) & (needed + 1 < len(work))] + 1] = True
     return np.flatnonzero(begins)
 
@@ -83,7 +94,6 @@ class _Blocks:
         self._lasts = lasts
         self._of_rows = np.repeat(np.arange(len(firsts)), lasts - firsts + 1)
         self._launched = _without_stalls(work.launched, work.thread, stalls) - origin
-        self.last_launch = self._launched[lasts].tolist()
 
         previous_end = tl.pick(work.end, work.after, default=0)
         was_queued = work.launched < previous_end
@@ -105,7 +115,9 @@ class _Blocks:
             np.where(firsts > stream_start[firsts], firsts - 1, NONE)
         )
         after = work.after[firsts]
-        self.awaited = self.of_rows(np.where(after != firsts - 1, after, NONE))
+        self.awaited = self.of_rows(
+            np.where(after != firsts - 1, after, work.awaits[firsts])
+        )
         oldest = lasts - _queue_depth(work, len(stalls))
         self.freeing = self.of_rows(
             np.where(oldest >= stream_start[lasts], oldest, NONE)
@@ -117,16 +129,25 @@ class _Blocks:
     def of_rows(self, rows: Ints) -> list[int]:
         return tl.pick(self._of_rows, rows).tolist()
 
-    def costs(self, factor: Floats | float) -> tuple[Floats, Floats]:
-        """Return each block's length and its earliest end, with the work's lengths
-        times `factor`.
+    def costs(
+        self, factor: Floats | float, cpu_saved: Floats | float
+    ) -> tuple[Floats, Floats, Floats]:
+        """Return each block's length, its earliest end and its last launch.
+
+        The work's lengths are multiplied by `factor`, and it is launched `cpu_saved`
+        earlier.
         """
+        launched = self._launched - cpu_saved
         durations = self._length * factor + self._gap
         total = np.cumsum(durations)
         remaining = total[self._lasts][self._of_rows] - total + durations
-        earliest_ends = self._launched + START_NS + remaining
-        return np.add.reduceat(durations, self.firsts), np.maximum.reduceat(
-            earliest_ends, self.firsts
+        earliest_ends = np.maximum.reduceat(
+            launched + START_NS + remaining, self.firsts
+        )
+        return (
+            np.add.reduceat(durations, self.firsts),
+            earliest_ends,
+            launched[self._lasts],
         )
 
 
@@ -155,12 +176,12 @@ class _Replay:
         timeline: Timeline,
         group: Ints,
         removed: list[set[int]],
-        factors: list[Floats],
+        speedups: list[Speedup],
         marks: list[int],
     ) -> None:
         work = timeline.work
         self._origin = timeline.start
-        self._count = 1 + len(removed) + len(factors)
+        self._count = 1 + len(removed) + len(speedups)
         # Event brackets hold an unknown number of commands, so their stalls replay as
         # plain waits.
         has_kernels = bool((work.correlation != NONE).any())
@@ -169,14 +190,20 @@ class _Replay:
         waits = timeline.waits.take(~is_stall)
 
         self._blocks = _Blocks(work, waits, self._stalls, self._origin, marks)
-        costs = [self._blocks.costs(1)] * (1 + len(removed))
-        costs += [self._blocks.costs(factor) for factor in factors]
-        self._lengths = np.stack([lengths for lengths, _ in costs], axis=1)
-        self._earliest_ends = np.stack([ends for _, ends in costs], axis=1)
+        self._cpu_saved: list[Curve | None] = [None] * (1 + len(removed))
+        self._cpu_saved += [speedup.cpu_saved for speedup in speedups]
+        costs = [self._blocks.costs(1, 0.0)] * (1 + len(removed))
+        for factors, cpu_saved in speedups:
+            earlier = cpu_saved.at(work.launched) if cpu_saved else 0.0
+            costs.append(self._blocks.costs(factors, earlier))
+        self._lengths, self._earliest_ends, self._last_launches = (
+            np.stack(column, axis=1) for column in zip(*costs)
+        )
         self._waits = self._describe_waits(work, waits, group[~is_stall])
+        self._wait_starts = self._starts_of(waits)
         self._is_kept = {
             each: np.array(
-                [True] + [each not in gone for gone in removed] + [True] * len(factors)
+                [True] + [each not in gone for gone in removed] + [True] * len(speedups)
             )
             for each in {wait.group for wait in self._waits}
         }
@@ -191,25 +218,41 @@ class _Replay:
 
         # The last row answers for NONE.
         self._ends = np.full((len(self._blocks) + 1, self._count), -np.inf)
+        self._latest_end = self._ends[NONE].copy()
         # How much later each thread is than recorded.
         self._shifts: dict[int, Floats] = {}
         self._latest_shift = np.zeros(self._count)
         self.waited: dict[int, Floats] = defaultdict(lambda: np.zeros(self._count))
 
-    def _describe_waits(self, work: Work, waits: Waits, group: Ints) -> list[_Wait]:
+    def _cpu_saved_at(self, times: Ints) -> Floats:
+        """Return a row for each time, with a column for each scenario."""
+        saved = np.zeros((len(times), self._count))
+        for scenario, curve in enumerate(self._cpu_saved):
+            if curve:
+                saved[:, scenario] = curve.at(times)
+        return saved
+
+    def _starts_of(self, waits: Waits) -> Floats:
+        """Return when each wait would begin to block, by scenario."""
         called = (
             _without_stalls(waits.called, waits.thread, self._stalls) - self._origin
         )
-        returned = (
-            _without_stalls(waits.returned, waits.thread, self._stalls) - self._origin
-        )
-        has_blocked = waits.length > 0
+        blocks_at = np.where(waits.length > 0, waits.start, waits.returned)
+        starts = called + blocks_at - waits.called
+        return starts[:, None] - self._cpu_saved_at(blocks_at)
+
+    def _describe_waits(self, work: Work, waits: Waits, group: Ints) -> list[_Wait]:
+        called = _without_stalls(waits.called, waits.thread, self._stalls)
+        returned = _without_stalls(waits.returned, waits.thread, self._stalls)
         target_end = tl.pick(work.end, waits.target, default=0)
-        wake = np.where(has_blocked, np.maximum(waits.end - target_end, 0), WAKE_NS)
-        start = (
-            called + np.where(has_blocked, waits.start, waits.returned) - waits.called
+        wake = np.where(
+            waits.length > 0, np.maximum(waits.end - target_end, 0), WAKE_NS
         )
-        columns = group, start, wake, waits.length, returned - called
+        # A sync of the only device waits for whichever stream ends last in each
+        # scenario.
+        is_for_device = (waits.kind == tl.ON_DEVICE) & (waits.target != NONE)
+        is_for_device &= len(np.unique(work.device)) == 1
+        columns = group, is_for_device, wake, waits.length, returned - called
         targets = self._blocks.of_rows(waits.target)
         return list(map(_Wait, targets, *(column.tolist() for column in columns)))
 
@@ -222,20 +265,21 @@ class _Replay:
         ends[block] = np.maximum(
             ready + self._lengths[block], shift + self._earliest_ends[block]
         )
+        np.maximum(self._latest_end, ends[block], out=self._latest_end)
         if blocks.freeing[block] == NONE:
             return shift
         stall = np.maximum(
-            ends[blocks.freeing[block]] - shift - blocks.last_launch[block], 0
+            ends[blocks.freeing[block]] - shift - self._last_launches[block], 0
         )
         self.waited[NONE] += stall
         return shift + stall
 
-    def _play_wait(self, wait: _Wait, shift: Floats) -> Floats:
+    def _play_wait(self, row: int, shift: Floats) -> Floats:
+        wait = self._waits[row]
         is_kept = self._is_kept[wait.group]
-        length = (
-            np.maximum(self._ends[wait.target] + (wait.wake - wait.start) - shift, 0)
-            * is_kept
-        )
+        done = self._latest_end if wait.is_for_device else self._ends[wait.target]
+        length = np.maximum(done + wait.wake - self._wait_starts[row] - shift, 0)
+        length = np.where(is_kept, length, 0)
         self.waited[wait.group] += length
         return shift + length - np.where(is_kept, wait.blocked, wait.call_length)
 
@@ -245,7 +289,7 @@ class _Replay:
         if event < len(self._blocks):
             shift = self._play_block(event, shift)
         else:
-            shift = self._play_wait(self._waits[event - len(self._blocks)], shift)
+            shift = self._play_wait(event - len(self._blocks), shift)
         self._shifts[thread] = shift
         self._latest_shift = shift
 
@@ -260,11 +304,12 @@ class _Replay:
             times = self._call_times[rows]
             last_calls[thread] = int(times[times <= time].max(initial=self._origin))
         rest = time - max(last_calls.values())
-        finish = self._ends.max(axis=0)
+        finish = self._latest_end
         for thread, shift in self._shifts.items():
             until = np.array([last_calls[thread] + rest])
             (unstalled,) = _without_stalls(until, np.array([thread]), self._stalls)
-            finish = np.maximum(finish, shift + (unstalled - self._origin))
+            (saved,) = self._cpu_saved_at(until)
+            finish = np.maximum(finish, shift + (unstalled - self._origin) - saved)
         return np.maximum(finish[0] - finish, 0)
 
 
@@ -272,13 +317,13 @@ def replay(
     timeline: Timeline,
     group: Ints,
     removed: list[set[int]],
-    factors: list[Floats],
+    speedups: list[Speedup],
     marks: list[int],
 ) -> Outcome:
     """Replay the scenarios: as recorded; without each set of groups of waits; with each
-    of `factors`.
+    of `speedups`.
     """
-    state = _Replay(timeline, group, removed, factors, marks)
+    state = _Replay(timeline, group, removed, speedups, marks)
     order = np.argsort(state.times, kind="stable")
     counts_at_marks = np.searchsorted(state.times[order], marks).tolist()
     counts_at_marks[-1] = len(order)

@@ -6,15 +6,18 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
 from syncprof.analysis.hardware import Device
+from syncprof.analysis.path.retime import Unprofiled
 from syncprof.analysis.savings.kernel_changes import factors_of_changes, touched_by
-from syncprof.analysis.savings.replay import Floats, Outcome, replay
+from syncprof.analysis.savings.line_removal import LineShares, cpu_time_of, shares_of
+from syncprof.analysis.savings.replay import Floats, Outcome, Speedup, replay
 from syncprof.analysis.sums import Savings, SyncKey
 from syncprof.analysis.waits.sync_kinds import UNREMOVABLE, sync_groups
+from syncprof.model import timeline as tl
 from syncprof.model.stacks import Location, Stacks
 from syncprof.model.timeline import NONE, Ints, Timeline, sums
 
@@ -82,21 +85,60 @@ def _moved_waits(
     None is the launch queue.
     """
     for index, waited in outcome.waited.items():
-        if waited[scenario] > waited[0]:
+        if waited[scenario] > waited[0] and (
+            index == NONE or keys[index].kind != "polling"
+        ):
             is_queue = index == NONE or keys[index].kind == "full-queue"
             yield None if is_queue else keys[index], float(waited[scenario] - waited[0])
 
 
+def _add_ceilings(
+    savings: Savings, lines: Iterable[Location], saved: Iterable[float], span: int
+) -> None:
+    for line, time in zip(lines, saved):
+        savings.without[line] = time
+        savings.replayed[line] = span
+
+
+def _savings_on_cpu(
+    unprofiled: Unprofiled, cuts: list[int], lines: dict[Location, LineShares]
+) -> list[Savings]:
+    periods = [Savings() for _ in cuts[1:]]
+    if unprofiled.timeline.mode == tl.UNRECORDED:
+        return periods
+    curves = cpu_time_of(unprofiled, lines.values())
+    saved = [np.diff(curve.at(np.array(cuts))).tolist() for curve in curves]
+    for savings, times, span in zip(periods, zip(*saved), np.diff(cuts).tolist()):
+        _add_ceilings(savings, lines, times, span)
+    return periods
+
+
+def _without_lines(
+    unprofiled: Unprofiled, lines: Collection[LineShares]
+) -> list[Speedup]:
+    stacks = unprofiled.timeline.work.stack
+    curves = cpu_time_of(unprofiled, lines)
+    return [
+        Speedup(1 - shares_of(stacks, line.gpu), curve)
+        for line, curve in zip(lines, curves)
+    ]
+
+
 def find_savings(
-    timeline: Timeline, stacks: Stacks, cuts: list[int], device: Device
+    unprofiled: Unprofiled,
+    stacks: Stacks,
+    cuts: list[int],
+    device: Device,
+    lines: dict[Location, LineShares],
 ) -> list[Savings]:
     """Return the savings between each two neighbouring cuts.
 
     The last cut is the timeline's end.
     """
-    periods = [Savings() for _ in cuts[1:]]
+    timeline = unprofiled.timeline
     if not len(timeline.work):
-        return periods
+        return _savings_on_cpu(unprofiled, cuts, lines)
+    periods = [Savings() for _ in cuts[1:]]
     syncs, group = sync_groups(timeline)
     keys = [
         SyncKey.of(stacks.chosen_leaf(stack), kind, site) for stack, kind, site in syncs
@@ -112,11 +154,12 @@ def find_savings(
     first_removed = 2
     first_halved = first_removed + len(removed)
     first_changed = first_halved + len(halved)
+    first_without = first_changed + len(changed)
     end = _end_of_interest(timeline)
     marks = [min(cut, end) for cut in cuts[1:]]
-    outcome = replay(
-        timeline, group, removals, [*halved.values(), *changed.values()], marks
-    )
+    speedups = [Speedup(factors) for factors in (*halved.values(), *changed.values())]
+    speedups += _without_lines(unprofiled, lines.values())
+    outcome = replay(timeline, group, removals, speedups, marks)
 
     saved_by_period = np.diff(outcome.saved, axis=0, prepend=0).tolist()
     for savings, saved, (start, end) in zip(
@@ -128,6 +171,7 @@ def find_savings(
                 savings.of_sync[key] = time
         savings.halved.update(zip(halved, saved[first_halved:]))
         savings.of_change.update(zip(changed, saved[first_changed:]))
+        _add_ceilings(savings, lines, saved[first_without:], end - start)
         savings.touched.update(touched_by(timeline, changed, start, end))
     for scenario, key in enumerate(removed, first_removed):
         for next_waiter, time in _moved_waits(outcome, scenario, keys):

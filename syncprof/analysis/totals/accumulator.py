@@ -15,16 +15,22 @@ from typing import NamedTuple
 import numpy as np
 
 from syncprof.analysis.hardware import Device
+from syncprof.analysis.path.retime import Unprofiled, without_overhead
 from syncprof.analysis.roofline.operators import measure_sample
+from syncprof.analysis.savings.line_removal import costliest_lines
 from syncprof.analysis.savings.scenarios import find_savings
-from syncprof.analysis.sums import Account, Figures, HostTime, Savings, Sums, number
-from syncprof.analysis.totals.budget import (
-    account_of,
-    account_of_queue,
-    caught_up,
-    main_stream,
+from syncprof.analysis.sums import (
+    Account,
+    Figures,
+    HostTime,
+    Pace,
+    Sums,
+    number,
 )
+from syncprof.analysis.totals.account import account_of, account_of_queue
+from syncprof.analysis.totals.budget import caught_up, main_stream
 from syncprof.analysis.totals.measure import measure
+from syncprof.analysis.totals.pace import pace_of, pace_of_queue
 from syncprof.analysis.totals.steps import Batch, StepFigures, count_warm_up
 from syncprof.model import timeline as tl
 from syncprof.model.stacks import Stacks
@@ -52,6 +58,12 @@ class _Loop(NamedTuple):
     slow_steps: Coverage | None = None
 
 
+class SlowestStep(NamedTuple):
+    length: int
+    number: int
+    timeline: Timeline
+
+
 class Series(NamedTuple):
     """The steps that end in a timeline."""
 
@@ -67,6 +79,8 @@ class Series(NamedTuple):
 class PeriodTotals(Sums):
     figures: Figures = field(default_factory=Figures)
     account: Account = field(default_factory=Account)
+    pace: Pace = field(default_factory=Pace)
+    blind_pace: Pace = field(default_factory=Pace)  # while nothing recorded the GPU
     steps: float = number()
     typical_steps: float = number()
 
@@ -92,7 +106,8 @@ class Accumulator:
         self.set_up = HostTime()
         self.loop = PeriodTotals()
         self.tail = PeriodTotals()
-        self.queued = Account()  # at the loop's end
+        self.queued = PeriodTotals()  # at the loop's end
+        self.slowest: SlowestStep | None = None
         self.steps: StepFigures | None = None
         self.warm_up = 0
         self.collectives: list[int] = []
@@ -116,8 +131,8 @@ class Accumulator:
 
         What was queued before it stands.
         """
-        self.loop.account.add(self.queued)
-        self.queued = Account()
+        self.loop.add(self.queued)
+        self.queued = PeriodTotals()
         self.tail = PeriodTotals()
         self._gpu_began = 0 if self._began is None else None
         if self.steps:
@@ -126,9 +141,10 @@ class Accumulator:
     def _rest_on(self, basis: Basis) -> None:
         self.basis = basis
         self._began = None
+        self.slowest = None
         self.loop = PeriodTotals()
         self.tail = PeriodTotals()
-        self.queued = Account()
+        self.queued = PeriodTotals()
 
     def _count_work_in_steps(self, work: Work, series: Series, batch: Batch) -> None:
         is_in_steps = work.launched < batch.edges[-1]
@@ -164,6 +180,7 @@ class Accumulator:
                 self.warm_up = int(batch.numbers[first])
 
         is_slow = steps.find_slow(timeline, batch, first)
+        self._keep_slowest(timeline, batch, first)
         counts = series.steps.count[first:]
         self.loop.steps += int(counts.sum())
         self.loop.typical_steps += int(counts[~is_slow[first:]].sum())
@@ -171,6 +188,17 @@ class Accumulator:
             self.tail.figures.typical_count.clear()
         end = int(batch.edges[-1]) if len(batch.host) else timeline.start
         return _Loop(end, Coverage(batch.edges[:-1][is_slow], batch.edges[1:][is_slow]))
+
+    def _keep_slowest(self, timeline: Timeline, batch: Batch, first: int) -> None:
+        """Keep the timeline of the loop's slowest step, so that it can be drawn."""
+        is_whole = batch.edges[first:-1] >= timeline.start
+        if not len(timeline.step_edges) or not is_whole.any():
+            return
+        row = first + int(np.argmax(np.where(is_whole, batch.pace[first:], -1)))
+        if not self.slowest or batch.pace[row] > self.slowest.length:
+            self.slowest = SlowestStep(
+                int(batch.pace[row]), int(batch.numbers[row]), timeline
+            )
 
     def _loop_by_work(self, timeline: Timeline) -> _Loop:
         work = timeline.work
@@ -251,8 +279,8 @@ class Accumulator:
             if begins_here or self._gpu_began is None:
                 work = timeline.work.take(main_stream(timeline.work))
                 self._gpu_began = int(caught_up(work, np.array([start]))[0])
-        self._add_periods(timeline, start, loop, loop_begins=begins_here)
         self.whole.sample.add(measure_sample(timeline, self.stacks))
+        self._add_periods(timeline, start, loop, loop_begins=begins_here)
         self._add_collectives(timeline)
         return timeline
 
@@ -265,25 +293,95 @@ class Accumulator:
         lengths = work.length[np.argsort(work.launched, kind="stable")]
         self.collectives = (self.collectives + lengths.tolist())[:MAX_COLLECTIVES]
 
-    def _add_to_tail(
-        self, piece: Timeline, savings: Savings, slow_steps: Coverage | None
-    ) -> None:
-        figures = measure(piece, self.stacks, slow_steps)
-        figures.savings = savings
-        since = piece.start if self.basis == Basis.EVERYTHING else self._gpu_began or 0
-        account = account_of(
-            piece, self.stacks, since, without_imports=self.basis != Basis.STEPS
+    def _gpu_since(
+        self, unprofiled: Unprofiled, loop_start: int, *, loop_begins: bool
+    ) -> int:
+        """Return from when the unprofiled GPU works for the loop."""
+        if self.basis == Basis.EVERYTHING:
+            return unprofiled.timeline.start
+        if not loop_begins:
+            return unprofiled.time_of(
+                max(self._gpu_began or 0, unprofiled.timeline.start)
+            )
+        work = unprofiled.timeline.work
+        start = unprofiled.clock(np.array([loop_start]))
+        return int(caught_up(work.take(main_stream(work)), start)[0])
+
+    def _period(
+        self,
+        piece: Timeline,
+        unprofiled: Unprofiled,
+        since: int,
+        until: int,
+        slow_steps: Coverage | None,
+    ) -> PeriodTotals:
+        """Add up a piece of a timeline.
+
+        `since` and `until` bound it on the unprofiled clock.
+        """
+        without_imports = self.basis != Basis.STEPS
+        recorded_since = (
+            piece.start if self.basis == Basis.EVERYTHING else self._gpu_began or 0
         )
-        self.tail.add(PeriodTotals(figures, account))
-        self.whole.add(figures)
+        account = account_of(
+            piece, self.stacks, recorded_since, without_imports=without_imports
+        )
+        pace = pace_of(unprofiled, since, until, without_imports=without_imports)
+        pace.recorded_span = account.span
+        before, after = unprofiled.overhead.at(np.array([piece.start, piece.end]))
+        pace.cpu_overhead = float(after - before)
+        figures = measure(piece, self.stacks, slow_steps)
+        if piece.mode == tl.UNRECORDED:
+            return PeriodTotals(figures, account, blind_pace=pace)
+        return PeriodTotals(figures, account, pace)
+
+    def _queue_after(
+        self, piece: Timeline, unprofiled: Unprofiled, since: int
+    ) -> PeriodTotals:
+        began = self._began or 0
+        account = account_of_queue(piece, self._gpu_began or 0, began)
+        pace = pace_of_queue(
+            unprofiled, since, unprofiled.time_of(began), unprofiled.time_of(piece.end)
+        )
+        pace.recorded_span = account.span
+        return PeriodTotals(account=account, pace=pace)
 
     def _add_periods(
         self, timeline: Timeline, loop_start: int, loop: _Loop, *, loop_begins: bool
     ) -> None:
         loop_end = max(loop.end, loop_start)
-        cuts = [timeline.start, loop_start, loop_end, timeline.end]
-        in_set_up, in_loop, in_tail = find_savings(
-            timeline, self.stacks, cuts, self.device
+        unprofiled = without_overhead(timeline, self.stacks)
+        times = unprofiled.clock(
+            np.array([timeline.start, loop_start, loop_end, timeline.end])
+        )
+        cuts = np.maximum.accumulate(times).tolist()
+        _, start, end, _ = cuts
+        since = self._gpu_since(unprofiled, loop_start, loop_begins=loop_begins)
+
+        in_loop = PeriodTotals()
+        in_tail = PeriodTotals()
+        if loop_start < loop_end:
+            piece = timeline.between(loop_start, loop_end)
+            in_loop = self._period(
+                piece, unprofiled, max(since, start), end, loop.slow_steps
+            )
+            self.queued = self._queue_after(piece, unprofiled, since)
+        if loop_end < timeline.end or end < unprofiled.end:
+            piece = timeline.between(loop_end, timeline.end)
+            in_tail = self._period(
+                piece,
+                unprofiled,
+                max(since, end),
+                max(unprofiled.end, end),
+                loop.slow_steps,
+            )
+
+        paces = self.loop.pace, in_loop.pace, self.queued.pace
+        lines = costliest_lines(
+            paces, timeline.work.stack, self.whole.sample, self.stacks
+        )
+        in_set_up, in_loop.figures.savings, in_tail.figures.savings = find_savings(
+            unprofiled, self.stacks, cuts, self.device, lines
         )
 
         self.whole.savings.add(in_set_up)
@@ -292,18 +390,9 @@ class Accumulator:
             self.whole.add(measure(piece, self.stacks, loop.slow_steps))
         if loop_begins:
             self.set_up = self.whole.logged()
-
+        self.whole.add(in_loop.figures).add(in_tail.figures)
         if loop_start < loop_end:
-            piece = timeline.between(loop_start, loop_end)
-            self._add_to_tail(piece, in_loop, loop.slow_steps)
             # The loop has gone on, so what seemed to be the tail was part of it.
-            self.loop.add(self.tail)
+            self.loop.add(self.tail).add(in_loop)
             self.tail = PeriodTotals()
-            self.queued = account_of_queue(
-                piece, self._gpu_began or 0, self._began or 0
-            )
-
-        if loop_end < timeline.end:
-            self._add_to_tail(
-                timeline.between(loop_end, timeline.end), in_tail, loop.slow_steps
-            )
+        self.tail.add(in_tail)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from syncprof.model.timeline import NONE, Ints, Waits, Work, groups, pick
+from syncprof.model.timeline import NONE, Ints, Waits, Work, expand, groups, pick
 
 
 class Shares(NamedTuple):
@@ -21,14 +21,6 @@ class Shares(NamedTuple):
     wait: Ints
     work: Ints
     duration: Ints
-
-
-def _expand(first: Ints, last: Ints) -> tuple[Ints, Ints]:
-    """List the members of inclusive ranges, each with the range that it is in."""
-    sizes = np.maximum(last - first + 1, 0)
-    owner = np.repeat(np.arange(len(first)), sizes)
-    offset = np.arange(len(owner)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    return owner, first[owner] + offset
 
 
 def share_waits(work: Work, waits: Waits) -> Shares:
@@ -66,7 +58,7 @@ def share_waits(work: Work, waits: Waits) -> Shares:
             )
             first[chosen] = own[0] + ended
         head = run_head[last]
-        owner, member = _expand(np.maximum(first, head), last)
+        owner, member = expand(np.maximum(first, head), last)
         overlap = np.minimum(ends[member], limit[owner]) - np.maximum(
             starts[member], waits.start[wait[owner]]
         )

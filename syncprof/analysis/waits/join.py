@@ -94,6 +94,8 @@ def _link_named_events(work: Work, streams: Streams, calls: Calls, ready: Ints) 
         if NONE in (row, cause):
             continue
         delay = work.start[row] - work.end[cause]
+        if delay >= 0 and work.stream[row] != work.stream[cause]:
+            work.awaits[row] = cause
         if work.end[cause] > ready[row] and 0 <= delay < 2 * HELD_UP_NS:
             work.after[row] = cause
 

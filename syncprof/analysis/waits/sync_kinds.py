@@ -12,11 +12,12 @@ from syncprof.model import timeline as tl
 from syncprof.model.timeline import NONE, Coverage, Ints, Site, Timeline
 
 # Removing these is impossible or harmful, so no saving is offered.
-UNREMOVABLE = {"full-queue", "deliberate", "profiler"}
+UNREMOVABLE = {"full-queue", "deliberate", "profiler", "polling"}
 _BY_WAIT_ALONE = {
     tl.ON_QUEUE: "full-queue",
     tl.ON_FREE: "allocator",
     tl.ON_PROFILER: "profiler",
+    tl.ON_POLL: "polling",
 }
 NO_SITE = Site("", 0)
 

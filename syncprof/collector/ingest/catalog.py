@@ -114,7 +114,7 @@ class Catalog:
         known = self._stacks_of_nodes
         return int(known[node]) if node < len(known) else 0
 
-    def is_import(self, location: Location) -> bool:
+    def is_startup_import(self, location: Location) -> bool:
         lines = self.texts.lines.get(location.scope.file, [])
         text = "".join(lines[location.line - 1 : location.line])
         return text.lstrip().startswith(("import ", "from "))

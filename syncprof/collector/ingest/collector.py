@@ -71,6 +71,7 @@ class Collector:
             messages.SyncSite: self.catalog.add_site,
             messages.ProfilerPause: self._line_log.add_pause,
             messages.PythonThreads: self._line_log.set_python_threads,
+            messages.FreeThreaded: self._line_log.note_free_threading,
             messages.OperatorSample: self._line_log.samples.add,
             messages.CudaStarted: self.segments.note_cuda_start,
             messages.SegmentBegan: self.segments.begin,

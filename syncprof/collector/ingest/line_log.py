@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from syncprof.collector.ingest import thread_waits
 from syncprof.collector.ingest.catalog import Catalog
 from syncprof.collector.ingest.operator_samples import OperatorSamples
 from syncprof.collector.ingest.rows import Rows
@@ -45,6 +46,8 @@ MAX_OPEN_RANGES = 1000
 AUTOGRAD_SHARE = 0.8
 # These marks come whole, with their length as the value.
 _WHOLE = layout.OURS, layout.GC, layout.PEER_WAIT
+# The value of these is a number, which is negative where they end.
+_NUMBERED = layout.RANGE, layout.CONDITION_WAIT, layout.JOIN
 
 
 class _Interval(NamedTuple):
@@ -64,7 +67,7 @@ class _OpenPhase(NamedTuple):
 class LineLog:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._lines = Rows(2)
+        self._lines = Rows(layout.LINE_WORDS)
         self._positions = np.zeros((0, layout.THREAD_WORDS), np.int64)
         self._intervals = Rows(len(_Interval._fields))
         self.site_marks = Rows(3)  # time, thread, site
@@ -74,6 +77,7 @@ class LineLog:
         # By thread, innermost last.
         self._open_phases: dict[int, list[_OpenPhase]] = defaultdict(list)
         self._python_threads: set[int] = set()
+        self._has_gil = True
 
     def __len__(self) -> int:
         return len(self._lines) + len(self._intervals)
@@ -114,7 +118,9 @@ class LineLog:
             return self._add_phase_mark(
                 time, thread, activity, is_beginning=bool(value)
             )
-        number = abs(value) if activity == layout.RANGE else 0
+        if activity == layout.NOTIFY:
+            return _Interval(time, time, thread, activity, value)
+        number = abs(value) if activity in _NUMBERED else 0
         starts = self._open_ranges[thread, activity, number]
         if value > 0:
             del starts[:-MAX_OPEN_RANGES]
@@ -152,6 +158,9 @@ class LineLog:
     def set_python_threads(self, message: messages.PythonThreads) -> None:
         self._python_threads = {ident & 0xFFFFFFFF for ident in message.idents}
 
+    def note_free_threading(self, message: messages.FreeThreaded) -> None:
+        self._has_gil = False
+
     def forget_open(self) -> None:
         """Drop the open ranges and phases, whose ends may have been lost."""
         self._open_ranges.clear()
@@ -159,8 +168,17 @@ class LineLog:
 
     # Timelines
 
+    def _tracing(self, start: int, end: int) -> dict[int, Spans]:
+        times, packed, costs = self._lines.all.T
+        tracing = {}
+        for thread, rows in tl.groups(packed >> 32 & 0xFFFFFFFF).items():
+            spans = Spans(times[rows], costs[rows]).between(start, end)
+            if spans.values.any():
+                tracing[thread] = spans
+        return tracing
+
     def _node_spans(self, start: int, end: int) -> dict[int, Spans]:
-        times, packed = self._lines.all.T
+        times, packed, _ = self._lines.all.T
         by_thread = tl.groups(packed >> 32 & 0xFFFFFFFF)
         positions = {
             position[layout.IDENT]: position for position in self._positions.tolist()
@@ -197,6 +215,10 @@ class LineLog:
             thread: Spans(times, self._catalog.stacks_of(nodes))
             for thread, (times, nodes) in timeline.nodes.items()
         }
+        timeline.tracing = self._tracing(since, until)
+        timeline.has_gil = self._has_gil
+        if len(self._positions):  # the thread that began to record
+            timeline.main_thread = int(self._positions[0, layout.IDENT])
         still_open = np.array(list(self._open_intervals(until + 1)), np.int64)
         rows = np.concatenate(
             [self._intervals.all, still_open.reshape(-1, len(_Interval._fields))]
@@ -208,7 +230,7 @@ class LineLog:
         names = np.array(
             [
                 timeline.names.add(labels.get(each, ""))
-                for each in range(layout.PAUSE + 1)
+                for each in range(layout.JOIN + 1)
             ],
             np.int64,
         )
@@ -219,6 +241,16 @@ class LineLog:
         timeline.pauses = Pauses(start, end, number, goes_on).take(
             activity == layout.PAUSE
         )
+        numbered = Ranges(start, end, thread, number)
+        has_ended = goes_on == 0
+        on_conditions = thread_waits.of_conditions(
+            numbered.take(has_ended & (activity == layout.CONDITION_WAIT)),
+            numbered.take(activity == layout.NOTIFY),
+        )
+        on_joins = thread_waits.of_joins(
+            numbered.take(has_ended & (activity == layout.JOIN))
+        )
+        timeline.thread_waits = tl.ThreadWaits.concatenate([on_conditions, on_joins])
         timeline.callbacks = ranges.take(activity == layout.OURS)
         timeline.ranges = ranges.take(activity == layout.RANGE)
         for range_number, own in tl.groups(number[activity == layout.RANGE]).items():
@@ -251,7 +283,7 @@ class LineLog:
         )
 
     def forget_before(self, time: int) -> None:
-        times, packed = self._lines.all.T
+        times, packed, _ = self._lines.all.T
         is_kept = times >= time
         for rows in tl.groups(packed >> 32).values():
             # The line that each thread was on at that time stays.

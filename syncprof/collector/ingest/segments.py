@@ -167,6 +167,7 @@ class GpuSegments:
             self._line_log.fill(timeline, start, end)
             if lacks_lines:
                 timeline.lines = {}
+                timeline.tracing = {}
             self._line_log.name_autograd_threads(timeline)
         self._line_log.samples.fill(timeline)
         return timeline

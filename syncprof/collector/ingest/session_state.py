@@ -269,7 +269,7 @@ class SessionState:
             path = catalog.stacks.path(stack)
             if any(location.scope in catalog.wanted for location in path):
                 selected_ns += nanoseconds
-            elif path and not catalog.is_import(path[-1]):
+            elif path and not catalog.is_startup_import(path[-1]):
                 earlier_ns += nanoseconds
                 if counters.hits[stack] > 2:
                     # A statement that spans lines is hit twice.

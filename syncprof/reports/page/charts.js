@@ -5,7 +5,7 @@ const colour = (name) => getComputedStyle(document.documentElement).getPropertyV
 
 function duration(seconds) {
   const [scale, unit] = seconds >= 1 ? [1, "s"] : seconds >= 1e-3 ? [1e3, "ms"] : [1e6, "µs"];
-  return Number((seconds * scale).toPrecision(4)) + unit;
+  return `${Number((seconds * scale).toPrecision(4))} ${unit}`;
 }
 
 function roundStep(rough) {
@@ -24,17 +24,25 @@ function freshContext(canvas, height) {
   return context;
 }
 
-function makeTimeline(canvas, timeline, onChoose, isLit) {
-  const LEFT = 118, TOP = 22, ROW = 24, total = Math.max(timeline.length_us, 1);
-  const slices = timeline.slices.filter(([lane]) => timeline.lanes[lane]);
+function makeTimeline(canvas, timelines, onChoose, isLit) {
+  const LEFT = 118, TOP = 22, ROW = 24;
   const pointed = document.getElementById("pointed");
-  let from = 0, span = total, drag = null;
+  let timeline, total, slices, from, span, drag = null;
+  function select(index) {
+    timeline = timelines[index];
+    total = Math.max(timeline.length_us, 1);
+    slices = timeline.slices.filter(([lane]) => timeline.lanes[lane]);
+    from = 0;
+    span = total;
+    document.getElementById("timeline-title").textContent = timeline.title;
+  }
+  select(0);
   const width = () => canvas.clientWidth - LEFT;
   const xOf = (time) => LEFT + ((time - from) / span) * width();
 
   function draw() {
     const context = freshContext(canvas, TOP + ROW * timeline.lanes.length);
-    const fills = { host: colour("host"), wait: colour("wait"), gpu: colour("gpu") };
+    const fills = { path: colour("path"), host: colour("host"), wait: colour("wait"), gpu: colour("gpu") };
     const ink = colour("ink"), step = roundStep((span * 110) / Math.max(width(), 110));
     for (let time = Math.ceil(from / step) * step; time <= from + span; time += step) {
       context.fillStyle = colour("rule");
@@ -44,7 +52,7 @@ function makeTimeline(canvas, timeline, onChoose, isLit) {
     }
     timeline.lanes.forEach(([kind, name], lane) => {
       const y = TOP + lane * ROW, [thread, depth] = name.split(".");
-      const hostName = depth !== "0" ? "" : thread === "0" ? "Host" : "Thread " + thread;
+      const hostName = depth !== "0" ? "" : thread === "0" ? "CPU" : "Thread " + thread;
       context.fillStyle = colour("quiet");
       context.fillText(kind === "host" ? hostName : name, 0, y + ROW / 2, LEFT - 8);
       context.fillStyle = colour("idle");
@@ -119,6 +127,14 @@ function makeTimeline(canvas, timeline, onChoose, isLit) {
   });
   for (const [id, key] of [["zoom-in", "+"], ["zoom-out", "-"], ["zoom-reset", "0"]]) {
     document.getElementById(id).addEventListener("click", keys[key]);
+  }
+  const stepButtons = document.querySelectorAll("[data-timeline]");
+  for (const button of stepButtons) {
+    button.addEventListener("click", () => {
+      for (const other of stepButtons) other.setAttribute("aria-pressed", other === button);
+      select(button.dataset.timeline);
+      draw();
+    });
   }
   return draw;
 }

@@ -106,7 +106,7 @@ const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 prefersDark.addEventListener("change", () => setDark(prefersDark.matches));
 document.getElementById("theme").addEventListener("click", () => setDark(!document.documentElement.classList.contains("dark")));
 
-if (data.timeline) charts.push(makeTimeline(document.getElementById("timeline"), data.timeline, choose, (id) => lit.has(id)));
+if (data.timelines.length) charts.push(makeTimeline(document.getElementById("timeline"), data.timelines, choose, (id) => lit.has(id)));
 if (document.getElementById("steps")) charts.push(makeSteps(document.getElementById("steps"), data.steps));
 addEventListener("resize", redraw);
 setDark(prefersDark.matches);

@@ -134,7 +134,16 @@ class Libraries:
         return new
 
     def forwards_of(self, modules: Iterable[Any], frame: FrameType) -> list[CodeType]:
-        return self._methods_of(modules, ["forward"], frame)
+        """Follow each `forward`, and the method that does its work if it only calls
+        one.
+        """
+        modules = list(modules)
+        new = self._methods_of(modules, ["forward"], frame)
+        for module in {type(module): module for module in modules}.values():
+            for code in _code_behind(getattr(type(module), "forward", None)):
+                if _only_passes_on(code):
+                    new += self._methods_of([module], list(code.co_names), frame)
+        return new
 
     def readers_of(self, dataset: Any, frame: FrameType) -> list[CodeType]:
         names = ["__getitem__", "__getitems__", "__iter__"]

@@ -51,6 +51,10 @@ class PythonRecorder:
         self.follows_owners = False
         self.deadline = NEVER
         self.boundary_ns = -1
+        self.line_cost_ns = 0.0
+        self.instruction_cost_ns = 0.0
+        self.call_cost_ns = 0.0
+        self.other_call_cost_ns = 0.0
         self.failed_at = 0
         self.uncaught_exit: SystemExit | None = None
 
@@ -125,6 +129,7 @@ class PythonRecorder:
         elif event == "call":
             found = self._look_up(frame)
             if not found.is_watched:
+                self._threads.current().tracing_ns += self.other_call_cost_ns
                 return None
             frame.f_trace_lines = found.kind in WITH_LINES
             self._enter(frame, resumed=frame.f_lasti > found.first_offset)
@@ -198,8 +203,11 @@ class PythonRecorder:
             thread.at[IN_CALLBACK] -= 1
             end = monotonic_ns()
             thread.at[CHARGED_UNTIL] = end
-            if not thread.at[IN_CALLBACK] and end - start >= NOTABLE_NS:
+            is_outermost = not thread.at[IN_CALLBACK]
+            if is_outermost and end - start >= NOTABLE_NS:
                 self._threads.mark(start, layout.OURS, end - start)
+            elif is_outermost:
+                thread.tracing_ns += end - start
 
     def swap_depths(self, callbacks: int, tracing: int) -> tuple[int, int]:
         thread = self._threads.current()
@@ -289,6 +297,7 @@ class PythonRecorder:
         if not found.is_watched:
             return self._callbacks.disable if revision == self._revision else None
         thread = self._threads.current()
+        thread.tracing_ns += self.call_cost_ns
         module = 0
         if found.kind == MODULE and not self.counting_only:
             module = self._module_number(frame)
@@ -370,6 +379,7 @@ class PythonRecorder:
             node = self._line_node(thread, top, line)
             self._tree.add(node, layout.HITS, 1)
             self._move_to(thread, node, is_line=True)
+            thread.tracing_ns += self.line_cost_ns
         return True
 
     def _end(self, thread: Thread, top: CallFrame) -> None:

@@ -31,7 +31,7 @@ MERGE_NS = 20_000  # the longest stretch that one row of the log may cover
 CPU_SAMPLE_NS = 200_000  # the CPU clock is slow to read: at most once in this time
 # With this many threads, a new one takes the row of one that is idle.
 REUSE_THREADS_AT = layout.MAX_THREADS // 16
-_LINE_ROW = struct.Struct("qQ")
+_LINE_ROW = struct.Struct("qQq")
 _MARK_ROW = struct.Struct("4q")
 
 
@@ -54,6 +54,7 @@ class Thread:
     is_stale: bool = False  # its frames are to be forgotten, which only it may do
     last_was_short: bool = False
     logged_at: int = 0
+    tracing_ns: float = 0  # since the last row of the log
     cpu_read_at: int = 0
     cpu_ns: int = 0
     probe_depth: Counter[int] = field(default_factory=Counter)
@@ -154,7 +155,9 @@ class Threads:
             is_short and thread.last_was_short and start - thread.logged_at < MERGE_NS
         )
         if not is_merged:
-            row = _LINE_ROW.pack(start, thread.at[IDENT] << 32 | thread.at[NODE])
+            thread_and_node = thread.at[IDENT] << 32 | thread.at[NODE]
+            row = _LINE_ROW.pack(start, thread_and_node, int(thread.tracing_ns))
+            thread.tracing_ns = 0
             with self._lock:
                 self._lines.put(row)
             thread.logged_at = start

@@ -64,6 +64,11 @@ class Recorder(Protocol):
     follows_owners: bool  # without it, every node's owner is 0
     deadline: int  # on_tick comes at the first line after this time
     boundary_ns: int  # on_boundary follows every line that took this long; -1 for none
+    # What tracing costs the program, which the log passes on. See calibration.py.
+    line_cost_ns: float
+    instruction_cost_ns: float
+    call_cost_ns: float
+    other_call_cost_ns: float  # of code that is not recorded
     failed_at: int  # when it ran out of room, or 0
     uncaught_exit: SystemExit | None  # the one that left the outermost frame
 

@@ -17,6 +17,7 @@ from syncprof.ipc.layout import MODULE_CODE, Shared
 from syncprof.ipc.messages import Send
 from syncprof.runtime import torch_internals
 from syncprof.runtime.error_guard import ErrorGuard
+from syncprof.runtime.tracing.calibration import calibrate
 from syncprof.runtime.tracing.hook import DISABLE, hook_for
 from syncprof.runtime.tracing.kinds import (
     BODY,
@@ -109,6 +110,7 @@ class Tracer:
             disable=DISABLE,
         )
         self.recorder = create_recorder(callbacks, shared)
+        calibrate(self.recorder)
         self.hook = hook_for(self.recorder, warn)
         # Only C has this: a Ctrl-C that lands in a Python callback of the garbage
         # collector is lost.

@@ -27,8 +27,13 @@ PyObject *call_untimed(Recorder *self, Thread *thread, PyObject *function,
     int64_t end = now_ns();
     at->charged_until = end;
     at->in_callback--;
-    if (!at->in_callback && end - start >= NOTABLE_NS) {
+    if (at->in_callback) {
+        return result;
+    }
+    if (end - start >= NOTABLE_NS) {
         mark(self, start, OURS, end - start);
+    } else {
+        thread->tracing_ns += (double)(end - start);
     }
     return result;
 }

@@ -145,6 +145,7 @@ int enter(Recorder *self, PyObject *code, CodeClass class, int resumed_line) {
         give_up(self);
         return 0;
     }
+    thread->tracing_ns += self->call_cost_ns;
     int module = 0;
     if (class.kind == MODULE && !self->counting_only) {
         module = module_number(self, thread, PyEval_GetFrame());
@@ -187,7 +188,7 @@ static int join_frame(Recorder *self, Thread *thread, PyObject *code) {
     return 0;
 }
 
-int run_line(Recorder *self, PyObject *code, int line) {
+int run_line(Recorder *self, PyObject *code, int line, int instructions) {
     Thread *thread = this_thread(self);
     if (!thread) {
         give_up(self);
@@ -222,7 +223,9 @@ int run_line(Recorder *self, PyObject *code, int line) {
     }
     int32_t node = line_node(self, thread, frame, line);
     self->nodes[node].hits++;
-    return move_to(self, thread, node, now, true);
+    int status = move_to(self, thread, node, now, true);
+    thread->tracing_ns += self->line_cost_ns + instructions * self->instruction_cost_ns;
+    return status;
 }
 
 static int end_outermost_call(Recorder *self, Thread *thread, const Frame *frame,

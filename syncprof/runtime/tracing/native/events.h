@@ -17,8 +17,10 @@ int enter(Recorder *self, PyObject *code, CodeClass class, int resumed_line);
 int begin_frame(Recorder *self, Thread *thread, PyObject *code, CodeClass class,
                 int module, int resumed_line);
 
-/* Returns UNWANTED_LINE if the lines of this code are not recorded at present. */
-int run_line(Recorder *self, PyObject *code, int line);
+/* Returns UNWANTED_LINE if the lines of this code are not recorded at present.
+ * `instructions` is about how many the line will run, where those cost more when
+ * traced. */
+int run_line(Recorder *self, PyObject *code, int line, int instructions);
 
 int leave(Recorder *self, PyObject *code, CodeClass class);
 

@@ -52,7 +52,7 @@ PyObject *on_line(Recorder *self, PyObject *const *arguments, Py_ssize_t count) 
     if (!is_on(self)) {
         Py_RETURN_NONE;
     }
-    int status = run_line(self, arguments[0], (int)PyLong_AsLong(arguments[1]));
+    int status = run_line(self, arguments[0], (int)PyLong_AsLong(arguments[1]), 0);
     if (status < 0) {
         return NULL;
     }

@@ -83,6 +83,7 @@ typedef struct {
     int32_t owner;         /* the number of the block that it runs for, or 0 */
     PyObject *owner_value; /* of the context variable, when `owner` was read */
     int64_t logged_at;
+    double tracing_ns; /* since the last row of the log */
     int64_t cpu_read_at;
     int64_t cpu_ns;
     int32_t probe_depth[MAX_PROBES];
@@ -124,6 +125,10 @@ typedef struct {
     char follows_owners;
     long long deadline;
     long long boundary_ns;
+    double line_cost_ns;
+    double instruction_cost_ns;
+    double call_cost_ns;
+    double other_call_cost_ns;
     long long failed_at;
     PyObject *uncaught_exit;
 

@@ -27,6 +27,12 @@ static inline Thread *this_thread(Recorder *self) {
     return self->recent_thread;
 }
 
+/* Returns NULL for a thread that is not the latest to have run recorded code. */
+static inline Thread *known_thread(const Recorder *self) {
+    Thread *thread = self->recent_thread;
+    return thread && thread->ident == PyThread_get_thread_ident() ? thread : NULL;
+}
+
 static inline Frame *innermost_frame(const Thread *thread) {
     return thread->frames.count ? &thread->frames.items[thread->frames.count - 1]
                                 : NULL;
@@ -56,7 +62,9 @@ static inline void log_line(Recorder *self, Thread *thread, int64_t now) {
                      at->line_start - thread->logged_at < MERGE_NS;
     if (!is_merged) {
         uint64_t thread_and_node = ((uint64_t)at->ident << 32) | (uint64_t)at->node;
-        int64_t row[] = {at->line_start, (int64_t)thread_and_node};
+        int64_t row[LINE_WORDS] = {at->line_start, (int64_t)thread_and_node,
+                                   (int64_t)thread->tracing_ns};
+        thread->tracing_ns = 0;
         ring_put(&self->lines, row, sizeof row);
         thread->logged_at = at->line_start;
     }

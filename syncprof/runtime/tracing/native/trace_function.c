@@ -1,5 +1,7 @@
 #include "events.h"
 #include "hooks.h"
+#include "line_sizes.h"
+#include "threads.h"
 
 #include <structmember.h>
 
@@ -36,6 +38,10 @@ static inline int on_call(Recorder *self, PyFrameObject *frame, PyObject *code,
         ((char *)frame)[trace_lines_offset] = has_lines(class.kind);
     }
     if (!is_watched(class)) {
+        Thread *thread = known_thread(self);
+        if (thread) {
+            thread->tracing_ns += self->other_call_cost_ns;
+        }
         return 0;
     }
     int line = 0;
@@ -50,7 +56,8 @@ static inline int on_call(Recorder *self, PyFrameObject *frame, PyObject *code,
 
 static inline int on_line(Recorder *self, PyFrameObject *frame, PyObject *code) {
     int line = PyFrame_GetLineNumber(frame);
-    if (line > 0 && run_line(self, code, line) < 0) {
+    if (line > 0 && run_line(self, code, line,
+                             instructions_from(code, bytecode_offset(frame))) < 0) {
         return -1;
     }
     return 0;
