@@ -265,7 +265,7 @@ def test_set_up_does_not_head_the_ranking():
     profile.functions[0].lines[0].hits = 1
     report = " ".join(render(profile, "a.txt").decode().split())
     assert "Line 3 costs the most (80%)" in report
-    assert "5.00s of it imports and set-up" in report
+    assert "5.00 s of it imports and startup" in report
 
 
 def test_a_listing_leaves_out_the_bodies_of_nested_functions():

@@ -55,11 +55,11 @@ static void relay(int slot, int8_t device_type, uintptr_t first, uintptr_t secon
 
 /* One function a slot, numbered in octal from 0000 to 0177. */
 #define EIGHT(X, n) X(n##0) X(n##1) X(n##2) X(n##3) X(n##4) X(n##5) X(n##6) X(n##7)
-#define SIXTY_FOUR(X, n)                                                       \
-    EIGHT(X, n##0)                                                             \
-    EIGHT(X, n##1)                                                             \
-    EIGHT(X, n##2) EIGHT(X, n##3) EIGHT(X, n##4) EIGHT(X, n##5) EIGHT(X, n##6) \
-        EIGHT(X, n##7)
+#define SIXTY_FOUR(X, n) \
+    EIGHT(X, n##0)       \
+    EIGHT(X, n##1)       \
+    EIGHT(X, n##2)       \
+    EIGHT(X, n##3) EIGHT(X, n##4) EIGHT(X, n##5) EIGHT(X, n##6) EIGHT(X, n##7)
 #define EACH_SLOT(X) SIXTY_FOUR(X, 00) SIXTY_FOUR(X, 01)
 
 #define DEFINE(slot)                                                          \
