@@ -487,6 +487,15 @@ class Coverage:
         return self.within(times, times + 1) > 0
 
 
+def distinct_times(times: Ints) -> Ints:
+    """Sort times and drop repeats.
+
+    On sorted runs, this is far quicker than np.unique.
+    """
+    ordered = np.sort(times, kind="stable")
+    return ordered[np.diff(ordered, prepend=ordered[:1] - 1) != 0]
+
+
 def sums(values: Any, *keys: Ints) -> Iterator[tuple[Any, ...]]:
     """Yield (key, ..., sum, count) for each distinct combination of keys."""
     if not len(keys[0]):

@@ -81,7 +81,7 @@ def overhead_on(path: CpuPath, timeline: Timeline, waits: Waits) -> Curve:
     """
     tables = waits, timeline.callbacks, timeline.pauses
     edges = [column for table in tables for column in timeline.clipped_times(table)]
-    times = np.unique(np.concatenate([path.times, [timeline.end], *edges]))
+    times = tl.distinct_times(np.concatenate([path.times, [timeline.end], *edges]))
     amounts = np.zeros(len(times) - 1)
     for thread, rows in tl.groups(path.runners[path.rows_at(times[:-1])]).items():
         both_ends = np.concatenate([times[rows], times[rows + 1]])

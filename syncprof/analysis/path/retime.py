@@ -117,7 +117,13 @@ class _Schedule:
         """Return when the last of all work so far ends."""
         ends = self.ends
         for row, earliest, previous, awaited, length in launches:
-            end = max(ends[previous] + length, ends[awaited] + length, earliest + shift)
+            # This runs for every launch, and max() would double its time.
+            ready = ends[previous]
+            if ends[awaited] > ready:
+                ready = ends[awaited]
+            end = ready + length
+            if earliest + shift > end:
+                end = earliest + shift
             ends[row] = end
             if end > latest:
                 latest = end

@@ -161,7 +161,7 @@ class _Handovers:
 
 
 def _times_with(timeline: Timeline, times: Iterable[Ints]) -> Ints:
-    joined = np.unique(np.concatenate([[timeline.start], *times]))
+    joined = tl.distinct_times(np.concatenate([[timeline.start], *times]))
     return joined[(joined >= timeline.start) & (joined <= timeline.end)]
 
 

@@ -15,7 +15,7 @@ from syncprof.analysis.path.retime import Unprofiled
 from syncprof.analysis.roofline.operators import backward_shares
 from syncprof.analysis.sums import Pace, Sample
 from syncprof.model.stacks import Location, Stacks
-from syncprof.model.timeline import Coverage, Ints
+from syncprof.model.timeline import Coverage, Ints, distinct_times
 
 # More than the ten that get a ceiling, since the order may change as the run goes on.
 REPLAYED_LINES = 14
@@ -87,7 +87,7 @@ def cpu_time_of(unprofiled: Unprofiled, lines: Iterable[LineShares]) -> list[Cur
     path = unprofiled.path
     standing = Coverage.of(unprofiled.waits, timeline.pauses)
     edges = np.concatenate([path.times, standing.starts, standing.ends, [timeline.end]])
-    edges = np.unique(np.clip(edges, timeline.start, timeline.end))
+    edges = distinct_times(np.clip(edges, timeline.start, timeline.end))
     rows = path.rows_at(edges[:-1])
     lengths = np.where(
         path.is_blocking[rows], np.diff(edges - standing.until(edges)), 0
