@@ -475,6 +475,12 @@ class _RunOnly(Struct):
     run: Run | None = None
 
 
+# Made on import, since msgspec crashes if two threads are the first to decode a type.
+_HEADER_DECODER = msgspec.json.Decoder(_Header, strict=False)
+_PROFILE_DECODER = msgspec.json.Decoder(Profile, strict=False)
+_RUN_DECODER = msgspec.json.Decoder(_RunOnly)
+
+
 def _as_utf8(content: bytes) -> bytes:
     """Convert a file's content to UTF-8.
 
@@ -496,7 +502,7 @@ def parse(content: bytes, name: str) -> Profile:
     ):
         foreign += "; if it is a trace, use `syncprof import`"
     try:
-        header = msgspec.json.decode(content, type=_Header, strict=False)
+        header = _HEADER_DECODER.decode(content)
         if header.format != "syncprof":
             raise SyncprofError(foreign)
         if header.version < 1:
@@ -506,7 +512,7 @@ def parse(content: bytes, name: str) -> Profile:
                 f"{name} has format version {header.version}, newer than this syncprof reads ({VERSION}); "
                 "upgrade syncprof"
             )
-        return msgspec.json.decode(content, type=Profile, strict=False)
+        return _PROFILE_DECODER.decode(content)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
         is_ours = re.search(rb'"format"\s*:\s*"syncprof"', content)
         raise SyncprofError(
@@ -542,6 +548,6 @@ def run_in(path: str) -> Run | None:
     if not os.path.isfile(path):  # a pipe can be read only once
         return None
     try:
-        return msgspec.json.decode(_as_utf8(_read(path)), type=_RunOnly).run
+        return _RUN_DECODER.decode(_as_utf8(_read(path))).run
     except (SyncprofError, msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
         return None
