@@ -4,7 +4,6 @@ Usage: overhead.py [MODE ...]. Unprofiled and profiled runs alternate, and media
 compared.
 """
 
-import json
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,8 @@ from pathlib import Path
 from statistics import median
 
 from common import HERE, ROUNDS, launcher
+
+from syncprof import load
 
 MODES = "kernels", "events", "off"
 # The bottleneck of each when it is not profiled.
@@ -30,12 +31,11 @@ def run(job, *profiler):
     with tempfile.TemporaryDirectory() as directory:
         done = subprocess.run(command, cwd=directory, capture_output=True, check=True)
         saved = Path(directory, "p.json")
-        return float(done.stdout), saved.exists() and json.loads(saved.read_text())
+        return float(done.stdout), saved.exists() and load(saved)
 
 
 def reported_step(profile):
-    loop = profile["loop"]
-    return (loop["seconds"] - loop["overhead_s"]) / loop["steps"]
+    return profile.loop.unprofiled_s / profile.loop.steps
 
 
 def measure(job, modes):
@@ -58,7 +58,7 @@ def main(modes):
         for mode, runs in profiled.items():
             clock = median(seconds for seconds, _ in runs) / step_s
             reported = median(reported_step(profile) for _, profile in runs) / step_s
-            found = {str(profile["verdict"]) for _, profile in runs}
+            found = {str(profile.verdict) for _, profile in runs}
             is_met = abs(reported - 1) <= TOLERANCE
             is_met &= mode == "off" or found == {bottleneck}
             all_met &= is_met

@@ -18,7 +18,7 @@ from syncprof.analysis.constants import GAP_NS, START_NS, WAKE_NS
 from syncprof.analysis.path.overhead import Curve, overhead_on
 from syncprof.analysis.path.polling import polls
 from syncprof.analysis.path.threads import CpuPath, cpu_path
-from syncprof.analysis.path.walk import is_queued
+from syncprof.analysis.path.walk import is_for_all_streams, is_queued
 from syncprof.model import timeline as tl
 from syncprof.model.stacks import Stacks
 from syncprof.model.timeline import (
@@ -99,11 +99,7 @@ class _Schedule:
         wake = waits.end - tl.pick(work.end, target)
         wake = np.where(waits.length > 0, wake, np.minimum(wake, WAKE_NS))
         wake[target == NONE] = 0
-        is_for_device = (
-            (waits.kind == tl.ON_DEVICE)
-            & (target != NONE)
-            & (len(np.unique(work.device)) == 1)
-        )
+        is_for_device = is_for_all_streams(work, waits)
         end = self._cpu_clock(waits.end)
         earliest = np.where(
             (target != NONE) | is_ours, self._cpu_clock(waits.start), end

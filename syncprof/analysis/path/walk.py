@@ -24,6 +24,15 @@ def is_queued(work: Work) -> Mask:
     )
 
 
+def is_for_all_streams(work: Work, waits: Waits) -> Mask:
+    """Tell which waits are syncs of the only device.
+
+    In a replay, such a sync waits for whichever stream then ends last.
+    """
+    has_one_device = len(np.unique(work.device)) == 1
+    return (waits.kind == tl.ON_DEVICE) & (waits.target != NONE) & has_one_device
+
+
 class _Walk:
     def __init__(self, work: Work, since: int) -> None:
         self._since = since

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from syncprof.analysis.constants import GAP_NS, QUEUE_DEPTH, START_NS, WAKE_NS
 from syncprof.analysis.path.overhead import Curve
+from syncprof.analysis.path.walk import is_for_all_streams
 from syncprof.model import timeline as tl
 from syncprof.model.timeline import NONE, Ints, Timeline, Waits, Work
 
@@ -248,10 +249,7 @@ class _Replay:
         wake = np.where(
             waits.length > 0, np.maximum(waits.end - target_end, 0), WAKE_NS
         )
-        # A sync of the only device waits for whichever stream ends last in each
-        # scenario.
-        is_for_device = (waits.kind == tl.ON_DEVICE) & (waits.target != NONE)
-        is_for_device &= len(np.unique(work.device)) == 1
+        is_for_device = is_for_all_streams(work, waits)
         columns = group, is_for_device, wake, waits.length, returned - called
         targets = self._blocks.of_rows(waits.target)
         return list(map(_Wait, targets, *(column.tolist() for column in columns)))
