@@ -13,6 +13,7 @@ from syncprof.analysis.figures.builder import build_figures
 from syncprof.analysis.figures.excerpt import excerpt, slowest_excerpt
 from syncprof.analysis.figures.kept_source import Keep, with_trimmed_source
 from syncprof.analysis.rollup import Context
+from syncprof.analysis.runs import failed_before_first_step
 from syncprof.analysis.sums import Counters
 from syncprof.analysis.totals.accumulator import Accumulator
 from syncprof.model.timeline import Timeline
@@ -38,6 +39,11 @@ def build_profile(
     """
     profile, observed = build_figures(totals, counters, context)
     profile = describe(profile)
+    if failed_before_first_step(profile):
+        # What it did was set-up, so that says nothing of the job.
+        profile = replace(
+            profile, verdict=None, budget=None, evidence=None, activities=[]
+        )
     profile, findings = advise(profile, observed)
     profile = replace(
         profile,

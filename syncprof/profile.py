@@ -191,6 +191,7 @@ class Step(Struct):
     blocked_s: Seconds | None = None
     gpu_s: Seconds | None = None
     warm_up: bool = False
+    items: Count | None = None
 
 
 class Evidence(Struct):
@@ -267,11 +268,67 @@ class Loop(Struct):
     rate: Rate | None = None
     profiler_s: Seconds = 0
     overhead_s: Seconds | None = None
+    idle_s: Seconds = 0
+    cold_s: Seconds = 0  # left out of a trace's loop
 
     @property
     def unprofiled_s(self) -> float:
-        """How long it would take without the profiler."""
-        return self.seconds - (self.overhead_s or 0)
+        """How long it would work without the profiler. A server's idle time is no work."""
+        return self.seconds - (self.overhead_s or 0) - self.idle_s
+
+
+class ActivityLine(Struct):
+    file: str
+    line: LineNumber
+    critical_s: Seconds
+    cpu_s: Seconds
+    gpu_s: Seconds | None = None
+
+
+class ActivitySync(Struct):
+    file: str
+    line: LineNumber
+    kind: str
+    count: Count
+    blocked_s: Seconds
+
+
+class Growth(Struct):
+    """How long the first and the last rounds take, and the line with most of the change.
+
+    The seconds of `line` are what it adds to a round.
+    """
+
+    first_s: Seconds
+    last_s: Seconds
+    line: Share | None = None
+
+
+class Activity(Struct):
+    """One of the things that the loop repeats. Its percentiles are of one round."""
+
+    kind: str
+    name: str
+    file: str
+    line: LineNumber
+    count: Count
+    seconds: Seconds
+    median_s: Seconds
+    p95_s: Seconds
+    p99_s: Seconds
+    p25_s: Seconds = 0
+    p75_s: Seconds = 0
+    longest_s: Seconds = 0
+    items: Count | None = None
+    item_unit: str | None = None
+    verdict: str | None = None
+    budget: dict[str, Seconds] | None = None
+    lines: list[ActivityLine] = []
+    syncs: list[ActivitySync] = []
+    slow_lines: list[Share] = []  # what each adds to a slow request
+    growth: Growth | None = None
+    histogram: list[tuple[Seconds, Count]] = []
+    along_run: list[Seconds] = []  # its share of each of the loop's equal parts
 
 
 class Frame(Struct, array_like=True):
@@ -422,6 +479,8 @@ class Profile(Struct, kw_only=True):
     has_subgroups: bool = False
     run: Run | None = None
     slowest_excerpt: Excerpt | None = None
+    activities: list[Activity] = []  # the main one first
+    narrowed_to: str | None = None  # a kind of activity
 
     @property
     def is_snapshot(self) -> bool:

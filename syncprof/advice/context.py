@@ -15,6 +15,7 @@ from syncprof.analysis.observations import (
     SecondsByLine,
     SourceLine,
 )
+from syncprof.analysis.time_base import time_base
 from syncprof.model.ownership import USER, owner_of
 from syncprof.model.source import statement_at, unversioned_name
 from syncprof.model.text import duration, percent
@@ -40,7 +41,7 @@ class AdviceContext:
         self.observed = observed or Observations()
         self.budget = profile.budget or {}
         self.span_s = profile.loop.unprofiled_s if profile.loop else profile.wall_s
-        self.steps = profile.loop.steps if profile.loop else 0
+        self.steps, self._step_noun = time_base(profile)
 
     # Times
 
@@ -136,7 +137,7 @@ class AdviceContext:
         return plain
 
     def per_step(self, text: str) -> str:
-        return f"{text} per step" if self.steps else text
+        return f"{text} per {self._step_noun}" if self.steps else text
 
     def time(self, seconds: float) -> str:
         return self.per_step(duration(seconds / (self.steps or 1)))

@@ -16,6 +16,7 @@ from syncprof.analysis.waits.sync_kinds import library_check_at
 from syncprof.model.ownership import USER, owner_of
 from syncprof.model.source import unversioned_name
 from syncprof.model.timeline import Site
+from syncprof.profile import Profile, Sync
 
 # A kind that is missing here cannot or should not be removed.
 _BY_KIND = {
@@ -77,6 +78,12 @@ def _fix_for(kind: str, site: Site, context: AdviceContext) -> Fix | None:
     )
 
 
+def _fetches_an_answer(sync: Sync, profile: Profile) -> bool:
+    """The last sync of a request cannot be removed, so it has no saving."""
+    is_server = any(activity.kind == "request" for activity in profile.activities)
+    return is_server and bool(sync.loop_count) and sync.loop_saving_s is None
+
+
 def with_fixes(context: AdviceContext) -> list[ObservedSync]:
     has_unpinned_loader = any(
         loader.pin_memory is False for loader in context.observed.loaders
@@ -84,6 +91,8 @@ def with_fixes(context: AdviceContext) -> list[ObservedSync]:
     syncs = []
     for observed in context.observed.syncs:
         fix = _fix_for(observed.sync.kind, observed.site, context)
+        if _fetches_an_answer(observed.sync, context.profile):
+            fix = None
         text = fix.text if fix else None
         if fix and fix.needs_pinned_memory and has_unpinned_loader:
             text = f"{fix.text} For a batch, pass pin_memory=True to the DataLoader."

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from datetime import datetime
 
+from syncprof.model.steps import MARKED
 from syncprof.profile import ENDINGS, Profile, Run
 
 MAX_CLOCK_SKEW_S = 60  # between the machines of a job
@@ -71,3 +72,11 @@ def failure_of(profile: Profile) -> str | None:
     if not profile.run or profile.run.ending == "ok":
         return None
     return _FAILURES.get(profile.run.ending, "the program did not end well")
+
+
+def failed_before_first_step(profile: Profile) -> bool:
+    """One call of a function or of a module shows no steps."""
+    least = 1 if profile.step_source in MARKED else 2
+    return bool(
+        profile.run and profile.run.ending == "error" and profile.step_count < least
+    )

@@ -94,6 +94,9 @@ class Sums:
                 setattr(self, column.name, mine + theirs * scale)
         return self
 
+    def __iadd__(self: S, other: S) -> S:
+        return self.add(other)
+
     def copy(self: S) -> S:
         return type(self)().add(self)
 
@@ -186,7 +189,7 @@ class Figures(Sums):
     starving: ByStack = table(PER_SECOND)
     blocked: defaultdict[SyncAt, float] = table(PER_SECOND)
     sync_count: defaultdict[SyncAt, float] = table(PER_HIT)
-    typical_count: defaultdict[SyncAt, float] = table(PER_HIT)  # outside slow steps
+    typical_count: defaultdict[SyncAt, float] = table(PER_HIT)  # in typical steps
     waited_on: defaultdict[Blame, float] = table(PER_SECOND)
     savings: Savings = field(default_factory=Savings)
     sample: Sample = field(default_factory=Sample)
@@ -267,3 +270,31 @@ class Pace(Sums):
         table()
     )  # the GPU's idle time, by line and by the budget's key
     loading: float = number()  # in a DataLoader
+
+
+@dataclass
+class Binned(Sums):
+    """Rounds of an activity, in bins whose number grows only with the logarithm."""
+
+    count: defaultdict[int, float] = table()
+    time: defaultdict[int, float] = table()
+    items: defaultdict[int, float] = table()
+
+
+@dataclass
+class ActivitySums(Sums):
+    pace: Pace = field(default_factory=Pace)
+    gpu: ByStack = table()
+    sync_count: defaultdict[SyncAt, float] = table()
+    blocked: defaultdict[SyncAt, float] = table()
+    samples: float = number()
+    tokens: float = number()
+    by_length: Binned = field(default_factory=Binned)
+    by_number: Binned = field(default_factory=Binned)
+    along_run: defaultdict[int, float] = (
+        table()
+    )  # by the time since the recording began
+    # The critical path in groups of rounds, by group and stack, and the groups' sizes.
+    # A group is "slow", "usual", or a range of the rounds' numbers.
+    costs_in: defaultdict[tuple[int | str, int], float] = table()
+    rounds_in: defaultdict[int | str, float] = table()

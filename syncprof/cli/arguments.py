@@ -44,6 +44,13 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("-q", "--quiet", action="store_true", help="print no report")
         self.add_lprof_option()
 
+    def add_activity_option(self) -> None:
+        self.add_argument(
+            "--activity",
+            metavar="NAME",
+            help="show one activity, such as train or evaluation",
+        )
+
     def add_pattern_option(self) -> None:
         self.add_argument(
             "-p", "--prof-mod", action="append", default=[], metavar="WHAT",

@@ -7,126 +7,22 @@ import glob
 import math
 import os
 import sys
-from collections.abc import Iterator
-
-from rich.text import Text
 
 from syncprof.analysis.gates import loss_in
 from syncprof.analysis.runs import failure_of
 from syncprof.cli.arguments import Parser, Start
+from syncprof.cli.gate import Outcome, add_json_option, doubts, exit_status, print_json
 from syncprof.cli.report import load_all
 from syncprof.errors import SyncprofError
-from syncprof.model.text import DASH, clean, duration, percent
+from syncprof.model.text import clean
 from syncprof.options import DEFAULT_ENDING
 from syncprof.profile import Profile
-from syncprof.reports.diff import Comparison, Pair, compare, resolved_advice
+from syncprof.reports import diff_report
+from syncprof.reports.diff import Comparison, compare
 from syncprof.reports.earlier_runs import earlier_runs
-from syncprof.reports.sentences import saving_text
-from syncprof.reports.tables import Table, columns_of
 from syncprof.reports.terminal import console_for, draw_table, wrapped, write
 from syncprof.reports.view import View
 from syncprof.runtime import console
-
-MAX_ROWS = 15
-
-
-def _where(pair: Pair, before: View, after: View) -> str:
-    if not pair.after:
-        return f"{before.where(pair.before)} (gone)" if pair.before else ""
-    where = after.where(pair.after)
-    if not pair.before:
-        return f"{where} (new)"
-    if pair.before.line != pair.after.line:
-        return f"{where} (was {pair.before.line})"
-    return where
-
-
-def _changed_lines(result: Comparison, before: View, after: View) -> Table:
-    has_gpu = before.has_gpu or after.has_gpu
-    rows = []
-    for pair in result.pairs[:MAX_ROWS]:
-        old = pair.cost_before
-        new = pair.cost_after
-        row = [
-            duration(old.own_s) if pair.before else DASH,
-            duration(new.own_s) if pair.after else DASH,
-        ]
-        if has_gpu:
-            has_wait = old.waited_s or new.waited_s
-            row.append(
-                f"{duration(old.waited_s)} > {duration(new.waited_s)}"
-                if has_wait
-                else ""
-            )
-        statement = pair.after or pair.before
-        assert statement
-        rows.append([*row, _where(pair, before, after), statement.text])
-    figures = ["Before", "After", "Waited"] if has_gpu else ["Before", "After"]
-    title = f"Lines that changed (time{_unit(result)})"
-    return Table(title, columns_of(figures, ["Where", "Source"]), rows)
-
-
-def _unit(result: Comparison) -> str:
-    return " per step" if result.per_step else ""
-
-
-def _headline(result: Comparison) -> str:
-    change = "no change"
-    if abs(result.slowdown) >= 0.01:
-        direction = "slower" if result.slowdown > 0 else "faster"
-        change = f"{percent(abs(result.slowdown))} {direction}"
-    subject = "A step" if result.per_step else "The run"
-    return f"{subject} took {duration(result.before_s)} before and {duration(result.after_s)} after: {change}."
-
-
-def _outcome_notes(result: Comparison, before: View, after: View) -> Iterator[str]:
-    if result.moved_wait:
-        source, target = result.moved_wait
-        if source.before and target.after:
-            how = "only moved" if result.slowdown > -0.05 else "partly moved"
-            route = f"from {before.where(source.before)} to {after.where(target.after)}"
-            yield f"The wait {how}: {route} ({duration(target.wait_change_s)})."
-    resolved = resolved_advice(before, after)[:5]
-    for item in resolved:
-        where = f" at {before.place(item.file, item.line)}" if item.file else ""
-        yield f"Resolved: {clean(item.code)}{where}, predicted to save {saving_text(before, item)}."
-    if resolved:
-        gain_s = result.before_s - result.after_s
-        yield f"{'Gained' if gain_s >= 0 else 'Lost'} in all: {duration(abs(gain_s))}{_unit(result)}."
-
-
-def _run_name(profile: Profile) -> str:
-    facts = profile.environment
-    return " at ".join(
-        clean(facts[key]) for key in ("script", "commit") if key in facts
-    )
-
-
-def _context_notes(before: Profile, after: Profile) -> Iterator[str]:
-    old_run = _run_name(before)
-    new_run = _run_name(after)
-    if old_run and new_run and old_run != new_run:
-        yield f"Before: {old_run}. After: {new_run}."
-    for field, name in {
-        "verdict": "verdict",
-        "gpu_mode": "GPU mode",
-        "step_source": "step source",
-    }.items():
-        old = clean(getattr(before, field) or "none")
-        new = clean(getattr(after, field) or "none")
-        if old != new:
-            caveat = "" if field == "verdict" else ", so the two may not compare"
-            yield f"The {name} changed from {old} to {new}{caveat}."
-
-
-def _lines(result: Comparison, before: View, after: View, width: int) -> Iterator[Text]:
-    yield Text(_headline(result), "bold")
-    for note in (
-        *_outcome_notes(result, before, after),
-        *_context_notes(before.profile, after.profile),
-    ):
-        yield from wrapped(note, width)
-    yield from draw_table(_changed_lines(result, before, after), width)
 
 
 def _latest_two_runs() -> tuple[str, str]:
@@ -148,35 +44,58 @@ def _latest_two_runs() -> tuple[str, str]:
     return earlier[0], latest
 
 
-def _doubts(path: str, profile: Profile) -> Iterator[str]:
-    failure = failure_of(profile)
-    if failure:
-        yield f"{clean(path)}: {failure}"
-    for notice in profile.warnings:
-        yield f"{clean(path)}: warning [{clean(notice.code)}]: {clean(notice.message)}"
-
-
-def _judge(result: Comparison, views: dict[str, View], limit: float) -> int:
-    """Decide whether the second run passes.
-
-    A run that crashed or lost records never passes.
-    """
-    is_slower = result.slowdown > limit
+def _why_no_judgement(
+    result: Comparison, views: dict[str, View], *, is_slower: bool
+) -> str | None:
+    """A run that crashed or lost records never passes."""
+    paths = list(views)
+    if views[paths[0]].has_gpu and not views[paths[-1]].has_gpu:
+        return f"{paths[-1]} has no GPU measurement and {paths[0]} has, so the gate cannot judge"
     for path, view in views.items():
         reason = failure_of(view.profile)
         if not reason and not is_slower:
             reason = loss_in(view.profile)
         if reason:
-            raise SyncprofError(
-                f"{path} is incomplete, so the gate cannot judge: {reason}"
-            )
-    print(
-        f"\n{'FAIL' if is_slower else 'OK'}: {result.slowdown:+.1%}; the limit is +{limit * 100:g}%."
+            return f"{path} is incomplete, so the gate cannot judge: {reason}"
+    if result.speeds.why_unfair:
+        return f"the gate cannot judge: {result.speeds.why_unfair}"
+    return None
+
+
+def _judge(result: Comparison, views: dict[str, View], limit: float | None) -> Outcome:
+    if limit is None:
+        return Outcome(None)
+    failed = [change for change in result.speeds.changes if change.fails(limit)]
+    reason = _why_no_judgement(result, views, is_slower=bool(failed))
+    if reason:
+        return Outcome("unknown", reason)
+    change = failed[0] if failed else result.main
+    text = f"{round(change.slowdown, 3) or 0:+.1%}"
+    if change is not result.main:
+        text += f" for the {clean(change.subject)}"
+    elif change.slowdown > limit and not failed:
+        text += ", within the spread of the times"
+    return Outcome(
+        "fail" if failed else "ok", f"{text}; the limit is +{limit * 100:g}%."
     )
-    return int(is_slower)
 
 
-def diff(paths: list[str], limit: float | None) -> int:
+def _show(
+    result: Comparison, before: View, after: View, profiles: dict[str, Profile]
+) -> None:
+    terminal = console_for(sys.stdout)
+    width = max(terminal.width, 60)
+    lines = list(wrapped(diff_report.change_sentence(result.main), width, style="bold"))
+    for note in diff_report.notes(result, before, after):
+        lines += wrapped(note, width)
+    lines += draw_table(diff_report.changed_lines(result, before, after), width)
+    for path, profile in profiles.items():
+        for doubt in doubts(path, profile):
+            lines += wrapped(doubt, width, style="yellow")
+    write(lines, terminal)
+
+
+def diff(paths: list[str], limit: float | None, *, as_json: bool) -> int:
     before_path, after_path = paths or _latest_two_runs()
     before = View(load_all([before_path]))
     after = View(load_all([after_path]))
@@ -187,20 +106,19 @@ def diff(paths: list[str], limit: float | None) -> int:
                 f"no profiled line ran in {path}, so there is nothing to compare"
             )
     result = compare(before, after)
-    terminal = console_for(sys.stdout)
-    width = max(terminal.width, 60)
-    lines = list(_lines(result, before, after, width))
-    for path, view in views.items():
-        for doubt in _doubts(path, view.profile):
-            lines += wrapped(doubt, width, style="yellow")
-    write(lines, terminal)
-    if limit is None:
-        return 0
-    if before.has_gpu and not after.has_gpu:
-        raise SyncprofError(
-            f"{after_path} has no GPU measurement and {before_path} has, so the gate cannot judge"
+    outcome = _judge(result, views, limit)
+    profiles = {path: view.profile for path, view in views.items()}
+    if as_json:
+        print_json(
+            outcome,
+            profiles,
+            {"limit": limit} | diff_report.as_data(result, before, after),
         )
-    return _judge(result, views, limit)
+    else:
+        _show(result, before, after, profiles)
+        if outcome.result in ("ok", "fail"):
+            print(f"\n{outcome.result.upper()}: {outcome.reason}")
+    return exit_status(outcome)
 
 
 def _parse_percent(text: str) -> float:
@@ -215,7 +133,7 @@ def prepare(arguments: list[str]) -> Start:
     parser = Parser(
         "diff",
         "Compare two profiles per step.",
-        "syncprof diff [BEFORE AFTER] [--fail-over PERCENT]",
+        "syncprof diff [BEFORE AFTER] [--fail-over PERCENT] [--json]",
     )
     parser.add_argument(
         "paths",
@@ -228,8 +146,9 @@ def prepare(arguments: list[str]) -> Start:
         metavar="PERCENT",
         help="exit 1 on a slowdown beyond this, such as 10%%",
     )
+    add_json_option(parser)
     parsed = parser.parse_intermixed_args(arguments)
     if len(parsed.paths) not in (0, 2):
         parser.error("give two profiles, BEFORE and AFTER, or none")
     limit = None if parsed.fail_over is None else _parse_percent(parsed.fail_over)
-    return lambda: diff(parsed.paths, limit)
+    return lambda: diff(parsed.paths, limit, as_json=parsed.json)

@@ -9,6 +9,7 @@ from syncprof.cli.report import deliver
 from syncprof.errors import SyncprofError
 from syncprof.importers import import_traces, looks_like_trace
 from syncprof.options import TRACE_ENDING, check_outputs, ending_of
+from syncprof.reports.activities import narrowed
 
 
 def prepare(arguments: list[str]) -> Start:
@@ -34,6 +35,7 @@ def prepare(arguments: list[str]) -> Start:
         action="store_true",
         help="attribute to libraries' functions too",
     )
+    parser.add_activity_option()
     parser.add_output_options()
     parsed = parser.parse_intermixed_args(arguments)
     files = expand_folders(
@@ -53,6 +55,6 @@ def prepare(arguments: list[str]) -> Start:
         profile, export = import_traces(
             files, parsed.source, library_frames=parsed.library_frames
         )
-        return deliver(profile, parsed, export)
+        return deliver(narrowed(profile, parsed.activity), parsed, export)
 
     return start

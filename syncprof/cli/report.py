@@ -24,6 +24,7 @@ from syncprof.options import (
 )
 from syncprof.profile import Profile, load, run_in
 from syncprof.reports import saving
+from syncprof.reports.activities import narrowed
 from syncprof.reports.earlier_runs import is_earlier_run
 from syncprof.reports.terminal import show
 from syncprof.runtime import console
@@ -156,7 +157,7 @@ def _watch(parsed: argparse.Namespace) -> int:
         versions = _versions(parsed.profiles)
         if versions not in (None, shown):
             shown = versions
-            profile = load_all(parsed.profiles)
+            profile = narrowed(load_all(parsed.profiles), parsed.activity)
             if sys.stdout.isatty():
                 sys.stdout.write(CLEAR_SCREEN)
             if not profile.is_snapshot:
@@ -178,9 +179,10 @@ def prepare(arguments: list[str]) -> Start:
         action="store_true",
         help="keep the report of a run in progress fresh",
     )
+    parser.add_activity_option()
     parser.add_output_options()
     parsed = parser.parse_intermixed_args(arguments)
     protect_inputs(parsed.profiles, check_outputs(parsed.output))
     if parsed.watch:
         return lambda: _watch(parsed)
-    return lambda: deliver(load_all(parsed.profiles), parsed)
+    return lambda: deliver(narrowed(load_all(parsed.profiles), parsed.activity), parsed)

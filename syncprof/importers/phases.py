@@ -14,14 +14,13 @@ from syncprof.analysis.waits.activity_names import phase_of, range_name
 from syncprof.importers.raw import RawTrace
 from syncprof.model import timeline as tl
 from syncprof.model.stacks import parse_line_label
-from syncprof.model.timeline import NONE, Ranges
+from syncprof.model.timeline import NONE, Passes, Ranges
 
 _COMPILING = (
     r"\(dynamo_timed\)$|^(entire_frame_compile|_compile\.|backend_compile)"
     r"|convert_frame\.py\(\d+\): _compile$"
 )
 _SAVING = r"torch.serialization\.py\(\d+\): (save|load)$"
-STUB_STEP_RATIO = 20  # a last step this many times shorter than the median is none
 
 
 def _with_names(
@@ -104,6 +103,31 @@ def phases_of(trace: RawTrace) -> Ranges:
     return Ranges.concatenate([backward, data, optimizer, forward])
 
 
+def passes_of(trace: RawTrace, phases: Ranges) -> Passes:
+    """Return the outermost calls of modules. Each one's module is its name."""
+    modules = matching(trace, trace.frames, "^nn.Module: ")
+    modules = modules.take(tl.outermost(modules))
+    forward = phases.take(phases.name == trace.names.add("forward"))
+    modules = modules.take(np.isin(modules.start, forward.start))
+    # Only an operator that autograd sees has a sequence number.
+    operators = trace.operators
+    with_graph = np.sort(operators.start[operators.sequence != NONE])
+    counts = np.searchsorted(with_graph, modules.end) - np.searchsorted(
+        with_graph, modules.start
+    )
+    return Passes.of(
+        start=modules.start,
+        end=modules.end,
+        thread=modules.thread,
+        module=modules.name,
+        lacks_gradients=(counts == 0) & bool(len(with_graph)),
+        is_in_eval_mode=0,
+        batch=0,
+        sequence=0,
+        is_of_tokens=0,
+    )
+
+
 def overheads_of(trace: RawTrace) -> Ranges:
     def anywhere(pattern: str) -> list[Ranges]:
         return [
@@ -132,20 +156,3 @@ def users_ranges(trace: RawTrace) -> Ranges:
     for name, rows in tl.groups(ranges.name).items():
         ranges.name[rows] = trace.names.add(range_name(trace.names[name]))
     return ranges
-
-
-def step_edges(trace: RawTrace, start: int) -> tuple[str, list[int]]:
-    """Return what marks the steps, and the times between them."""
-    marked = matching(trace, trace.annotations, "^ProfilerStep#")
-    if len(marked):
-        # The profiler opens one more step than the program runs.
-        is_last = marked.start == marked.start.max()
-        is_stub = marked.length * STUB_STEP_RATIO < np.median(marked.length)
-        marked = marked.take(~(is_last & is_stub))
-        return "explicit", [*np.unique(marked.start).tolist(), int(marked.end.max())]
-    steps = matching(trace, trace.annotations, r"^Optimizer\.step#")
-    if len(steps):
-        first_optimizer = steps.name[np.argmin(steps.start)]
-        ends = np.unique(steps.end[steps.name == first_optimizer])
-        return "optimizer", [start, *ends.tolist()]
-    return "", []

@@ -7,8 +7,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from syncprof.analysis.figures.kept_source import Keep
 from syncprof.analysis.observations import ObservedLoader
@@ -22,13 +22,15 @@ from syncprof.importers.frames import Attribution, Attributor
 from syncprof.importers.phases import (
     matching,
     overheads_of,
+    passes_of,
     phases_of,
-    step_edges,
     users_ranges,
 )
+from syncprof.importers.ragged_ends import cold_calls, date_earlier_launches
 from syncprof.importers.raw import RawTrace
 from syncprof.importers.repair import repair_work
 from syncprof.importers.sources import SourceFinder
+from syncprof.importers.steps import find_steps
 from syncprof.model import timeline as tl
 from syncprof.model.stacks import Location, Scope, Stacks
 from syncprof.model.timeline import (
@@ -54,6 +56,7 @@ def _extent(trace: RawTrace) -> tuple[int, int]:
 def _timeline_of(
     trace: RawTrace, attribution: Attribution, start: int, end: int
 ) -> Timeline:
+    phases = phases_of(trace)
     return Timeline(
         start=start,
         end=end,
@@ -65,7 +68,8 @@ def _timeline_of(
         operators=trace.operators,
         ranges=users_ranges(trace),
         overheads=overheads_of(trace),
-        phases=Phases.of(**vars(phases_of(trace))),
+        phases=Phases.of(**vars(phases)),
+        passes=passes_of(trace, phases),
         sampled=Ranges.of(start=[start], end=end),
         callbacks=trace.callbacks,
         shapes=trace.shapes,
@@ -158,6 +162,9 @@ class Analysis:
         self._counters = Counters()
         self._calls: Counter[Scope] = Counter()
         self._step_source: str | None = None
+        self._step_name: str | None = None
+        self._cold_s = 0.0
+        self._lacks_gpu_records = False
         self._loads_in_process = False
         self._facts = RawTrace("")
         self._level = ""
@@ -184,6 +191,13 @@ class Analysis:
             "trace": os.path.basename(trace.path),
             **trace.environment,
         }
+        gpu = trace.environment.get("gpu")
+        if gpu and not len(trace.calls) and not len(trace.work) and not trace.is_ours:
+            self._lacks_gpu_records = True
+            facts.warnings["gpu-unmeasured"] = (
+                f"this trace has no GPU records, though it names a GPU ({gpu}), so waits "
+                "cannot be given back; record it with CUDA activity"
+            )
         if len(matching(trace, trace.annotations, "_SingleProcessDataLoaderIter")):
             self._loads_in_process = True
 
@@ -201,6 +215,10 @@ class Analysis:
         timeline = _timeline_of(trace, attribution, start, end)
         _add_sites(trace, timeline, attributor, join(timeline, self._stacks))
         _fit_to_work(timeline)
+        date_earlier_launches(timeline)
+        cold = cold_calls(timeline)
+        timeline.overheads = Ranges.concatenate([timeline.overheads, cold])
+        self._cold_s += tl.Coverage.of(cold).total / 1e9
         self._count_cpu_time(timeline, attribution)
 
         self._totals.device = trace.device
@@ -211,9 +229,10 @@ class Analysis:
         self._note_facts(trace)
 
     def _series(self, trace: RawTrace, timeline: Timeline) -> Series | None:
-        source, edges = step_edges(trace, timeline.start)
-        if not edges:
+        found = find_steps(trace, timeline)
+        if not found:
             return None
+        source, edges, self._step_name = found
         self._step_source = source
         if self._totals.steps:
             self._totals.steps.resume(edges[0])
@@ -229,8 +248,12 @@ class Analysis:
 
     def _described(self, profile: Profile, warnings: list[Notice]) -> Profile:
         facts = self._facts
-        # A trace without GPU records shows that nothing ran there.
-        return msgspec.structs.replace(
+        if profile.loop and not profile.loop.steps:
+            profile = replace(profile, loop=replace(profile.loop, cold_s=self._cold_s))
+        if self._lacks_gpu_records and profile.blocked_s is None:
+            activities = [replace(each, verdict=None) for each in profile.activities]
+            profile = replace(profile, verdict=None, activities=activities)
+        return replace(
             profile,
             gpu_mode="imported",
             attribution=self._level,
@@ -257,6 +280,7 @@ class Analysis:
             calls=self._calls,
             loaders=[ObservedLoader(num_workers=0)] if self._loads_in_process else [],
             step_source=self._step_source,
+            step_name=self._step_name,
             lists_operators=bool(self._totals.whole.sample.operator_count),
             lists_outside_syncs=True,
         )

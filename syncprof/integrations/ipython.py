@@ -21,7 +21,6 @@ from syncprof.cli.arguments import Parser, recording_options
 from syncprof.errors import SyncprofError
 from syncprof.integrations import cells
 from syncprof.options import Options
-from syncprof.runtime import run_identity
 from syncprof.runtime.decorator import named_code, open_session
 from syncprof.runtime.session import Session
 from syncprof.runtime.tracing.selection import Wanted
@@ -130,7 +129,7 @@ class SyncprofMagics(Magics):
         try:
             exec(code, *namespaces)
         except BaseException as error:
-            session.ending = run_identity.ending_for(error)
+            session.note_ending(error)
             raise
         finally:
             session.finish()

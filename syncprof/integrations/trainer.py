@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from syncprof.errors import describe_error
 from syncprof.model.steps import TRAINER
 from syncprof.options import Options
-from syncprof.runtime import console, decorator, run_identity
+from syncprof.runtime import console, decorator
 from syncprof.runtime.session import Session
 from syncprof.runtime.tracing.selection import Wanted
 from syncprof.runtime.tracing.targets import functions_of, is_users_file
@@ -85,5 +85,5 @@ class TrainerWindow:
 
     def _close(self, error: BaseException | None = None) -> None:
         if self._session and self._session.is_open:
-            self._session.ending = run_identity.ending_for(error)
+            self._session.note_ending(error)
             self._session.finish()

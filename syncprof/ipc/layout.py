@@ -102,6 +102,24 @@ PAUSE = 15
 CONDITION_WAIT = 16
 NOTIFY = 17
 JOIN = 18
+# Its value is one of the two below, and negative where it ends.
+WAIT_FOR_WORK = 19
+# From the start of one of the user's coroutines to its end. The value is its number.
+TASK = 20
+LAST_ACTIVITY = TASK
+
+ON_NETWORK = 1
+ON_QUEUE = 2
+
+# The value with which FORWARD begins describes the call: 1, these flags, and three
+# numbers. The sizes are 0 where the input could not be seen.
+WITHOUT_GRADIENTS = 2
+IN_EVAL_MODE = 4
+OF_TOKENS = 8
+MODULE_SHIFT = 4  # some bits of the module's address
+LENGTH_SHIFT = 18  # of a sequence
+BATCH_SHIFT = 39
+VALUE_BITS = 63
 
 # Rows of `steps`: key << 32 | how many steps, the first one's start, the last one's
 # end, the time in them, and their owner.

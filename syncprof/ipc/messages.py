@@ -349,6 +349,15 @@ class FailedAllocation(NamedTuple):
     holders: list[tuple[CodePlace | None, int]]
 
 
+class RanOutOfMemory(NamedTuple):
+    """The error that ends a session, at the innermost of the user's lines."""
+
+    session: int
+    file: str
+    line: int
+    requested_bytes: int  # or 0
+
+
 class MemoryUse(NamedTuple):
     retained: dict[CodePlace, int]
     peaks: dict[CodePlace, int]
@@ -401,6 +410,7 @@ Message = (
     | LoaderUsed
     | OptimizerUsed
     | MemoryUse
+    | RanOutOfMemory
 )
 Send = Callable[[Message], None]
 

@@ -41,11 +41,11 @@ POLICIES: dict[type[Struct], dict[str, Policy]] = {
         KEY="format version",
         MEAN="wall_s blocked_s gpu_busy_s gpu_coverage saving_all_s step_count step_s",
         FIRST="gpu_mode verdict attribution step_source step_name environment excerpt "
-        "slowest_excerpt peaks stacks is_of_child cells has_subgroups",
+        "slowest_excerpt peaks stacks is_of_child cells has_subgroups narrowed_to",
         JOINED="outside functions syncs outside_syncs warnings evidence steps ranges "
         "phases loaders out_of_memory collectives_s rank world_size host ranks "
         "stragglers loop budget advice slow_steps kernels modules compiles "
-        "graph_breaks children run",
+        "graph_breaks children run activities",
     ),
     records.Function: _policies(
         KEY="name first_line kind",
@@ -84,16 +84,25 @@ POLICIES: dict[type[Struct], dict[str, Policy]] = {
         FIRST="source evidence change alters_results group",
     ),
     records.Loop: _policies(
-        MEAN="seconds steps outside_s launches profiler_s overhead_s",
+        MEAN="seconds steps outside_s launches profiler_s overhead_s idle_s cold_s",
         FIRST="rate",
         JOINED="set_up tail",
+    ),
+    records.Activity: _policies(
+        KEY="kind",
+        MEAN="count seconds median_s p95_s p99_s p25_s p75_s items",
+        MAX="longest_s",
+        FIRST="name file line item_unit verdict budget lines syncs slow_lines growth "
+        "histogram along_run",
     ),
     records.Period: _policies(MEAN="seconds", FIRST="top"),
     records.Outside: _policies(MEAN="blocked_s caused_s gpu_s"),
     records.Evidence: _policies(
         MEAN="span_s busy communication input_idle sync_saving full_queue"
     ),
-    records.Step: _policies(KEY="index", MEAN="wall_s blocked_s gpu_s", ALL="warm_up"),
+    records.Step: _policies(
+        KEY="index", MEAN="wall_s blocked_s gpu_s items", ALL="warm_up"
+    ),
     records.SlowStep: _policies(KEY="index", MEAN="wall_s excess_s", FIRST="file line"),
     records.Range: _policies(KEY="name", MEAN="count wall_s blocked_s gpu_s"),
     records.SpanKernel: _policies(KEY="name", MEAN="count gpu_s", FIRST="lines"),

@@ -41,7 +41,10 @@ MAX_CAUSES = 20
 MAX_STRAGGLERS = 20
 MAX_NAMED_RANKS = 8
 # The profile's lists whose records are joined by their keys.
-_TABLES = "steps slow_steps ranges phases kernels modules advice compiles graph_breaks".split()
+_TABLES = """
+    steps slow_steps ranges phases kernels modules advice compiles graph_breaks
+    activities
+""".split()
 FileNames = dict[str, str]
 
 

@@ -25,9 +25,9 @@ def duration(seconds: float | None) -> str:
         return f"{seconds:.0f} s"
     if size >= 10:
         return f"{seconds:.1f} s"
-    if size >= 1:
+    if size >= 0.9995:
         return f"{seconds:.2f} s"
-    if size >= 0.01:
+    if size >= 0.00995:
         return f"{seconds * 1e3:.0f} ms"
     if size >= 1e-4:
         return f"{seconds * 1e3:.1f} ms"

@@ -198,6 +198,24 @@ class ThreadWaits(Table):
 
 
 @dataclass
+class Passes(Table):
+    """Outermost calls of nn.Modules."""
+
+    thread: Ints
+    module: Ints  # tells one module from another
+    lacks_gradients: Ints
+    is_in_eval_mode: Ints
+    # The input's. These are 0 where it is unknown.
+    batch: Ints
+    sequence: Ints
+    is_of_tokens: Ints
+
+    @property
+    def items(self) -> Ints:
+        return np.where(self.is_of_tokens == 1, self.batch * self.sequence, self.batch)
+
+
+@dataclass
 class Steps(Table):
     count: Ints  # very short steps come several to a row
 
@@ -311,6 +329,11 @@ class Timeline:
     first_step: int = 0  # the number of the step between the first two edges
     main_thread: int = NONE
     thread_waits: ThreadWaits = field(default_factory=ThreadWaits.of)
+    # These keep their whole length, though they may reach past the timeline.
+    passes: Passes = field(default_factory=Passes.of)
+    tasks: Ranges = field(default_factory=Ranges.of)  # the user's coroutines
+    # For work to arrive: on the "network", or on a "queue".
+    waits_for_work: Ranges = field(default_factory=Ranges.of)
     has_gil: bool = False  # and lines are recorded closely enough to show who holds it
     # By thread, what tracing is estimated to have cost from each time until the next.
     tracing: dict[int, Spans] = field(default_factory=dict)
@@ -373,11 +396,19 @@ class Timeline:
             start=start,
             end=end,
             lines=lines,
+            tracing={
+                thread: costs
+                for thread, costs in self.tracing.items()
+                if thread in lines
+            },
             work=work,
             waits=waits,
             stalls=None,
             ranges=overlapping(self.ranges),
             thread_waits=clipped(self.thread_waits),
+            passes=overlapping(self.passes),
+            tasks=overlapping(self.tasks),
+            waits_for_work=clipped(self.waits_for_work),
             phases=clipped(self.phases),
             overheads=clipped(self.overheads),
             pauses=clipped(self.pauses),
@@ -482,6 +513,12 @@ class Coverage:
 
     def within(self, starts: Any, ends: Any) -> Any:
         return self.until(ends) - self.until(starts)
+
+    def gaps(self, start: int, end: int) -> Coverage:
+        """Return what it leaves uncovered from `start` to `end`."""
+        starts = np.maximum(np.append(start, self.ends), start)
+        ends = np.minimum(np.append(self.starts, end), end)
+        return Coverage(starts[starts < ends], ends[starts < ends])
 
     def holds(self, times: Ints) -> Mask:
         return self.within(times, times + 1) > 0

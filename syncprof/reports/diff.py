@@ -1,4 +1,4 @@
-"""Compares two profiles per step, following lines that have moved or been edited."""
+"""Compares the lines of two profiles, following those that have moved or been edited."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
+from syncprof.analysis.comparison import Change, Speeds, compare_speeds
 from syncprof.profile import Advice
 from syncprof.reports.statements import Statement
 from syncprof.reports.view import View
@@ -23,7 +24,7 @@ Match = tuple[Statement | None, Statement | None]
 
 
 class Cost(NamedTuple):
-    """A statement's, in one step if the profiles are compared per step."""
+    """A statement's, in the unit in which the profiles are compared."""
 
     own_s: float = 0.0
     waited_s: float = 0.0
@@ -47,15 +48,13 @@ class Pair:
 
 @dataclass
 class Comparison:
-    per_step: bool
-    before_s: float
-    after_s: float
+    speeds: Speeds
     pairs: list[Pair]
     moved_wait: tuple[Pair, Pair] | None  # from the first to the second
 
     @property
-    def slowdown(self) -> float:
-        return self.after_s / max(self.before_s, 1e-9) - 1
+    def main(self) -> Change:
+        return self.speeds.changes[0]
 
 
 def _file_name(statement: Statement) -> str:
@@ -126,24 +125,16 @@ class _Side:
     """One of the two profiles."""
 
     def __init__(
-        self, view: View, *, per_step: bool, has_loops: bool, has_paths: bool
+        self, view: View, divisor: float, *, per_step: bool, has_paths: bool
     ) -> None:
-        profile = view.profile
+        """With a divisor, the loop's figures are used, and otherwise the whole run's."""
         self._view = view
-        self._has_loops = has_loops
+        self._divisor = divisor
         self._has_paths = has_paths
-        self._steps = profile.step_count if per_step else 1
-        loop = profile.loop
-        overhead_s = (loop.overhead_s or 0) if loop and has_paths else 0
-        if not per_step:
-            self.time_s = profile.wall_s - view.imports_s - overhead_s
-        elif loop and overhead_s:
-            self.time_s = (profile.step_s or 0) * loop.unprofiled_s / loop.seconds
-        else:
-            self.time_s = profile.step_s or 0
+        self._steps = view.profile.step_count if per_step else 1
 
     def _is_set_up(self, statement: Statement) -> bool:
-        if self._has_loops or self._steps < 4 or statement.syncs:
+        if self._divisor or self._steps < 4 or statement.syncs:
             return False
         return statement.hits <= 1 and statement.own_s <= self._view.total_s / 2
 
@@ -158,10 +149,10 @@ class _Side:
         view = self._view
         if statement is None:
             return Cost()
-        if self._has_loops:
+        if self._divisor:
             waited_s = sum(map(view.waited, statement.syncs))
             own_s = statement.weight_s if self._has_paths else statement.loop_adjusted_s
-            return Cost(own_s / view.steps, waited_s / view.steps)
+            return Cost(own_s / self._divisor, waited_s / self._divisor)
         waited_s = sum(sync.blocked_s for sync in statement.syncs)
         return Cost(statement.own_s / self._steps, waited_s / self._steps)
 
@@ -177,32 +168,39 @@ def _moved_wait(pairs: list[Pair], before_s: float) -> tuple[Pair, Pair] | None:
     return None
 
 
+def _whole_run_s(view: View, *, without_overhead: bool) -> float:
+    loop = view.profile.loop
+    overhead_s = (loop.overhead_s or 0) if loop and without_overhead else 0
+    return view.profile.wall_s - view.imports_s - overhead_s
+
+
 def compare(before: View, after: View) -> Comparison:
-    have_steps = all(
-        view.profile.step_count and view.profile.step_s for view in (before, after)
-    )
-    per_step = have_steps and (before.profile.step_count > 1) == (
-        after.profile.step_count > 1
-    )
-    has_loops = per_step and before.steps > 0 and after.steps > 0
     # An older profile can be compared only by the figures that it has.
     has_paths = before.has_path and after.has_path
-    old = _Side(before, per_step=per_step, has_loops=has_loops, has_paths=has_paths)
-    new = _Side(after, per_step=per_step, has_loops=has_loops, has_paths=has_paths)
+    old_s, new_s = (
+        _whole_run_s(view, without_overhead=has_paths) for view in (before, after)
+    )
+    speeds = compare_speeds(
+        before.profile, after.profile, (old_s, new_s), without_overhead=has_paths
+    )
+    main = speeds.changes[0]
+    divisors = speeds.divisors if all(speeds.divisors) else (0, 0)
+    old, new = (
+        _Side(view, divisor, per_step=main.subject != "run", has_paths=has_paths)
+        for view, divisor in zip((before, after), divisors)
+    )
     pairs = [
         Pair(first, second, old.cost(first), new.cost(second))
         for first, second in _match(old.statements(), new.statements())
     ]
-    notable_s = NOTABLE * max(old.time_s, new.time_s)
+    notable_s = NOTABLE * max(main.before_s, main.after_s)
     changed = [
         pair
         for pair in pairs
         if max(abs(pair.change_s), abs(pair.wait_change_s)) >= notable_s > 0
     ]
     changed.sort(key=lambda pair: -abs(pair.change_s))
-    return Comparison(
-        per_step, old.time_s, new.time_s, changed, _moved_wait(pairs, old.time_s)
-    )
+    return Comparison(speeds, changed, _moved_wait(pairs, main.before_s))
 
 
 def resolved_advice(before: View, after: View) -> list[Advice]:

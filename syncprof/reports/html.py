@@ -17,9 +17,12 @@ import msgspec
 from pygments.lexers import PythonLexer
 from pygments.token import Comment, Keyword, Name, Number, String
 
+from syncprof.analysis.time_base import round_noun
 from syncprof.model.text import clean, counted, duration, percent, size
 from syncprof.profile import Excerpt, Frame, Function, Profile
 from syncprof.reports import children, line_notes, notes, sentences, speedscope, tables
+from syncprof.reports.activities import activities
+from syncprof.reports.headline import title_of
 from syncprof.reports.statements import Statement
 from syncprof.reports.top_lines import top_lines
 from syncprof.reports.view import View
@@ -39,6 +42,7 @@ FOLDED_FROM = 15
 CONTEXT = 2
 MAX_LINE_LENGTH = 500
 MAX_ROOFLINE_POINTS = 40
+MIN_ROUNDS_IN_SPREAD = 5
 _TIME_LABELS = {
     "critical_s": "Cost",
     "ceiling_s": "Saved if removed",
@@ -218,6 +222,13 @@ class _Page:
         ]
         return msgspec.to_builtins(excerpt) | {"places": places}
 
+    def _spread(self) -> dict[str, Any] | None:
+        main = self.view.main
+        if not main or main.count < MIN_ROUNDS_IN_SPREAD or not main.histogram:
+            return None
+        marks = {"p50": main.median_s, "p95": main.p95_s, "p99": main.p99_s}
+        return {"bars": main.histogram, "marks": list(marks.items())}
+
     def data(self) -> dict[str, Any]:
         view = self.view
         profile = view.profile
@@ -248,6 +259,12 @@ class _Page:
                 for excerpt in (profile.excerpt, profile.slowest_excerpt)
                 if excerpt
             ],
+            "activities": [
+                {"kind": clean(each.kind), "shares": each.along_run}
+                for each in profile.activities
+                if each.along_run
+            ],
+            "spread": self._spread(),
             "steps": [
                 (step.index, step.wall_s, step.blocked_s, step.gpu_s, step.warm_up)
                 for step in profile.steps
@@ -263,6 +280,7 @@ def page(profile: Profile) -> str:
         key=lambda pair: -sum(s.weight_s for s in pair[1] if not s.is_startup_import),
     )
     first = [
+        activities(view, details=True),
         tables.stragglers(view, 10),
         tables.ranks(view, 16),
         tables.spread(view, 10),
@@ -288,6 +306,8 @@ def page(profile: Profile) -> str:
         top_lines=top_lines(view, 6),
         site_of=tables.site_of,
         answer=sentences,
+        title_of=title_of,
+        round_noun=round_noun,
         notes=notes,
         anchor=built.anchor,
         sync_notes=tables.sync_notes,

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from syncprof.model.text import clean, percent
 from syncprof.profile import Profile
 from syncprof.reports import children, sentences, tables
+from syncprof.reports.activities import activities
 from syncprof.reports.notes import closing_notes
 from syncprof.reports.top_lines import top_lines
 from syncprof.reports.view import View
@@ -76,6 +77,7 @@ def summary(profile: Profile) -> str:
         lines += ["", " · ".join(parts)]
     lines += _advice(view)
     lines += _table(tables.stragglers(view, max_rows=3))
+    lines += _table(activities(view, details=False))
     lines += _table(top_lines(view, max_rows=5))
     for table in children.tables(view, max_rows=3, details=False):
         lines += _table(table)

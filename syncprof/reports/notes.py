@@ -9,18 +9,22 @@ from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median
 
+from syncprof.analysis.time_base import round_noun
 from syncprof.model.text import clean, counted, duration, percent
 from syncprof.profile import Period, SlowStep
 from syncprof.reports.view import View
 
 MAX_SLOW_PLACES = 2
 MAX_NAMED_STEPS = 4
+LARGER = 1.5
+MIN_FLOPS_PER_S = 1e10
 MAX_QUOTED = 60  # characters of source
 _COUNTED_BY = {
     "trainer": "the trainer",
     "explicit": "syncprof.step()",
     "optimizer": "optimizer.step()",
     "backward": "calls of backward()",
+    "pattern": "the kernels that repeat",
 }
 
 
@@ -38,12 +42,42 @@ def _slow_steps(view: View) -> Iterator[str]:
     by_place: dict[tuple[str, int], list[SlowStep]] = defaultdict(list)
     for step in sorted(view.profile.slow_steps, key=lambda step: -step.wall_s):
         by_place[step.file, step.line].append(step)
+    if view.main and not view.steps:  # the headline tells of these
+        for activity in view.profile.activities[1:]:
+            for line in activity.lines:
+                if line.critical_s >= 0.1 * activity.seconds:
+                    by_place.pop((line.file, line.line), None)
     places = sorted(
         by_place, key=lambda place: -sum(step.wall_s for step in by_place[place])
     )
     for place in places[:MAX_SLOW_PLACES]:
         text = f" ({view.at[place].text[:MAX_QUOTED]})" if place in view.at else ""
         yield f"{_steps_took(by_place[place])}: {view.place(*place)}{text}."
+
+
+def _large_steps(view: View) -> Iterator[str]:
+    """Say so if the longer steps are those with larger inputs."""
+    steps = [step for step in view.profile.steps if step.items and not step.warm_up]
+    if len(steps) < 4 or not view.main or round_noun(view.main) != "step":
+        return
+    usual = median(step.items or 0 for step in steps)
+    large = [step for step in steps if (step.items or 0) >= LARGER * usual]
+    others = [step for step in steps if (step.items or 0) < LARGER * usual]
+    if not large:
+        return
+    large_s, other_s = (
+        median(max(step.wall_s, step.gpu_s or 0) for step in group)
+        for group in (large, others)
+    )
+    if large_s >= LARGER * other_s:
+        size = counted(
+            median(step.items or 0 for step in large),
+            clean(view.main.item_unit or "item"),
+        )
+        yield (
+            f"Steps with larger inputs take longer: {duration(large_s)} for {size}, "
+            f"against {duration(other_s)} for {median(step.items or 0 for step in others):,.0f}."
+        )
 
 
 def _running_ahead(view: View) -> Iterator[str]:
@@ -69,7 +103,7 @@ def _running_ahead(view: View) -> Iterator[str]:
 
 def _utilisation(view: View) -> Iterator[str]:
     rate = view.profile.loop.rate if view.profile.loop else None
-    if not rate or not rate.flops_per_s:
+    if not rate or rate.flops_per_s < MIN_FLOPS_PER_S:
         return
     text = f"The loop reaches {rate.flops_per_s / 1e12:.3g} TFLOP/s"
     if rate.is_impossible:
@@ -83,7 +117,14 @@ def _utilisation(view: View) -> Iterator[str]:
 
 def _step_count(view: View) -> Iterator[str]:
     profile = view.profile
-    if profile.step_count <= 1 and not view.steps:
+    in_loop = profile.loop.steps if profile.loop else 0
+    if profile.narrowed_to and view.main:
+        yield f"Narrowed to {counted(in_loop, round_noun(view.main))}; the whole report has the recommendations."
+        return
+    if view.main and view.main.kind == "request":
+        yield f"{counted(view.main.count, 'request')} after warm-up."
+        return
+    if profile.step_count <= 1 and not in_loop:
         return
     if profile.gpu_mode == "imported" and profile.step_source == "explicit":
         source = "the trace's own marks"
@@ -92,8 +133,8 @@ def _step_count(view: View) -> Iterator[str]:
     else:
         source = f"calls of {clean(profile.step_name or 'a function')}"
     text = f"{counted(profile.step_count, 'step')}, counted by {source}"
-    if view.steps and profile.step_count != view.steps:
-        text += f"; {profile.step_count - view.steps:,} of them warm-up"
+    if in_loop and profile.step_count != in_loop:
+        text += f"; {profile.step_count - in_loop:,} of them warm-up"
     yield f"{text}."
 
 
@@ -121,6 +162,10 @@ def _periods(view: View) -> Iterator[str]:
     if loop:
         parts += _period(view, "Startup", loop.set_up)
         parts += _period(view, "Teardown", loop.tail)
+    if loop and loop.cold_s:
+        parts.append(
+            f"Slow first calls, as for module loading, took {duration(loop.cold_s)} and are left out as warm-up."
+        )
     if parts:
         yield " ".join(parts)
 
@@ -160,6 +205,7 @@ def closing_notes(view: View) -> list[str]:
     profile = view.profile
     notes = [
         *_slow_steps(view),
+        *_large_steps(view),
         *_running_ahead(view),
         *_utilisation(view),
         *_periods(view),

@@ -8,10 +8,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from statistics import mean
 
-from syncprof.analysis.totals.budget import BUSY_KEYS
+from syncprof.analysis.runs import failed_before_first_step
 from syncprof.analysis.verdict import HOST_KEYS, WORTH_IT
 from syncprof.model.text import clean, counted, duration, percent, size
 from syncprof.profile import Advice, Sync
+from syncprof.reports import headline
 from syncprof.reports.statements import Statement
 from syncprof.reports.view import MAX_CAUSES, MIN_SHARE, Cause, View
 
@@ -26,7 +27,6 @@ _IDLE_BECAUSE = {
 MIN_OVERHEAD = 0.01  # of the loop, to be mentioned
 MOST_OF_A_WAIT = 0.75
 MAX_QUOTED = 30  # characters of a sync's expression
-_BOTTLENECKS = {"gpu-bound": "GPU-bound", "host-bound": "CPU-bound"}
 _BUSY_WITH = {"transfer": "copies to or from the CPU", "communication": "communicates"}
 _BUDGET_KEYS = {
     f"{key}-bound": key for key in ("input", "sync", "transfer", "communication")
@@ -38,52 +38,22 @@ def _capital(text: str) -> str:
     return text[0].upper() + text[1:] if text.startswith(("line ", "a ")) else text
 
 
+def _article(noun: str) -> str:
+    return "an" if noun[0] in "aeiou" else "a"
+
+
 def _a_step(view: View) -> str:
-    return "a step" if view.steps else "the loop"
+    return f"{_article(view.step_noun)} {view.step_noun}" if view.steps else "the loop"
 
 
 # The bottleneck
 
 
-def _verdict_without_budget(view: View) -> str:
-    profile = view.profile
-    recorded = duration(profile.wall_s)
-    if profile.verdict == "cpu-only":
-        lacks_children = any(
-            notice.code == "children-unseen" for notice in profile.warnings
-        )
-        if lacks_children or any(child.gpu_busy_s for child in profile.children):
-            return f"This process did no GPU work in {recorded}."
-        if view.steps:
-            return f"CPU only: {view.time(view.span_s)} per step, with no GPU work."
-        return f"CPU only: no GPU work in {recorded}."
-    if profile.verdict:
-        return f"{clean(profile.verdict)}: {recorded} recorded."
-    if not profile.wall_s:
-        return "Nothing was recorded."
-    if view.has_gpu:
-        return f"No bottleneck found: CUDA was called, but no kernel is on record in {recorded}."
-    return f"CPU time only: the GPU was not measured in these {recorded}."
-
-
-def verdict_sentence(view: View) -> str:
-    profile = view.profile
-    if profile.verdict == "cpu-only" or not view.budget:
-        return _verdict_without_budget(view)
-    verdict = clean(profile.verdict or "")
-    name = _BOTTLENECKS.get(verdict, verdict.capitalize())
-    busy = view.time(sum(view.budget.get(key, 0) for key in BUSY_KEYS))
-    # Event pairs cannot see kernels that end before their line does.
-    if verdict != "gpu-bound" and profile.gpu_mode in ("events", "sync"):
-        busy = f"at least {busy}"
-    length = view.time(view.span_s) + (view.unit or " in steady state")
-    return f"{name}: {length}, with the GPU busy for {busy}."
-
-
 def _overhead(view: View) -> Iterator[str]:
     loop = view.profile.loop
     if loop and (loop.overhead_s or 0) >= max(MIN_OVERHEAD * view.span_s, 0.001):
-        yield f"Profiling added {view.time(loop.overhead_s)}, which is left out."
+        whole = " to the loop" if view.main and not view.steps else ""
+        yield f"Profiling added {view.time(loop.overhead_s)}{whole}, which is left out."
 
 
 def budget_parts(view: View) -> list[tuple[str, float]]:
@@ -113,6 +83,8 @@ def _limit(view: View) -> Iterator[str]:
     if not key or not budget.get(key):
         return
     amount = view.time(budget[key])
+    if view.main and not view.steps and key != "sync":
+        amount = f"{percent(budget[key] / view.span_s)} of the loop"
     if key == "sync":
         yield f"Without its syncs, {_a_step(view)} would be about {amount} shorter."
     elif key in _BUSY_WITH:
@@ -133,7 +105,7 @@ def _waiter(view: View, sync: Sync) -> str:
         return f"a sync in {view.place(site.file, site.line)}"
     expression = clean(site.expression)
     is_here = view.is_same_statement(sync, site.file, site.line)
-    if is_here and 0 < len(expression) <= MAX_QUOTED:
+    if is_here and 0 < len(expression) <= MAX_QUOTED and expression != place:
         return f"{expression} at {place}"
     return place
 
@@ -204,8 +176,8 @@ def _selection(view: View) -> Iterator[str]:
     chosen = [function for function in profile.functions if function.is_chosen]
     if not profile.run or not profile.loop or not chosen:
         return
-    share = profile.loop.outside_s / view.span_s
-    if share < 0.5 or profile.loop.outside_s < 0.01:
+    share = view.outside_s / view.span_s
+    if share < 0.5 or view.outside_s < 0.01:
         return
     first, *others = chosen
     part = f"{clean(first.name)} ({view.exact_place(first.file, first.first_line)})"
@@ -224,7 +196,12 @@ def _out_of_memory(view: View) -> Iterator[str]:
     if failure.place:
         where = view.mention(failure.place.file, failure.place.line)
     rank = "" if failure.rank is None else f" on rank {failure.rank}"
-    yield f"Out of GPU memory{rank} at {where}, asking for {size(failure.requested_bytes)}."
+    asked = (
+        f", asking for {size(failure.requested_bytes)}"
+        if failure.requested_bytes
+        else ""
+    )
+    yield f"Out of GPU memory{rank} at {where}{asked}."
     holders = [
         f"{view.mention(at.file, at.line)} ({size(held)})"
         for at, held in failure.holders[:4]
@@ -251,10 +228,15 @@ def _ranks(view: View) -> Iterator[str]:
 
 
 def sentences(view: View) -> list[str]:
+    if not view.profile.verdict and failed_before_first_step(view.profile):
+        return [*_out_of_memory(view), headline.verdict_sentence(view)]
     selection = list(_selection(view))
     found = [
         *_out_of_memory(view),
-        verdict_sentence(view),
+        headline.verdict_sentence(view),
+        *headline.throughput(view),
+        *headline.other_activities(view),
+        *headline.changes_over_time(view),
         *_overhead(view),
         *_limit(view),
         *_ranks(view),
@@ -309,7 +291,7 @@ def alternative_text(view: View, item: Advice) -> str:
 
 
 def no_advice(view: View) -> str | None:
-    if not view.budget or view.profile.advice:
+    if not view.budget or view.profile.advice or view.profile.narrowed_to:
         return None
     return "No recommendation saves 2% or more."
 

@@ -199,8 +199,11 @@ def _sync_figures(view: View, sync: Sync) -> list[str]:
         return [f"{sync.count:,} in all", f"{duration(sync.blocked_s)} in all", DASH]
     if not view.steps or sync.per_step is None:
         count = f"{sync.loop_count or sync.count:,}"
+    elif view.step_noun != "step":
+        count = f"{(sync.loop_count or 0) / view.steps:.3g}"
     elif sync.loop_count and not sync.per_step:  # none is in a typical step
-        count = "rare"
+        is_rare = sync.loop_count < view.steps
+        count = "rare" if is_rare else f"{sync.loop_count / view.steps:.3g}"
     else:
         count = f"{sync.per_step:g}"
     return [count, view.time(view.waited(sync)), view.time(view.saving(sync))]
@@ -270,8 +273,10 @@ def steps(view: View, max_rows: int) -> Table:
         if index in slow:
             remark = f"slow: {view.place(slow[index].file, slow[index].line)}"
         times = map(duration, (step.wall_s, step.blocked_s, step.gpu_s))
-        rows.append([str(index), *times, remark])
-    return table_of("Steps", ["Step", "CPU time", "Sync wait", "GPU time"], [""], rows)
+        items = f"{step.items:,}" if step.items else DASH
+        rows.append([str(index), *times, items, remark])
+    figures = ["Step", "CPU time", "Sync wait", "GPU time", "Input size"]
+    return table_of("Steps", figures, [""], rows)
 
 
 def starving(view: View, max_rows: int) -> Table:

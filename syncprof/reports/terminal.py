@@ -8,15 +8,17 @@ from __future__ import annotations
 import io
 import re
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TextIO
 
 from rich.console import Console
 from rich.text import Text
 
-from syncprof.model.text import clean, counted, percent
+from syncprof.model.text import clean, counted, percent, shortened
 from syncprof.profile import Advice, Profile, Sync
 from syncprof.reports import children, sentences, tables
+from syncprof.reports.activities import activities
+from syncprof.reports.headline import verdict_sentence
 from syncprof.reports.listing import Style, listings
 from syncprof.reports.notes import closing_notes
 from syncprof.reports.top_lines import top_lines
@@ -26,9 +28,11 @@ SHOWN_ADVICE = 3
 SHOWN_SYNCS = 3
 SCREEN_ROWS = 32
 MIN_SOURCE = 12  # characters that are kept of a row's last cell
+MIN_FILE_NAME = 12
 MAX_PADDING = 44
 MIN_WIDTH = 60
 BAR_WIDTH = 20
+PLACES = "Where", "Top line"  # the columns that hold one
 _ASCII = str.maketrans(
     {
         "·": ".",
@@ -74,20 +78,37 @@ def _columns_that_fit(table: tables.Table, width: int) -> list[int]:
     return kept
 
 
-def _without_directories(table: tables.Table) -> tables.Table:
-    """Shorten the places to the names of their files, if those tell them apart."""
+def _with_shorter_places(
+    table: tables.Table, shorten: Callable[[str], str]
+) -> tables.Table:
+    """Shorten the names of the files, if that still tells them apart."""
     titles = [column.title for column in table.columns]
-    if "Where" not in titles:
+    at = next((at for at, title in enumerate(titles) if title in PLACES), None)
+    if at is None:
         return table
-    at = titles.index("Where")
-    files = {row[at].partition(":")[0] for row in table.rows}
-    names = {file.rpartition("/")[2] for file in files}
-    if len(names) < len(files) or "__init__.py" in names:
+    files = {row[at].partition(":")[0] for row in table.rows if ":" in row[at]}
+    names = {file: shorten(file) for file in files}
+    if len(set(names.values())) < len(files) or "__init__.py" in names.values():
         return table
-    rows = [
-        [*row[:at], row[at].rpartition("/")[2], *row[at + 1 :]] for row in table.rows
-    ]
+    rows = []
+    for row in table.rows:
+        file, colon, line = row[at].partition(":")
+        rows.append([*row[:at], names.get(file, file) + colon + line, *row[at + 1 :]])
     return table._replace(rows=rows)
+
+
+def _fitted(table: tables.Table, kept: list[int], width: int) -> tables.Table:
+    """Shorten the places until there is room for some of the source."""
+    if max(map(len, _padded(table, kept))) <= width:
+        return table
+    table = _with_shorter_places(table, lambda file: file.rpartition("/")[2])
+    if len(kept) < 2 or table.columns[kept[-2]].title not in PLACES:
+        return table
+    excess = max(map(len, _padded(table, kept[:-1]))) + 2 + MIN_SOURCE - width
+    longest = max(len(row[kept[-2]].partition(":")[0]) for row in table.rows)
+    if excess <= 0 or longest - excess < MIN_FILE_NAME:
+        return table
+    return _with_shorter_places(table, lambda file: shortened(file, longest - excess))
 
 
 def _row_lines(
@@ -113,8 +134,7 @@ def draw_table(table: tables.Table, width: int) -> Iterator[Text]:
     if not table.rows:
         return
     kept = _columns_that_fit(table, width)
-    if max(map(len, _padded(table, kept))) > width:
-        table = _without_directories(table)
+    table = _fitted(table, kept, width)
     titles, *texts = _padded(table, kept)
     yield Text()
     yield Text(table.title, "bold")
@@ -155,6 +175,7 @@ def _main_tables(view: View) -> Iterator[tables.Table]:
 def _optional_tables(view: View) -> Iterator[tables.Table]:
     """Yield what is shown while there is room, the most useful first."""
     profile = view.profile
+    yield activities(view, details=False)
     yield tables.syncs(view, _worth_showing(view), explained=1)
     outside = [
         sync
@@ -180,6 +201,7 @@ def _detailed_tables(view: View) -> Iterator[tables.Table]:
     max_rows = 1000
     yield tables.stragglers(view, max_rows)
     yield tables.ranks(view, max_rows=2048)
+    yield activities(view, details=True)
     yield top_lines(view, max_rows=30)
     yield from children.tables(view, max_rows=10, details=True)
     yield tables.spread(view, max_rows)
@@ -206,7 +228,7 @@ def _detailed_tables(view: View) -> Iterator[tables.Table]:
 
 
 def _budget(view: View, width: int) -> Iterator[Text]:
-    line = Text("  ")
+    line = Text("  whole loop: " if view.main and not view.steps else "  ")
     for key, share in sentences.budget_parts(view):
         bar = "█" * round(min(share, 1) * BAR_WIDTH)
         if share >= 0.5 / BAR_WIDTH:
@@ -250,7 +272,7 @@ def _advice(view: View, groups: list[list[Advice]], width: int) -> Iterator[Text
 
 def _answer(view: View, width: int) -> Iterator[Text]:
     rest = sentences.sentences(view)
-    verdict = rest.index(sentences.verdict_sentence(view))
+    verdict = rest.index(verdict_sentence(view))
     yield from wrapped(" ".join(rest[: verdict + 1]), width, style="bold")
     if view.budget:
         yield from _budget(view, width)
@@ -275,6 +297,8 @@ def _footer(view: View, more_advice: int, width: int) -> Iterator[Text]:
         return
     more = f"{counted(more_advice, 'more recommendation')}, " if more_advice else ""
     text = f"Add --details for {more}all lines and syncs, or -o report.html for HTML."
+    if view.main and not view.steps and len(view.profile.activities) > 1:
+        text += f" `syncprof report FILE --activity {clean(view.main.kind)}` shows one activity."
     yield from wrapped(text, width, style="dim")
 
 
@@ -284,7 +308,7 @@ def _first_screen(view: View, style: Style) -> Iterator[Text]:
     groups = sentences.with_alternatives(view.profile.advice)
     top = [*_answer(view, width), *_drawn(_main_tables(view), width)]
     closing = list(_closing(view, width))
-    room = SCREEN_ROWS - len(top) - len(closing) - 1
+    room = SCREEN_ROWS - len(top) - len(closing) - len(list(_footer(view, 0, width)))
 
     shown = min(len(groups), SHOWN_ADVICE)
     while shown > 1 and len(list(_advice(view, groups[:shown], width))) > room:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from syncprof.model.text import DASH, percent
+from syncprof.model.text import DASH, duration, percent
 from syncprof.reports.statements import Statement
 from syncprof.reports.tables import Table, limit_of, source_of, table_of, time_title
 from syncprof.reports.view import MIN_SHARE, View
@@ -72,6 +72,12 @@ def _legend(view: View, table: Table) -> str:
     return text
 
 
+def _title(view: View) -> str:
+    if view.main and not view.steps:
+        return f"Top lines in the whole loop ({duration(view.span_s)})"
+    return f"Top lines{view.unit}"
+
+
 def top_lines(view: View, max_rows: int) -> Table:
     chosen = [
         statement
@@ -79,8 +85,7 @@ def top_lines(view: View, max_rows: int) -> Table:
         if view.fraction(statement) >= MIN_SHARE
     ]
     rows = [_row(view, statement) for statement in chosen]
-    loop = view.profile.loop
-    outside_s = loop.outside_s if loop and view.total_s == view.span_s else 0
+    outside_s = view.outside_s if view.total_s == view.span_s else 0
     if rows and outside_s >= 0.1 * view.total_s:
         figures = [view.time(outside_s), percent(outside_s / view.total_s)]
         rows.append([*figures, DASH, DASH, DASH, DASH, "outside profiled code", ""])
@@ -88,7 +93,7 @@ def top_lines(view: View, max_rows: int) -> Table:
     if rows:
         notes[len(rows) - 1] = [*_hidden_cpu_work(view), *_callers(view, chosen)]
     table = table_of(
-        "Top lines" + view.unit,
+        _title(view),
         [time_title(view), "Share", "CPU time", "GPU time", "Ceiling"],
         ["Limit", "Where", "Source"],
         rows,

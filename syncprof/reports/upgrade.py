@@ -68,12 +68,14 @@ def upgraded(profile: Profile) -> Profile:
     if not profile.loop and not profile.advice:
         profile = replace(profile, advice=_advice(profile))
     if not _has_stacks(profile):
-        lines = (
-            (function, line) for function, line in profile.all_lines() if line.own_s > 0
+        costs = (
+            (function, line, line.own_s if line.critical_s is None else line.critical_s)
+            for function, line in profile.all_lines()
         )
         stacks = [
-            Frame(-1, function.name, function.file, line.line, line.own_s)
-            for function, line in lines
+            Frame(-1, function.name, function.file, line.line, seconds)
+            for function, line, seconds in costs
+            if seconds > 0
         ]
         profile = replace(profile, stacks=stacks)
     return profile

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
+from syncprof.analysis.time_base import main_activity, time_base
 from syncprof.model.text import clean, duration, percent
 from syncprof.profile import Profile, Sync
 from syncprof.reports.statements import Statement, statements_of
@@ -31,15 +32,24 @@ class Cause(NamedTuple):
     share: float
 
 
+def _has_gpu_figures(profile: Profile) -> bool:
+    if profile.blocked_s is None or profile.verdict == "cpu-only":
+        return False
+    lacks_records = any(notice.code == "gpu-unmeasured" for notice in profile.warnings)
+    return bool(profile.gpu_busy_s) or not lacks_records
+
+
 class View:
     def __init__(self, profile: Profile) -> None:
         profile = upgraded(profile)
         self.profile = profile
-        self.has_gpu = profile.blocked_s is not None and profile.verdict != "cpu-only"
+        self.has_gpu = _has_gpu_figures(profile)
         self.budget = profile.budget or {}
         self.has_path = bool(profile.loop and profile.loop.overhead_s is not None)
-        self.steps = profile.loop.steps if profile.loop else 0
-        self.unit = " per step" if self.steps else ""
+        # Times are divided by this, unless it is 0.
+        self.steps, self.step_noun = time_base(profile)
+        self.unit = f" per {self.step_noun}" if self.steps else ""
+        self.main = main_activity(profile)
 
         self.listings = [
             (function, statements_of(function)) for function in profile.functions
@@ -101,7 +111,7 @@ class View:
 
         Without a GPU or steps, that is the profiled time, as in kernprof.
         """
-        if self.profile.loop and (self.budget or self.steps):
+        if self.profile.loop and (self.budget or self.steps or self.main):
             return self.span_s
         weight_s = sum(statement.weight_s for statement in self.ranked)
         if self.has_path:
@@ -110,6 +120,12 @@ class View:
         return max(weight_s, measured_s) or 1e-9
 
     # Figures
+
+    @property
+    def outside_s(self) -> float:
+        """The loop's work outside profiled code."""
+        loop = self.profile.loop
+        return loop.outside_s - loop.idle_s if loop else 0
 
     def time(self, seconds: float | None) -> str:
         """Format a time in the loop, for one step where there are steps."""

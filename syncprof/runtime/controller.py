@@ -404,7 +404,7 @@ class Controller:
         with contextlib.suppress(KeyboardInterrupt):
             for session in reversed(self.sessions):
                 if session.is_open:
-                    session.ending = run_identity.ending_for(error)
+                    session.note_ending(error)
                 self.finish(session)
 
     # What the instruments report

@@ -12,7 +12,7 @@ from syncprof.errors import SyncError, SyncprofError
 from syncprof.ipc.settings import Role
 from syncprof.model import steps
 from syncprof.options import Options, is_enabled
-from syncprof.runtime import job_spec, plugins, run_identity
+from syncprof.runtime import job_spec, plugins
 from syncprof.runtime.controller import controller
 from syncprof.runtime.owners import VARIABLE
 from syncprof.runtime.process_session import is_recorded, process_session
@@ -112,7 +112,7 @@ class Profiler:
         entry = self._entry_of(sys._getframe(1))
         self._entries.remove(entry)
         entry.resume_callbacks()
-        entry.session.ending = run_identity.ending_for(error)
+        entry.session.note_ending(error)
         entry.session.finish()
         if entry.session.role is Role.GATE and error is None:
             raise_if_gate_failed(entry.session)

@@ -45,6 +45,10 @@ class Probe(IntEnum):
     CONDITION_WAIT = auto()
     NOTIFY = auto()
     JOIN = auto()
+    SELECT = auto()
+    ACCEPT = auto()
+    QUEUE_GET = auto()
+    TASK = auto()
 
 
 _COLLECTIVES = """
@@ -117,8 +121,15 @@ _PATHS = {
     Probe.CONDITION_WAIT: ["threading:Condition.wait"],
     Probe.NOTIFY: ["threading:Condition.notify"],
     Probe.JOIN: ["threading:Thread.join"],
+    Probe.SELECT: [
+        f"selectors:{kind}Selector.select"
+        for kind in ("Epoll", "Kqueue", "Poll", "Select")
+    ],
+    Probe.ACCEPT: ["socket:socket.accept"],
+    Probe.QUEUE_GET: ["queue:Queue.get"],
 }
 MAX_WRAPPERS = 8
+CO_COROUTINE = 0x80  # as in inspect, which is slow to import
 
 
 class _Watched(NamedTuple):
@@ -173,6 +184,8 @@ def probe_for(code: CodeType, frame: FrameType) -> Probe | None:
         return Probe.LIBRARY_IMPORT
     if _is_optimizer_step(code):
         return Probe.OPTIMIZER
+    if code.co_flags & CO_COROUTINE and torch_internals.find("torch"):
+        return Probe.TASK if is_users_file(code.co_filename) else None
     for probe, module, attributes in _by_function_name.get(code.co_name, ()):
         if probe is Probe.EARLY_LAUNCH and torch_internals.cuda_is_started():
             continue

@@ -28,12 +28,14 @@ from syncprof.model import steps
 from syncprof.runtime import children, torch_internals
 from syncprof.runtime.activities import Activities, python_threads
 from syncprof.runtime.child_client import ChildClient
+from syncprof.runtime.model_call import describe_call
 from syncprof.runtime.owners import Owners
 from syncprof.runtime.probe_table import Probe, code_of, probe_for
 from syncprof.runtime.tracing.compiled import Compiles
 from syncprof.runtime.tracing.libraries import users_line
 from syncprof.runtime.tracing.tracer import Tracer, modules_being_called
 from syncprof.runtime.tracing.weak import ByIdentity
+from syncprof.runtime.waiting_probes import WaitingProbes
 from syncprof.unpatched import get_ident, monotonic_ns, thread_time_ns
 
 MAX_RANGE_NAMES = 500
@@ -98,9 +100,7 @@ class Probes:
             Probe.CHILD_EXIT: self._on_child_exit,
             Probe.HAND_OVER: self._on_hand_over,
             Probe.POOL_JOB: self._on_pool_job,
-            Probe.CONDITION_WAIT: self._on_condition_wait,
-            Probe.NOTIFY: self._on_notify,
-            Probe.JOIN: self._on_join,
+            **WaitingProbes(activities, self._mark).handlers,
         }
         self._closures: ByIdentity[bool] = ByIdentity()
         self._range_numbers: dict[str, int] = {}
@@ -131,9 +131,12 @@ class Probes:
             self._told.add(key)
             self._send(message)
 
+    def _mark(self, activity: int, value: int) -> None:
+        self.tracer.recorder.mark(activity, value)
+
     def note(self, activity: int, entering: bool) -> None:
         self._activities.note(activity, entering)
-        self.tracer.recorder.mark(activity, entering)
+        self._mark(activity, entering)
 
     def _phase(self, activity: int, entering: bool, frame: FrameType) -> bool:
         """Say whether it is the program's own, and not part of a backward pass or of
@@ -141,10 +144,13 @@ class Probes:
         """
         if self._activities.backward_caller() or self._activities.is_in(layout.COMPILE):
             return False
+        value = 0
         if entering:
             self.tracer.learn_the_way_to(frame)
+            value = describe_call(frame.f_locals) if activity == layout.FORWARD else 1
         self._listener.on_mark("phase")
-        self.note(activity, entering)
+        self._activities.note(activity, entering)
+        self._mark(activity, value)
         return True
 
     def _on_user_import(self, entering: bool, frame: FrameType) -> None:
@@ -204,7 +210,7 @@ class Probes:
         number = numbers.get(name)
         if number:
             self._listener.on_mark("range")
-            self.tracer.recorder.mark(layout.RANGE, number if opens else -number)
+            self._mark(layout.RANGE, number if opens else -number)
 
     def _on_range_opens(self, entering: bool, frame: FrameType) -> None:
         if entering:
@@ -318,9 +324,7 @@ class Probes:
         if entering:
             self._began[key] = clock
         elif key in self._began:
-            self.tracer.recorder.mark(
-                layout.PEER_WAIT, max(clock - self._began.pop(key), 0)
-            )
+            self._mark(layout.PEER_WAIT, max(clock - self._began.pop(key), 0))
 
     def _on_checkpoint(self, entering: bool, frame: FrameType) -> None:
         if entering:
@@ -427,20 +431,3 @@ class Probes:
     def _on_pool_job(self, entering: bool, frame: FrameType) -> None:
         if entering and self._owners.has_open:
             self._owners.begin_job(frame.f_locals["self"])
-
-    def _on_condition_wait(self, entering: bool, frame: FrameType) -> None:
-        number = id(frame.f_locals["self"])
-        self.tracer.recorder.mark(
-            layout.CONDITION_WAIT, number if entering else -number
-        )
-
-    def _on_notify(self, entering: bool, frame: FrameType) -> None:
-        if entering:
-            condition = frame.f_locals["self"]
-            if getattr(condition, "_waiters", None):
-                self.tracer.recorder.mark(layout.NOTIFY, id(condition))
-
-    def _on_join(self, entering: bool, frame: FrameType) -> None:
-        ident = (getattr(frame.f_locals["self"], "_ident", None) or 0) & 0xFFFFFFFF
-        if ident:
-            self.tracer.recorder.mark(layout.JOIN, ident if entering else -ident)

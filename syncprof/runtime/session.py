@@ -20,6 +20,7 @@ from syncprof.ipc.settings import (
 from syncprof.model.steps import SOURCES
 from syncprof.options import Files, Options
 from syncprof.runtime import console, run_identity
+from syncprof.runtime.out_of_memory import out_of_memory_in
 from syncprof.runtime.owners import Owner
 from syncprof.runtime.tracing.selection import Wanted
 from syncprof.runtime.window import Window
@@ -127,6 +128,13 @@ class Session:
         if self.owner:
             return self.owner in blocks
         return not self.leaves_out_blocks or all(block.is_gate for block in blocks)
+
+    def note_ending(self, error: BaseException | None) -> None:
+        """Note the exception that ends it, or that none does."""
+        self.ending = run_identity.ending_for(error)
+        failure = out_of_memory_in(self.number, error)
+        if failure and self.controller and self.is_open:
+            self.controller.send(failure)
 
     def mark_finished(self) -> None:
         self.state = State.FINISHED

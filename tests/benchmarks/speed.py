@@ -116,6 +116,19 @@ def collector():
     )
 
 
+def server():
+    few, many = (
+        measure("server.py", count, under_run=True) for count in (10**5, 10**6)
+    )
+    detail = f"{many['collector']:.0f} MB against {few['collector']:.0f} MB"
+    yield verdict(
+        "Collector's memory, a million requests",
+        many["collector"] / few["collector"],
+        1.25,
+        detail,
+    )
+
+
 def pause():
     bare, ours = (measure("pauses.py", tool, gpu=True) for tool in ("bare", "auto"))
     detail = f"99.9th percentile {ours['rare'] * 1e3:.2f} ms; bare, the longest is {bare['longest'] * 1e3:.2f} ms"
@@ -125,7 +138,7 @@ def pause():
 
 def main(chosen):
     print(f"Python {sys.version.split()[0]}, median of {ROUNDS} runs")
-    rows = [lines]
+    rows = [lines, server]
     if importlib.util.find_spec("torch"):
         rows += [dispatch, long_dispatch, events, gpu, transformer, collector, pause]
     results = [

@@ -190,3 +190,24 @@ def test_the_programs_own_gpu_trace_hears_everything(tmp_path):
     print(heard == [tensor.data_ptr() for tensor in kept])
     """
     assert script_on_gpu(tmp_path, program).done.stdout == "True\n"
+
+
+def test_reading_an_input_size_runs_none_of_the_programs_code(tmp_path):
+    source = """
+    import torch
+
+    calls = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            calls.append(function.__name__)
+            return function(*args, **(kwargs or {}))
+
+    model = torch.nn.ReLU()
+    x = torch.zeros(4, 2)
+    with Watching():
+        model(x)
+    model(torch.nested.nested_tensor([x, x[:1]]))
+    print(calls, torch.jit.trace(model, x).graph.str().count("aten::size"))
+    """
+    assert run_on_gpu(tmp_path, source).done.stdout == "['relu'] 0\n"

@@ -75,6 +75,30 @@ def test_the_critical_path_leads_to_the_source(browser, tmp_path):
     assert browser.get_log("browser") == []
 
 
+def test_the_page_draws_activities_and_the_spread_of_steps(browser, tmp_path):
+    Recording.load("job.plain").result.profile.save(tmp_path / "report.html")
+    browser.get((tmp_path / "report.html").as_uri())
+    keys = browser.find_elements("css selector", "[data-activity]")
+    colours = {
+        key.get_attribute("data-activity"): key.value_of_css_property(
+            "background-color"
+        )
+        for key in keys
+    }
+    drawn = """
+        const canvas = document.getElementById(arguments[0]);
+        const row = canvas.getContext("2d").getImageData(0, canvas.height - arguments[1], canvas.width, 1).data;
+        return Array.from({length: canvas.width}, (_, x) => `rgba(${row.slice(4 * x, 4 * x + 3).join(", ")}, 1)`);
+    """
+    along_run = browser.execute_script(drawn, "activities", 20)
+    firsts = [
+        along_run.index(colours[kind]) for kind in ("train", "evaluation", "checkpoint")
+    ]
+    assert firsts == sorted(firsts)
+    assert len(set(browser.execute_script(drawn, "spread", 21))) > 1
+    assert browser.get_log("browser") == []
+
+
 def test_the_time_switch(find):
     adjusted = find("#L0 .time").text
     find("button[data-time=measured]").click()

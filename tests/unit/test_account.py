@@ -195,8 +195,9 @@ def test_processes_in_one_file_are_ranks(tmp_path):
 
 def test_module_loading_is_one_off(tmp_path):
     run = imported(tmp_path, "module_loading_blamed_on_operator", "cold")
-    assert list(run.advice) == ["warm-up"]
-    assert "module loading" in run.report
+    assert run.profile["verdict"] == "gpu-bound"
+    assert not run.advice
+    assert "module loading, took 90 ms and are left out as warm-up" in run.report
 
 
 def test_calls_without_kernels_are_not_cpu_only(tmp_path):

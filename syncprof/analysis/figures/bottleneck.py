@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from syncprof.analysis.figures.inputs import BuildInputs
+from syncprof.analysis.sums import Pace
 from syncprof.analysis.totals.budget import BUSY_KEYS, KEYS
 from syncprof.analysis.verdict import verdict_of
 from syncprof.model.stacks import Location
@@ -24,12 +25,13 @@ class Bottleneck(NamedTuple):
     launches: int | None = None
 
 
-def _budget(inputs: BuildInputs, *, can_remove_syncs: bool) -> Budget:
-    pace = inputs.pace
+def budget_with_syncs(pace: Pace, span_s: float, saving_s: float) -> Budget:
+    """Scale the budget to that span.
+
+    The idle time that removing the syncs would save is taken out of the CPU's parts.
+    """
     recorded = sum(pace.budget.values())
-    budget = {key: pace.budget.get(key, 0) * pace.span / recorded / 1e9 for key in KEYS}
-    # The idle time that removing the syncs would fill is taken out of the CPU's parts.
-    saving_s = max(inputs.loop.savings.of_all, 0) / 1e9 if can_remove_syncs else 0.0
+    budget = {key: pace.budget.get(key, 0) * span_s / recorded for key in KEYS}
     idle_s = budget["host"] + budget["launch"]
     budget["sync"] = min(saving_s, idle_s)
     for key in ("host", "launch"):
@@ -89,7 +91,8 @@ def find_bottleneck(inputs: BuildInputs, *, can_remove_syncs: bool) -> Bottlenec
     )
     if not is_busy_in_loop and not is_busy_elsewhere:
         return Bottleneck("cpu-only" if _used_no_gpu(inputs) else None)
-    budget = _budget(inputs, can_remove_syncs=can_remove_syncs)
+    saving_s = max(inputs.loop.savings.of_all, 0) / 1e9 if can_remove_syncs else 0.0
+    budget = budget_with_syncs(pace, pace.span / 1e9, saving_s)
     launches = inputs.loop.launches
     return Bottleneck(
         verdict=verdict_of(budget),

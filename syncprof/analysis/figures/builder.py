@@ -9,6 +9,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from syncprof.analysis.figures import steps
+from syncprof.analysis.figures.activities import list_activities
 from syncprof.analysis.figures.bottleneck import find_bottleneck
 from syncprof.analysis.figures.costs import Costs
 from syncprof.analysis.figures.cpu_times import CpuFigures, cpu_figures
@@ -179,6 +180,7 @@ def build_figures(
     budget = bottleneck.budget
     syncs = [within_budget(each, budget) for each in syncs]
     rate = stages.roofline.loop_rate(inputs.pace.span / 1e9, budget)
+    activities = list_activities(inputs, bottleneck.verdict, budget)
 
     profile = Profile(
         gpu_mode=inputs.gpu_mode,
@@ -194,7 +196,8 @@ def build_figures(
         step_source=context.step_source if step_count else None,
         step_name=context.step_name if step_count else None,
         step_count=step_count,
-        step_s=steps.mean_step_s(inputs, step_list),
+        step_s=steps.mean_step_s(inputs, step_list, activities),
+        activities=activities,
         steps=step_list,
         slow_steps=steps.list_slow_steps(inputs),
         ranges=steps.list_ranges(inputs),

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from syncprof.analysis.figures.inputs import BuildInputs
 from syncprof.analysis.roofline.operators import with_backward_on_forward_lines
+from syncprof.analysis.sums import ByStack, Pace
 from syncprof.model.stacks import Level, Location
 from syncprof.profile import Frame
 
@@ -27,23 +28,34 @@ class CostFigures(NamedTuple):
     loop_cpu_s: float
 
 
+def cpu_on_forward_lines(inputs: BuildInputs, times: ByStack) -> ByStack:
+    sample = inputs.sample
+    return with_backward_on_forward_lines(
+        times, sample.backward_wall, sample.wall, inputs.totals.stacks
+    )
+
+
+def gpu_on_forward_lines(inputs: BuildInputs, times: ByStack) -> ByStack:
+    sample = inputs.sample
+    return with_backward_on_forward_lines(
+        times, sample.backward_gpu, sample.gpu, inputs.totals.stacks
+    )
+
+
+def costs_by_stack(inputs: BuildInputs, pace: Pace) -> ByStack:
+    costs = cpu_on_forward_lines(inputs, pace.cpu)
+    for stack, time in gpu_on_forward_lines(inputs, pace.gpu).items():
+        costs[stack] += time
+    return costs
+
+
 class Costs:
     def __init__(self, inputs: BuildInputs) -> None:
         self._inputs = inputs
-        pace = inputs.pace
-        sample = inputs.sample
-        stacks = inputs.totals.stacks
-        on_cpu = sample.backward_wall, sample.wall, stacks
-        self._by_stack = with_backward_on_forward_lines(pace.cpu, *on_cpu)
-        gpu = with_backward_on_forward_lines(
-            pace.gpu, sample.backward_gpu, sample.gpu, stacks
-        )
-        for stack, time in gpu.items():
-            self._by_stack[stack] += time
-        self._costs = inputs.rollup.spread(self._by_stack)
-        self._cpu = inputs.rollup.spread(
-            with_backward_on_forward_lines(pace.cpu_work, *on_cpu)
-        ).own
+        spread = inputs.rollup.spread
+        self._by_stack = costs_by_stack(inputs, inputs.pace)
+        self._costs = spread(self._by_stack)
+        self._cpu = spread(cpu_on_forward_lines(inputs, inputs.pace.cpu_work)).own
         own = self._costs.own
         self._top = set(
             sorted(filter(None, own), key=own.__getitem__)[-LINES_WITH_CEILING:]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
+from syncprof.analysis.activities.tally import ByKind, by_kind
 from syncprof.analysis.rollup import Context, Rollup
 from syncprof.analysis.roofline.operators import with_compiled_backward
 from syncprof.analysis.sums import Account, Counters, Figures, Pace, Sample
@@ -62,6 +64,19 @@ class BuildInputs:
             pace=_loop_pace(totals),
             sample=with_compiled_backward(whole.sample, whole.gpu, stacks),
         )
+
+    @cached_property
+    def activities(self) -> ByKind:
+        """Those of the loop."""
+        activities = by_kind()
+        for period in (self.totals.loop, self.totals.queued):
+            for kind, sums in period.activities.items():
+                activities[kind] += sums
+        return activities
+
+    @property
+    def idle_s(self) -> float:
+        return (self.totals.loop.idle + self.totals.queued.idle) / 1e9
 
     @property
     def has_gpu(self) -> bool:

@@ -27,6 +27,10 @@ def _named_places(profile: Profile) -> set[tuple[str, int]]:
     """Return the lines that a report names, whatever they cost."""
     places: list = [*profile.syncs, *profile.advice, *profile.slow_steps]
     places += [*profile.compiles, *profile.graph_breaks]
+    for activity in profile.activities:
+        least_s = MIN_SHARE * activity.seconds
+        places += [line for line in activity.lines if line.critical_s > least_s]
+        places += [*activity.slow_lines, activity.growth and activity.growth.line]
     if profile.out_of_memory:
         places.append(profile.out_of_memory.place)
         places += [place for place, _ in profile.out_of_memory.holders]

@@ -122,9 +122,10 @@ def describe_loop(
         steps=round(totals.loop.steps),
         set_up=_period(set_up_s, _set_up_wall(inputs), inputs.rollup),
         tail=_period(tail_s, tail.wall, inputs.rollup),
-        outside_s=max(unprofiled_s - in_lines_s, 0),
+        outside_s=max(unprofiled_s - in_lines_s, 0) + inputs.idle_s,
         launches=launches,
         rate=rate,
         profiler_s=inputs.loop_account.ours / 1e9,
-        overhead_s=span_s - unprofiled_s,
+        overhead_s=span_s - unprofiled_s - inputs.idle_s,
+        idle_s=inputs.idle_s,
     )

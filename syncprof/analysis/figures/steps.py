@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from syncprof.analysis.figures.inputs import BuildInputs
 from syncprof.analysis.totals.accumulator import Basis
-from syncprof.profile import Range, SlowStep, Step
+from syncprof.profile import Activity, Range, SlowStep, Step
 
 PHASES = ("data", "forward", "backward", "optimizer")
 
@@ -25,6 +25,7 @@ def list_steps(inputs: BuildInputs) -> list[Step]:
         step = Step(
             number + inputs.context.first_step, row.host / 1e9, warm_up=number < warm_up
         )
+        step.items = row.items or None
         if inputs.has_gpu and row.blocked is not None and row.gpu is not None:
             step.blocked_s = row.blocked / 1e9
             step.gpu_s = row.gpu / 1e9
@@ -46,9 +47,12 @@ def list_slow_steps(inputs: BuildInputs) -> list[SlowStep]:
     return steps
 
 
-def mean_step_s(inputs: BuildInputs, steps: list[Step]) -> float | None:
+def mean_step_s(
+    inputs: BuildInputs, steps: list[Step], activities: list[Activity]
+) -> float | None:
     if inputs.totals.loop.steps:
-        return inputs.pace.span / 1e9 / inputs.totals.loop.steps
+        training = [each.seconds for each in activities if each.kind == "train"]
+        return (sum(training) or inputs.pace.span / 1e9) / inputs.totals.loop.steps
     if not steps:
         return None
     # These are not the loop, but they have a length. Work that one leaves queued is

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from syncprof.analysis.activities.division import Kind
 from syncprof.analysis.figures.inputs import BuildInputs
 from syncprof.analysis.observations import ObservedSync
 from syncprof.analysis.roofline.operators import with_backward_on_forward_lines
@@ -21,7 +22,11 @@ MIN_MOVED_SHARE = 0.25  # of a wait, for its next place to be named
 MIN_INFERRED_STALL_SHARE = 0.001  # of the run; less cannot be told from noise
 
 
-def _place_of(key: SyncKey) -> tuple[str, int]:
+def key_of(inputs: BuildInputs, at: SyncAt | Blame) -> SyncKey:
+    return SyncKey.of(inputs.rollup.chosen_leaf(at.stack), at.kind, at.site)
+
+
+def place_of(key: SyncKey) -> tuple[str, int]:
     if key.location:
         return key.location.scope.file, key.location.line
     return key.file, key.line
@@ -33,7 +38,7 @@ def _place_of_next_waiter(key: SyncKey | None) -> tuple[str, int]:
         return "", 0
     if key.kind == "profiler":
         return "<the profiler's closing sync>", 0
-    file, line = _place_of(key)
+    file, line = place_of(key)
     return (file, line) if file else ("<a sync outside profiled code>", 0)
 
 
@@ -53,13 +58,10 @@ class _SyncList:
         for (key, next_waiter), time in inputs.whole.savings.moved.items():
             self._next_waiters[key][next_waiter] = time
 
-    def key_of(self, at: SyncAt | Blame) -> SyncKey:
-        return SyncKey.of(self._inputs.rollup.chosen_leaf(at.stack), at.kind, at.site)
-
     def _causes_in(self, figures: Figures) -> dict[SyncKey, ByStack]:
         causes: dict[SyncKey, ByStack] = defaultdict(lambda: defaultdict(float))
         for blame, time in figures.waited_on.items():
-            causes[self.key_of(blame)][blame.cause] += time
+            causes[key_of(self._inputs, blame)][blame.cause] += time
         return causes
 
     def _shares(self, causes: ByStack) -> list[Share]:
@@ -85,20 +87,46 @@ class _SyncList:
             allows_sync(context.statement(scope.file, line)) for scope, line in lines
         )
 
+    def _count_in(self, stacks: list[SyncAt], *kinds: Kind) -> float:
+        activities = self._inputs.activities
+        return sum(
+            _total(activities[kind].sync_count, stacks)
+            for kind in kinds
+            if kind in activities
+        )
+
+    def _rounds_of(self, kind: Kind) -> float:
+        sums = self._inputs.activities.get(kind)
+        return sum(sums.by_length.count.values()) if sums else 0
+
+    def _rate(self, stacks: list[SyncAt], count: int) -> float:
+        """Return how often a typical step syncs there, without evaluations and checkpoints."""
+        loop = self._inputs.totals.loop
+        in_loop = _total(self._inputs.loop.sync_count, stacks)
+        requests = self._rounds_of(Kind.REQUEST)
+        if requests:
+            return in_loop / requests
+        is_in_rollouts = (
+            self._count_in(stacks, Kind.ROLLOUT) >= self._rounds_of(Kind.ROLLOUT) > 0
+        )
+        if is_in_rollouts or not loop.typical_steps:
+            return count / self._step_count
+        typical_count = _total(self._inputs.loop.typical_count, stacks)
+        # Slow steps gather where a recording is cut, so a scaled count of the others is
+        # too low.
+        if self._inputs.whole.unrecorded.span and typical_count > 0.9 * count:
+            return count / self._step_count
+        # It is not rare if it comes in bursts that add up to one a step.
+        apart = self._count_in(stacks, Kind.EVALUATION, Kind.CHECKPOINT)
+        if not typical_count and not apart and in_loop >= loop.steps:
+            return in_loop / loop.steps
+        return typical_count / loop.typical_steps
+
     def _per_step(self, stacks: list[SyncAt], count: int) -> float | None:
         if self._step_count < 2:
             return None
-        typical_steps = self._inputs.totals.loop.typical_steps
-        typical_count = _total(self._inputs.loop.typical_count, stacks)
-        is_scaled = bool(self._inputs.whole.unrecorded.span)
-        # Slow steps gather where a recording is cut, so a scaled count of the others is
-        # too low.
-        if typical_steps and not (is_scaled and typical_count > 0.9 * count):
-            rate = typical_count / typical_steps
-        else:
-            rate = count / self._step_count
-        digits = 2 if is_scaled else 3
-        return float(f"{rate:.{digits}g}")
+        digits = 2 if self._inputs.whole.unrecorded.span else 3
+        return float(f"{self._rate(stacks, count):.{digits}g}")
 
     def _with_savings(self, sync: Sync, key: SyncKey) -> Sync:
         inputs = self._inputs
@@ -123,7 +151,7 @@ class _SyncList:
         inputs = self._inputs
         sample = inputs.sample
         site = max(stacks, key=inputs.whole.blocked.__getitem__).site
-        file, line = _place_of(key)
+        file, line = place_of(key)
         count = max(round(_total(inputs.whole.sync_count, stacks)), 1)
         loop_causes = with_backward_on_forward_lines(
             self._loop_causes[key],
@@ -164,7 +192,7 @@ def list_syncs(inputs: BuildInputs, step_count: int) -> list[ObservedSync]:
     stacks_by_key: dict[SyncKey, list[SyncAt]] = defaultdict(list)
     for at in inputs.whole.sync_count:
         if at.kind != "profiler":
-            stacks_by_key[sync_list.key_of(at)].append(at)
+            stacks_by_key[key_of(inputs, at)].append(at)
     syncs = [sync_list.describe(key, stacks) for key, stacks in stacks_by_key.items()]
     syncs = [each for each in syncs if not _is_noise(each.sync, inputs)]
     return sorted(syncs, key=lambda each: -each.sync.blocked_s)

@@ -59,7 +59,7 @@ def _of_thread(timeline: Timeline, thread: int, waits: Waits, times: Ints) -> An
     callbacks = timeline.callbacks.take(timeline.callbacks.thread == thread)
     off_line = Coverage.of(standing, callbacks)
     in_callbacks = off_line.until(times) - standing.until(times)
-    if thread not in timeline.tracing or thread not in timeline.lines:
+    if thread not in timeline.tracing:
         return in_callbacks
 
     starts, estimates = timeline.tracing[thread]

@@ -18,8 +18,10 @@ from syncprof.model.timeline import NONE, Coverage, Table, Timeline, Waits, Work
 
 
 def imports_in(timeline: Timeline, *, without_imports: bool) -> Table:
-    return (
-        timeline.named(timeline.overheads, "import") if without_imports else Table.of()
+    """Return the imports and cold calls that a loop without steps leaves out."""
+    names = ("import", "cold") if without_imports else ()
+    return Table.concatenate(
+        [timeline.named(timeline.overheads, name) for name in names]
     )
 
 

@@ -8,37 +8,40 @@ without a GPU, everything.
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from enum import IntEnum, auto
 from typing import NamedTuple
 
 import numpy as np
 
+from syncprof.analysis.activities.division import Division, Kind
+from syncprof.analysis.activities.finder import ActivityFinder
+from syncprof.analysis.activities.serving import SourceOf
+from syncprof.analysis.activities.tally import Divided
+from syncprof.analysis.activities.timing import Timer, kinds_on_path
 from syncprof.analysis.hardware import Device
 from syncprof.analysis.path.retime import Unprofiled, without_overhead
 from syncprof.analysis.roofline.operators import measure_sample
 from syncprof.analysis.savings.line_removal import costliest_lines
 from syncprof.analysis.savings.scenarios import find_savings
 from syncprof.analysis.sums import (
-    Account,
+    ActivitySums,
     Figures,
     HostTime,
-    Pace,
-    Sums,
-    number,
 )
-from syncprof.analysis.totals.account import account_of, account_of_queue
 from syncprof.analysis.totals.budget import caught_up, main_stream
 from syncprof.analysis.totals.measure import measure
-from syncprof.analysis.totals.pace import pace_of, pace_of_queue
-from syncprof.analysis.totals.steps import Batch, StepFigures, count_warm_up
+from syncprof.analysis.totals.periods import Periods, PeriodTotals
+from syncprof.analysis.totals.steps import Batch, StepFigures
+from syncprof.analysis.totals.warm_up import count_warm_up
+from syncprof.analysis.totals.without_steps import end_of, repeated_work, start_up
 from syncprof.model import timeline as tl
 from syncprof.model.stacks import Stacks
 from syncprof.model.steps import MARKED
-from syncprof.model.timeline import Coverage, Mask, Steps, Timeline, Work
+from syncprof.model.timeline import Coverage, Steps, Table, Timeline, Work
 
 MAX_COLLECTIVES = 4096
-REPEATS = 3
+MANY_STEPS = 5
 BELIEVABLE_SHARE = 0.3  # of the GPU's work, that must lie in steps that nobody marked
 
 
@@ -55,7 +58,7 @@ class _Loop(NamedTuple):
     """The loop's part in one timeline."""
 
     end: int
-    slow_steps: Coverage | None = None
+    untypical: Coverage | None = None  # slow steps, and what lies between steps
 
 
 class SlowestStep(NamedTuple):
@@ -75,32 +78,21 @@ class Series(NamedTuple):
     steps: Steps
 
 
-@dataclass
-class PeriodTotals(Sums):
-    figures: Figures = field(default_factory=Figures)
-    account: Account = field(default_factory=Account)
-    pace: Pace = field(default_factory=Pace)
-    blind_pace: Pace = field(default_factory=Pace)  # while nothing recorded the GPU
-    steps: float = number()
-    typical_steps: float = number()
-
-
-def _repeated(timeline: Timeline) -> Mask:
-    """Return the work of stacks that launch on several separate visits."""
-    work = timeline.work
-    visit = np.zeros(len(work), np.int64)
-    for thread, rows in tl.groups(work.thread).items():
-        if thread in timeline.lines:
-            times = timeline.lines[thread].times
-            visit[rows] = np.searchsorted(times, work.launched[rows], side="right")
-    stacks_of_visits = np.unique(work.stack << 32 | visit) >> 32
-    stacks, visits = np.unique(stacks_of_visits, return_counts=True)
-    return np.isin(work.stack, stacks[(visits >= REPEATS) & (stacks != 0)])
+def _first_request_from(time: int, division: Division) -> int:
+    """A server's loop begins with a whole request."""
+    rounds = division.rounds
+    starts = rounds.start[(rounds.kind == Kind.REQUEST) & (rounds.start >= time)]
+    return int(starts.min()) if len(starts) else time
 
 
 class Accumulator:
-    def __init__(self, stacks: Stacks) -> None:
+    def __init__(self, stacks: Stacks, source_of: SourceOf = lambda _: "") -> None:
         self.stacks = stacks
+        self.division: Division | None = None  # the latest
+        self.first_prefill = 0  # how long it took, which may be in the warm-up
+        self._finder = ActivityFinder(stacks, source_of)
+        self._timer = Timer()
+        self._origin = 0
         self.device = Device()
         self.whole = Figures()
         self.set_up = HostTime()
@@ -123,6 +115,8 @@ class Accumulator:
         duplicate.whole = self.whole.copy()
         duplicate.loop = self.loop.copy()
         duplicate.tail = self.tail.copy()
+        duplicate._finder = self._finder.copy()
+        duplicate._timer = copy.copy(self._timer)
         duplicate.steps = self.steps and self.steps.copy()
         return duplicate
 
@@ -164,23 +158,35 @@ class Accumulator:
         total = sum(self.whole.gpu.values()) + int(work.length.sum())
         if is_marked or not total:
             return series.source != "calls"
-        return self._work_in_steps >= BELIEVABLE_SHARE * total
+        if count >= MANY_STEPS:  # so what came before them was set-up
+            total = self._work_in_steps + self._work_since_step
+        return (
+            self._work_in_steps > 0 and self._work_in_steps >= BELIEVABLE_SHARE * total
+        )
 
     def _loop_by_steps(
-        self, timeline: Timeline, series: Series, batch: Batch, steps: StepFigures
+        self,
+        timeline: Timeline,
+        series: Series,
+        batch: Batch,
+        steps: StepFigures,
+        division: Division,
     ) -> _Loop:
         if self.basis != Basis.STEPS:
             self._rest_on(Basis.STEPS)
         first = 0  # of the batch's rows that is in the loop
         if self._began is None:
             starts_clean = series.starts_clean and batch.edges[0] >= timeline.start
-            first = count_warm_up(timeline, batch, starts_clean=starts_clean)
+            first = count_warm_up(timeline, batch, division, starts_clean=starts_clean)
             if first < len(batch.edges) and len(batch.host):
                 self._began = int(batch.edges[first])
                 self.warm_up = int(batch.numbers[first])
 
-        is_slow = steps.find_slow(timeline, batch, first)
-        self._keep_slowest(timeline, batch, first)
+        is_slow = np.zeros(len(batch.host), bool)
+        # Between two passes of these lies the wait for a request, or a new prompt.
+        if division.usual not in (Kind.REQUEST, Kind.DECODE):
+            is_slow = steps.find_slow(timeline, batch, first)
+            self._keep_slowest(timeline, batch, first)
         counts = series.steps.count[first:]
         self.loop.steps += int(counts.sum())
         self.loop.typical_steps += int(counts[~is_slow[first:]].sum())
@@ -203,7 +209,9 @@ class Accumulator:
     def _loop_by_work(self, timeline: Timeline) -> _Loop:
         work = timeline.work
         is_own = timeline.launched_here
-        is_repeated = is_own & _repeated(timeline)
+        if self.basis == Basis.EVERYTHING:
+            is_own &= ~start_up(timeline)
+        is_repeated = is_own & repeated_work(timeline)
         if (
             is_repeated.any()
             and 2 * work.length[is_repeated].sum() >= work.length[is_own].sum()
@@ -227,14 +235,7 @@ class Accumulator:
             return _Loop(timeline.start)
         if self._began is None:
             self._began = int(work.launched.min())
-        # The first wait for the last of that work still belongs to it.
-        last_launch = int(work.launched.max())
-        waits = timeline.waits
-        closing = waits.returned[
-            (waits.called >= last_launch) & (waits.start < work.end.max())
-        ]
-        end = int(closing.min()) if len(closing) else last_launch + 1
-        return _Loop(min(end, timeline.end))
+        return _Loop(end_of(timeline, work))
 
     def _steps_for(self, series: Series) -> StepFigures:
         """Return the steps so far, which begin anew when better ones have turned up."""
@@ -248,12 +249,49 @@ class Accumulator:
                 self._rest_on(Basis.EVERYTHING)
         return self.steps
 
+    def _divide(self, timeline: Timeline, series: Series | None) -> Division:
+        if not series:
+            return self._finder.divide(timeline, Steps.of(), 0, has_marked_steps=False)
+        steps = self._steps_for(series)
+        edges = steps.edges_of(series.steps)
+        return self._finder.divide(
+            timeline,
+            Steps(edges[:-1], edges[1:], series.steps.count),
+            steps.count + int(series.steps.count.sum()),
+            has_marked_steps=series.source in ("trainer", "explicit"),
+        )
+
+    def _with_last_rounds(
+        self, loop: _Loop, timeline: Timeline, division: Division
+    ) -> _Loop:
+        """Let the loop go on to the end of the last request, evaluation or rollout.
+
+        A last checkpoint is part of it only if there were others.
+        """
+        if self._began is None:
+            return loop
+        segments = division.segments(timeline.end)
+        segments = segments.take(segments.end > self._began)
+        kinds = [Kind.REQUEST, Kind.EVALUATION, Kind.ROLLOUT]
+        if np.count_nonzero(segments.kind == Kind.CHECKPOINT) > 1:
+            kinds.append(Kind.CHECKPOINT)
+        later = segments.take(np.isin(segments.kind, kinds) & (segments.end > loop.end))
+        filled = np.cumsum(later.end - np.maximum(later.start, loop.end))
+        is_close = (2 * filled >= later.end - loop.end) | (later.kind == Kind.REQUEST)
+        end = int(later.end[is_close].max(initial=loop.end))
+        untypical = Coverage.of(
+            loop.untypical or Table.of(),
+            division.coverage([Kind.EVALUATION, Kind.CHECKPOINT], timeline.end),
+            Table.of(start=[loop.end], end=end),
+        )
+        return _Loop(end, untypical)
+
     def _add_steps(
-        self, timeline: Timeline, series: Series
+        self, timeline: Timeline, series: Series, division: Division
     ) -> tuple[Timeline, _Loop | None]:
         """Return the timeline with its steps, and the loop if they make one."""
         steps = self._steps_for(series)
-        batch = steps.add(timeline, series.steps)
+        batch = steps.add(timeline, series.steps, division.inputs_of_steps)
         if (series.steps.count == 1).all():
             timeline = replace(
                 timeline, step_edges=batch.edges, first_step=int(batch.numbers[0])
@@ -262,15 +300,22 @@ class Accumulator:
         self._count_work_in_steps(work, series, batch)
         if not self._are_steps_believable(work, series, steps.count):
             return timeline, None
-        return timeline, self._loop_by_steps(timeline, series, batch, steps)
+        return timeline, self._loop_by_steps(timeline, series, batch, steps, division)
 
     def add(self, timeline: Timeline, series: Series | None) -> Timeline:
         """Add a timeline to the totals, and return it with its steps."""
         earlier_beginning = self._began
+        if not self.division:
+            self._origin = timeline.start
+        division = self._divide(timeline, series)
+        self.division = division
         loop = None
         if series:
-            timeline, loop = self._add_steps(timeline, series)
+            timeline, loop = self._add_steps(timeline, series, division)
         loop = loop or self._loop_by_work(timeline)
+        if self._began is not None and self._began != earlier_beginning:
+            self._began = _first_request_from(self._began, division)
+        loop = self._with_last_rounds(loop, timeline, division)
 
         begins_here = self._began != earlier_beginning
         start = timeline.end
@@ -280,7 +325,7 @@ class Accumulator:
                 work = timeline.work.take(main_stream(timeline.work))
                 self._gpu_began = int(caught_up(work, np.array([start]))[0])
         self.whole.sample.add(measure_sample(timeline, self.stacks))
-        self._add_periods(timeline, start, loop, loop_begins=begins_here)
+        self._add_periods(timeline, division, start, loop, loop_begins=begins_here)
         self._add_collectives(timeline)
         return timeline
 
@@ -307,50 +352,41 @@ class Accumulator:
         start = unprofiled.clock(np.array([loop_start]))
         return int(caught_up(work.take(main_stream(work)), start)[0])
 
-    def _period(
-        self,
-        piece: Timeline,
-        unprofiled: Unprofiled,
-        since: int,
-        until: int,
-        slow_steps: Coverage | None,
-    ) -> PeriodTotals:
-        """Add up a piece of a timeline.
-
-        `since` and `until` bound it on the unprofiled clock.
-        """
-        without_imports = self.basis != Basis.STEPS
-        recorded_since = (
-            piece.start if self.basis == Basis.EVERYTHING else self._gpu_began or 0
+    def _periods_of(
+        self, timeline: Timeline, division: Division, loop: _Loop
+    ) -> Periods:
+        on_path = self._finder.for_the_path(timeline, division)
+        unprofiled = without_overhead(on_path, self.stacks)
+        rounds = self._timer.time(division, unprofiled, timeline.start, timeline.end)
+        prefills = rounds.time[rounds.kind == Kind.PREFILL]
+        if len(prefills) and not self.first_prefill:
+            self.first_prefill = int(prefills[0])
+        main = self.loop.activities.get(division.usual, ActivitySums())
+        is_whole_run = self.basis == Basis.EVERYTHING
+        return Periods(
+            stacks=self.stacks,
+            unprofiled=unprofiled,
+            divided=Divided(division, kinds_on_path(division, unprofiled), rounds),
+            origin=self._origin,
+            loop_began=self._began or 0,
+            gpu_began=timeline.start if is_whole_run else self._gpu_began or 0,
+            untypical=loop.untypical,
+            without_imports=self.basis != Basis.STEPS,
+            earlier_lengths=main.by_length,
         )
-        account = account_of(
-            piece, self.stacks, recorded_since, without_imports=without_imports
-        )
-        pace = pace_of(unprofiled, since, until, without_imports=without_imports)
-        pace.recorded_span = account.span
-        before, after = unprofiled.overhead.at(np.array([piece.start, piece.end]))
-        pace.cpu_overhead = float(after - before)
-        figures = measure(piece, self.stacks, slow_steps)
-        if piece.mode == tl.UNRECORDED:
-            return PeriodTotals(figures, account, blind_pace=pace)
-        return PeriodTotals(figures, account, pace)
-
-    def _queue_after(
-        self, piece: Timeline, unprofiled: Unprofiled, since: int
-    ) -> PeriodTotals:
-        began = self._began or 0
-        account = account_of_queue(piece, self._gpu_began or 0, began)
-        pace = pace_of_queue(
-            unprofiled, since, unprofiled.time_of(began), unprofiled.time_of(piece.end)
-        )
-        pace.recorded_span = account.span
-        return PeriodTotals(account=account, pace=pace)
 
     def _add_periods(
-        self, timeline: Timeline, loop_start: int, loop: _Loop, *, loop_begins: bool
+        self,
+        timeline: Timeline,
+        division: Division,
+        loop_start: int,
+        loop: _Loop,
+        *,
+        loop_begins: bool,
     ) -> None:
         loop_end = max(loop.end, loop_start)
-        unprofiled = without_overhead(timeline, self.stacks)
+        periods = self._periods_of(timeline, division, loop)
+        unprofiled = periods.unprofiled
         times = unprofiled.clock(
             np.array([timeline.start, loop_start, loop_end, timeline.end])
         )
@@ -362,18 +398,12 @@ class Accumulator:
         in_tail = PeriodTotals()
         if loop_start < loop_end:
             piece = timeline.between(loop_start, loop_end)
-            in_loop = self._period(
-                piece, unprofiled, max(since, start), end, loop.slow_steps
-            )
-            self.queued = self._queue_after(piece, unprofiled, since)
+            in_loop = periods.totals_of(piece, max(since, start), end)
+            self.queued = periods.queue_after(piece, since)
         if loop_end < timeline.end or end < unprofiled.end:
             piece = timeline.between(loop_end, timeline.end)
-            in_tail = self._period(
-                piece,
-                unprofiled,
-                max(since, end),
-                max(unprofiled.end, end),
-                loop.slow_steps,
+            in_tail = periods.totals_of(
+                piece, max(since, end), max(unprofiled.end, end)
             )
 
         paces = self.loop.pace, in_loop.pace, self.queued.pace
@@ -381,13 +411,13 @@ class Accumulator:
             paces, timeline.work.stack, self.whole.sample, self.stacks
         )
         in_set_up, in_loop.figures.savings, in_tail.figures.savings = find_savings(
-            unprofiled, self.stacks, cuts, self.device, lines
+            periods.for_replay(), self.stacks, cuts, self.device, lines
         )
 
         self.whole.savings.add(in_set_up)
         if timeline.start < loop_start:
             piece = timeline.between(timeline.start, loop_start)
-            self.whole.add(measure(piece, self.stacks, loop.slow_steps))
+            self.whole.add(measure(piece, self.stacks, loop.untypical))
         if loop_begins:
             self.set_up = self.whole.logged()
         self.whole.add(in_loop.figures).add(in_tail.figures)

@@ -26,7 +26,7 @@ from syncprof.model.timeline import (
 
 
 def measure(
-    timeline: Timeline, stacks: Stacks, slow_steps: Coverage | None = None
+    timeline: Timeline, stacks: Stacks, untypical: Coverage | None = None
 ) -> Figures:
     figures = Figures()
     _add_host(figures, timeline)
@@ -36,7 +36,7 @@ def measure(
     figures.lost_launches = len(timeline.lost)
     if timeline.mode != tl.UNRECORDED:
         _add_work(figures, timeline, work)
-        _add_waits(figures, timeline, slow_steps)
+        _add_waits(figures, timeline, untypical)
         _add_idle(figures, timeline, work, busy)
     _add_ranges(figures, timeline, work, stacks)
     return figures
@@ -121,14 +121,14 @@ def _add_work(figures: Figures, timeline: Timeline, work: Work) -> None:
 
 
 def _add_waits(
-    figures: Figures, timeline: Timeline, slow_steps: Coverage | None
+    figures: Figures, timeline: Timeline, untypical: Coverage | None
 ) -> None:
     waits = timeline.waits
     syncs, group = sync_groups(timeline)
     for index, total, count in sums(waits.length, group):
         figures.blocked[syncs[index]] += total
         figures.sync_count[syncs[index]] += count
-    typical = group[~slow_steps.holds(waits.called)] if slow_steps else group
+    typical = group[~untypical.holds(waits.called)] if untypical else group
     for index, _, count in sums(0, typical):
         figures.typical_count[syncs[index]] += count
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 import numpy as np
 
 from syncprof.analysis.path.retime import Unprofiled
@@ -10,7 +12,7 @@ from syncprof.analysis.sums import ByStack, Pace
 from syncprof.analysis.totals.account import imports_in, last_queued
 from syncprof.analysis.totals.budget import add_budget, main_stream
 from syncprof.model import timeline as tl
-from syncprof.model.timeline import NONE, Coverage, Ranges, Table, Timeline, sums
+from syncprof.model.timeline import NONE, Coverage, Ints, Ranges, Table, Timeline, sums
 
 
 def pending_at(timeline: Timeline, time: int) -> int:
@@ -27,68 +29,98 @@ def pending_at(timeline: Timeline, time: int) -> int:
     return int(rows[np.argmax(work.end[rows])]) if len(rows) else NONE
 
 
-def _add_cpu_time(
-    into: ByStack, timeline: Timeline, since: int, until: int, without: Coverage
-) -> None:
-    times, stacks = timeline.lines[tl.PATH].between(since, until)
-    edges = np.clip(np.append(times, until), since, until)
-    lengths = np.diff(edges - without.until(edges))
-    for stack, total, _ in sums(lengths[lengths > 0], stacks[lengths > 0]):
-        into[stack] += total
+class CriticalPath:
+    """The path from `since` to `until`, which are on the unprofiled clock."""
+
+    def __init__(
+        self, unprofiled: Unprofiled, since: int, until: int, *, without_imports: bool
+    ) -> None:
+        timeline = unprofiled.timeline
+        self._timeline = timeline
+        self._waits = unprofiled.waits
+        self.since = min(max(since, timeline.start), until)
+        self.until = until
+        imports = imports_in(timeline, without_imports=without_imports)
+        self._left_out = Coverage.of(timeline.pauses, imports)
+        pending = pending_at(timeline, until)
+        self._on_gpu = gpu_path(timeline.work, self._waits, self.since, until, pending)
+
+    def _cpu_time(self, since: int, until: int, without: Coverage) -> ByStack:
+        times, stacks = self._timeline.lines[tl.PATH].between(since, until)
+        edges = np.clip(np.append(times, until), since, until)
+        return _by_stack(np.diff(edges - without.until(edges)), stacks)
+
+    def costs(self, since: int, until: int, without: Coverage) -> ByStack:
+        """Return each stack's time on a part of the path."""
+        until = min(until, self.until)
+        left_out = Coverage.of(self._left_out, without)
+        on_gpu = self._on_gpu.take(
+            (self._on_gpu.end > since) & (self._on_gpu.start < until)
+        )
+        on_gpu.start = np.maximum(on_gpu.start, since)
+        on_gpu.end = np.minimum(on_gpu.end, until)
+        costs = self._cpu_time(since, until, Coverage.of(left_out, on_gpu))
+        for stack, time in _gpu_time(on_gpu, left_out).items():
+            costs[stack] += time
+        return costs
+
+    def pace(self, without: Table) -> Pace:
+        """Divide its time, but for those stretches."""
+        timeline = self._timeline
+        since = self.since
+        until = self.until
+        left_out = Coverage.of(self._left_out, without)
+        after_the_cpu = Table.of(start=[timeline.end], end=max(until, timeline.end))
+        waiting = Coverage.of(left_out, self._waits, after_the_cpu)
+        loading = Coverage.of(timeline.named(timeline.phases, "data"))
+        pace = Pace(
+            span=until - since - int(left_out.within(since, until)),
+            cpu=self._cpu_time(since, until, Coverage.of(left_out, self._on_gpu)),
+            gpu=_gpu_time(self._on_gpu, left_out),
+            cpu_work=self._cpu_time(since, until, waiting),
+            loading=int(loading.within(since, until)),
+        )
+        if timeline.mode != tl.UNRECORDED:
+            add_budget(pace, timeline, since, until, left_out)
+        return pace
 
 
-def _add_gpu_time(pace: Pace, on_gpu: Ranges, left_out: Coverage) -> None:
+class QueuedPath:
+    """The path through the work that was still queued when the loop ended."""
+
+    def __init__(
+        self,
+        unprofiled: Unprofiled,
+        since: int,
+        launched_from: int,
+        launched_until: int,
+    ) -> None:
+        self._timeline = unprofiled.timeline
+        work = self._timeline.work
+        last = last_queued(work, launched_from, launched_until)
+        self.since = max(since, launched_until)
+        self.until = self.since
+        self._on_gpu = Ranges.of()
+        if last != NONE and work.end[last] > self.since:
+            self.until = int(work.end[last])
+            self._on_gpu = gpu_path(work, tl.Waits.of(), self.since, self.until, last)
+
+    def pace(self, without: Table) -> Pace:
+        if self.since == self.until:
+            return Pace()
+        left_out = Coverage.of(without)
+        span = self.until - self.since - int(left_out.within(self.since, self.until))
+        pace = Pace(span=span, gpu=_gpu_time(self._on_gpu, left_out))
+        add_budget(pace, self._timeline, self.since, self.until, left_out)
+        pace.idle_at.clear()  # the lines of that time are not the loop's
+        return pace
+
+
+def _by_stack(lengths: Ints, stacks: Ints) -> ByStack:
+    totals = sums(lengths[lengths > 0], stacks[lengths > 0])
+    return defaultdict(float, {stack: total for stack, total, _ in totals})
+
+
+def _gpu_time(on_gpu: Ranges, left_out: Coverage) -> ByStack:
     lengths = on_gpu.length - left_out.within(on_gpu.start, on_gpu.end)
-    for stack, total, _ in sums(lengths, on_gpu.name):
-        pace.gpu[stack] += total
-
-
-def pace_of(
-    unprofiled: Unprofiled, since: int, until: int, *, without_imports: bool
-) -> Pace:
-    """Divide the time from `since` to `until`, which are on the unprofiled clock."""
-    timeline = unprofiled.timeline
-    since = min(max(since, timeline.start), until)
-    left_out = Coverage.of(
-        timeline.pauses, imports_in(timeline, without_imports=without_imports)
-    )
-    pace = Pace(span=until - since - int(left_out.within(since, until)))
-    on_gpu = gpu_path(
-        timeline.work, unprofiled.waits, since, until, pending_at(timeline, until)
-    )
-    _add_gpu_time(pace, on_gpu, left_out)
-    _add_cpu_time(pace.cpu, timeline, since, until, Coverage.of(left_out, on_gpu))
-    waiting = Coverage.of(
-        left_out,
-        unprofiled.waits,
-        Table.of(start=[timeline.end], end=max(until, timeline.end)),
-    )
-    _add_cpu_time(pace.cpu_work, timeline, since, until, waiting)
-    pace.loading = int(
-        Coverage.of(timeline.named(timeline.phases, "data")).within(since, until)
-    )
-    if timeline.mode != tl.UNRECORDED:
-        add_budget(pace, timeline, since, until, left_out)
-    return pace
-
-
-def pace_of_queue(
-    unprofiled: Unprofiled, since: int, launched_from: int, launched_until: int
-) -> Pace:
-    """Divide the time that the GPU needs for the work that was still queued when the
-    loop ended.
-    """
-    timeline = unprofiled.timeline
-    last = last_queued(timeline.work, launched_from, launched_until)
-    since = max(since, launched_until)
-    if last == NONE or timeline.work.end[last] <= since:
-        return Pace()
-    until = int(timeline.work.end[last])
-    pace = Pace(span=until - since)
-    nothing = Coverage.of(Table.of())
-    _add_gpu_time(
-        pace, gpu_path(timeline.work, tl.Waits.of(), since, until, last), nothing
-    )
-    add_budget(pace, timeline, since, until, nothing)
-    pace.idle_at.clear()  # the lines of that time are not the loop's
-    return pace
+    return _by_stack(lengths, on_gpu.name)

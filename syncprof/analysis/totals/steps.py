@@ -6,10 +6,11 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from syncprof.analysis.activities.division import Inputs
 from syncprof.analysis.totals.budget import caught_up, main_stream
 from syncprof.analysis.totals.measure import line_times, ours_in
 from syncprof.model import timeline as tl
@@ -19,9 +20,6 @@ FIRST_ROWS = 100  # always kept, since warm-up shows there
 MAX_ROWS = 1000
 MAX_UNRECORDED_SHARE = 0.02  # of a step that still gets GPU figures
 MIN_PACES = 5  # before any step is called slow
-SLOW_START = 1.5  # times the median step's host work
-# A compile in one of the first few is warm-up, even after a quick step.
-COMPILING_STEPS = 5
 # A slow step takes this many times the upper quartile, and enough longer to be more
 # than the scheduler's doing.
 SLOW_TIMES = 2
@@ -34,6 +32,7 @@ class StepRow(NamedTuple):
     host: float
     blocked: float | None
     gpu: float | None
+    items: int
 
 
 class Slow(NamedTuple):
@@ -53,6 +52,7 @@ class Batch(NamedTuple):
     numbers: Ints  # of each row's first step, and of the next
     host: Ints
     unblocked: Ints
+    items: Ints  # 0 where they are unknown
     pace: Ints  # on the GPU's clock, so that a host that runs ahead makes no step look quick
 
 
@@ -78,6 +78,7 @@ class StepFigures:
         self._gpu_edge = time
         # Of the step under way: paused, blocked, GPU and unrecorded time.
         self._open = np.zeros(4, np.int64)
+        self._open_items = 0
 
     def _parts(self, timeline: Timeline, edges: Ints) -> Ints:
         """Return each step's paused, blocked, GPU and unrecorded time, and keep the
@@ -111,8 +112,23 @@ class StepFigures:
                 if number < FIRST_ROWS or number % self._stride == 0
             }
 
-    def add(self, timeline: Timeline, steps: Steps) -> Batch:
-        edges = np.maximum.accumulate(np.concatenate([[self.edge], steps.end]))
+    def edges_of(self, steps: Steps) -> Ints:
+        return np.maximum.accumulate(np.concatenate([[self.edge], steps.end]))
+
+    def _items(self, inputs: Inputs, edges: Ints) -> Ints:
+        """Return each row's items, and keep those of the open step."""
+        rows = np.maximum(np.searchsorted(edges, inputs.end) - 1, 0)
+        is_in_steps = inputs.end > edges[0]
+        items = np.bincount(rows, inputs.items * is_in_steps, len(edges)).astype(
+            np.int64
+        )
+        items[0] += self._open_items
+        self._open_items = int(items[-1])
+        return items[:-1]
+
+    def add(self, timeline: Timeline, steps: Steps, inputs: Inputs) -> Batch:
+        edges = self.edges_of(steps)
+        items = self._items(inputs, edges) // steps.count
         paused, blocked, gpu, unrecorded = self._parts(timeline, edges) // steps.count
         gpu_edges = caught_up(timeline.work.take(main_stream(timeline.work)), edges)
         gpu_edges[0] = max(gpu_edges[0], self._gpu_edge)
@@ -128,12 +144,13 @@ class StepFigures:
         next_multiples = (firsts + self._stride - 1) // self._stride * self._stride
         kept = np.where(firsts < FIRST_ROWS, firsts, next_multiples)
         for row in np.flatnonzero(kept < numbers[1:]).tolist():
-            if unrecorded[row] <= MAX_UNRECORDED_SHARE * host[row]:
-                figures = StepRow(int(host[row]), int(blocked[row]), int(gpu[row]))
-            else:
-                figures = StepRow(int(host[row]), blocked=None, gpu=None)
+            figures = StepRow(
+                int(host[row]), int(blocked[row]), int(gpu[row]), int(items[row])
+            )
+            if unrecorded[row] > MAX_UNRECORDED_SHARE * host[row]:
+                figures = figures._replace(blocked=None, gpu=None)
             self.rows[int(kept[row])] = figures
-        return Batch(edges, numbers, host, host - blocked, pace)
+        return Batch(edges, numbers, host, host - blocked, items, pace)
 
     def find_slow(self, timeline: Timeline, batch: Batch, first: int) -> Mask:
         """Return which of the batch's rows from `first` on are slow, and note the line
@@ -145,9 +162,10 @@ class StepFigures:
         if len(self._paces) < MIN_PACES:
             return is_slow
         usual, upper = np.percentile(self._paces, (50, 75), method="lower")
-        is_slow[first:] = batch.pace[first:] > max(
-            SLOW_TIMES * upper, usual + SLOW_BY_NS
-        )
+        limit = max(SLOW_TIMES * upper, usual + SLOW_BY_NS)
+        # A step with a larger input may take that much longer.
+        expected = usual * _relative_sizes(batch.items[first:])
+        is_slow[first:] = batch.pace[first:] > np.maximum(limit, SLOW_TIMES * expected)
 
         def times_in(row: int) -> Counter[int]:
             return _own_times(
@@ -173,6 +191,11 @@ class StepFigures:
         return is_slow
 
 
+def _relative_sizes(items: Ints) -> Any:
+    known = items[items > 0]
+    return items / np.median(known) if len(known) else np.zeros(len(items))
+
+
 def _own_times(timeline: Timeline, start: int, end: int) -> Counter[int]:
     """Return what each stack cost in one step: the longer of its host work and its GPU
     work.
@@ -188,19 +211,3 @@ def _own_times(timeline: Timeline, start: int, end: int) -> Counter[int]:
     host.subtract({stack: total for stack, total, _ in sums(waits.length, waits.stack)})
     gpu.update({stack: total for stack, total, _ in sums(work.length, work.stack)})
     return host | gpu
-
-
-def count_warm_up(timeline: Timeline, batch: Batch, *, starts_clean: bool) -> int:
-    """Count the leading rows that were slow on the CPU. Waits say nothing of warm-up."""
-    count = 0 if starts_clean else 1
-    if len(batch.host) < 2:
-        return count
-    max_count = min(len(batch.host) // 2, FIRST_ROWS)
-    compiles = Coverage.of(timeline.named(timeline.overheads, "compile"))
-    is_mostly_compiling = 2 * np.diff(compiles.until(batch.edges)) > batch.host
-    compiled = np.flatnonzero(is_mostly_compiling[: min(COMPILING_STEPS, max_count)])
-    count = max(count, int(compiled.max(initial=-1)) + 1)
-    limit = SLOW_START * np.median(batch.unblocked[1:]) + 0.05 * np.median(batch.pace)
-    while count < max_count and batch.unblocked[count] > limit:
-        count += 1
-    return count

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,10 +24,14 @@ SETTLED_ROWS = 60_000
 # from one step to the next. So slow steps get more room.
 ENOUGH_STEPS = 16
 ROWS_FOR_FEW_STEPS = 300_000
+# A backlog is analysed in pieces of about this size, since that takes ten times the
+# memory of its records.
+MAX_PIECE_ROWS = 100_000
 MAX_ROWS = 2_000_000  # past this, late records are no longer waited for
 RETRY_GROWTH = 1.25  # of the rows, after an attempt to settle them
 # A message may arrive this long after the moment that it speaks of.
 LAG_NS = 200_000_000
+LOOK_AHEAD_NS = 20_000_000  # past a piece, for the calls that go with its last ones
 
 
 class ResultRequest(NamedTuple):
@@ -35,6 +40,13 @@ class ResultRequest(NamedTuple):
     cut_short: str = ""  # the reason why it is incomplete
     ending: str | None = None  # or as the program has told it
     origin: Origin = Origin()
+
+
+def _cuts_in_backlog(step_ends: Ints, rows: int) -> Ints:
+    """Return the ends of the steps at which to divide that many rows."""
+    pieces = math.ceil(rows / MAX_PIECE_ROWS)
+    steps_per_piece = max(len(step_ends) // pieces, ENOUGH_STEPS)
+    return step_ends[steps_per_piece - 1 : -steps_per_piece : steps_per_piece]
 
 
 class Collector:
@@ -56,6 +68,7 @@ class Collector:
             messages.SessionPaused: self._pause_session,
             messages.SessionDiscarded: self._discard_session,
             messages.SessionWarning: self._to_session(SessionState.add_warning),
+            messages.RanOutOfMemory: self._to_session(SessionState.note_out_of_memory),
             messages.WorkerProfile: self._to_session(SessionState.add_worker_profile),
             messages.SourceText: self.catalog.texts.add,
             messages.CodeSeen: self.catalog.add_code,
@@ -166,8 +179,13 @@ class Collector:
             self._settle()
             self._rows_after_settling = self._row_count
 
-    def _feed(self, sessions: list[SessionState], until: int, *, is_last: bool) -> None:
-        """Give the sessions their timelines up to `until`."""
+    def _feed(
+        self, sessions: list[SessionState], until: int, *, horizon: int, is_last: bool
+    ) -> None:
+        """Give the sessions their timelines up to `until`.
+
+        What began after `horizon` is not looked at.
+        """
         spans = [span for session in sessions for span in session.unfed_spans(until)]
         if not spans:
             return
@@ -178,7 +196,7 @@ class Collector:
         start = max(min(span.start for span in spans), self._settled_until)
         end = max(span.end for span in spans)
         for timeline in self.segments.timelines(
-            start, end, now, trusts_open=not is_last
+            start, end, horizon, trusts_open=not is_last
         ):
             for session in sessions:
                 session.take(timeline, self._steps, is_last=is_last)
@@ -209,9 +227,16 @@ class Collector:
         # Cut between two steps, unless that leaves half of the records.
         if len(ends) and 2 * (until - ends[-1]) < until - self._settled_until:
             until = int(ends[-1])
+        for cut in _cuts_in_backlog(ends, rows).tolist():
+            self._settle_until(cut, horizon=cut + LOOK_AHEAD_NS)
+        self._settle_until(until, horizon=self._latest.now)
+
+    def _settle_until(self, until: int, horizon: int) -> None:
         if until <= self._settled_until:
             return
-        self._feed(list(self.sessions.values()), until, is_last=False)
+        horizon = min(horizon, self._latest.now)
+        sessions = list(self.sessions.values())
+        self._feed(sessions, until, horizon=horizon, is_last=False)
         self._settled_until = until
         self._line_log.forget_before(self.segments.forget_before(until))
         self._steps.forget_before(until)
@@ -238,7 +263,7 @@ class Collector:
         if request.ending:
             session.settings = session.settings._replace(ending=request.ending)
         session.pause(until, self._counters_at(until))
-        self._feed([session], until, is_last=True)
+        self._feed([session], until, horizon=self._latest.now, is_last=True)
         inputs = ResultInputs(
             session, self.catalog, self.facts, self.segments, self._latest.nodes
         )

@@ -154,7 +154,9 @@ class EventLog:
     def forget_before(self, time: int) -> None:
         self._brackets.forget_before(time)
 
-    def fill(self, timeline: Timeline, began: messages.SegmentBegan) -> None:
+    def fill(
+        self, timeline: Timeline, began: messages.SegmentBegan, horizon: int
+    ) -> None:
         self._line_log.name_autograd_threads(timeline)
         self._brackets.fill(timeline)
         timeline.sites = self._catalog.sites

@@ -142,6 +142,16 @@ class KernelLog:
         )
         return is_recent | (is_about_call & (rows[:, CORRELATION] >= first_pending))
 
+    def _begun_by(self, time: int) -> Mask:
+        """Return the rows up to that time, and those of the calls made by then."""
+        rows = self._rows.all
+        is_early = rows[:, START] <= time
+        is_call = rows[:, KIND] == layout.CALL_ROW
+        if is_early[is_call].all():
+            return np.ones(len(rows), bool)
+        last = rows[is_early & is_call, CORRELATION].max(initial=0)
+        return is_early | (rows[:, CORRELATION] <= last)
+
     def context_from(self, time: int) -> int:
         rows = self._rows.all
         is_call = self._needed_from(time) & (rows[:, KIND] == layout.CALL_ROW)
@@ -194,8 +204,12 @@ class KernelLog:
             kind=kind,
         )
 
-    def fill(self, timeline: Timeline, began: messages.SegmentBegan) -> None:
-        rows = self._rows.all[self._needed_from(timeline.start)]
+    def fill(
+        self, timeline: Timeline, began: messages.SegmentBegan, horizon: int
+    ) -> None:
+        rows = self._rows.all[
+            self._needed_from(timeline.start) & self._begun_by(horizon)
+        ]
         timeline.calls = self._calls(timeline, rows)
         timeline.work = self._work(timeline, rows)
         if began.reports_stalls:

@@ -18,6 +18,7 @@ from syncprof.ipc import layout, messages
 from syncprof.model import timeline as tl
 from syncprof.model.timeline import (
     Ints,
+    Passes,
     Pauses,
     Phases,
     Ranges,
@@ -41,13 +42,20 @@ _OVERHEADS = {
     layout.PEER_WAIT: "peer wait",
 }
 MAX_OPEN_RANGES = 1000
+MAX_OPEN_TASKS = 10_000  # the end of one that is cancelled may never be marked
 # A thread that Python did not start is autograd's if this much of its work is in
 # backward().
 AUTOGRAD_SHARE = 0.8
 # These marks come whole, with their length as the value.
 _WHOLE = layout.OURS, layout.GC, layout.PEER_WAIT
 # The value of these is a number, which is negative where they end.
-_NUMBERED = layout.RANGE, layout.CONDITION_WAIT, layout.JOIN
+_NUMBERED = (
+    layout.RANGE,
+    layout.CONDITION_WAIT,
+    layout.JOIN,
+    layout.WAIT_FOR_WORK,
+    layout.TASK,
+)
 
 
 class _Interval(NamedTuple):
@@ -62,6 +70,36 @@ class _Interval(NamedTuple):
 class _OpenPhase(NamedTuple):
     activity: int
     since: int
+    number: int  # describes a forward pass, in its first row
+
+
+def _passes(calls: Ranges) -> Passes:
+    """Unpack the descriptions of forward passes, which are in place of their names."""
+
+    def number(shift: int, next_shift: int) -> Ints:
+        return calls.name >> shift & (1 << next_shift - shift) - 1
+
+    return Passes.of(
+        start=calls.start,
+        end=calls.end,
+        thread=calls.thread,
+        module=number(layout.MODULE_SHIFT, layout.LENGTH_SHIFT),
+        lacks_gradients=calls.name & layout.WITHOUT_GRADIENTS != 0,
+        is_in_eval_mode=calls.name & layout.IN_EVAL_MODE != 0,
+        batch=number(layout.BATCH_SHIFT, layout.VALUE_BITS),
+        sequence=number(layout.LENGTH_SHIFT, layout.BATCH_SHIFT),
+        is_of_tokens=calls.name & layout.OF_TOKENS != 0,
+    )
+
+
+def _add_waits(timeline: Timeline, closed: Ranges, activity: Ints) -> None:
+    """Add the waits of threads for each other. The name of each row is its number."""
+    on_conditions = thread_waits.of_conditions(
+        closed.take(activity == layout.CONDITION_WAIT),
+        closed.take(activity == layout.NOTIFY),
+    )
+    on_joins = thread_waits.of_joins(closed.take(activity == layout.JOIN))
+    timeline.thread_waits = tl.ThreadWaits.concatenate([on_conditions, on_joins])
 
 
 class LineLog:
@@ -115,9 +153,7 @@ class LineLog:
     ) -> _Interval | None:
         """Return the interval that it closes, if any."""
         if activity in _PHASES:
-            return self._add_phase_mark(
-                time, thread, activity, is_beginning=bool(value)
-            )
+            return self._add_phase_mark(time, thread, activity, value)
         if activity == layout.NOTIFY:
             return _Interval(time, time, thread, activity, value)
         number = abs(value) if activity in _NUMBERED else 0
@@ -130,23 +166,29 @@ class LineLog:
         return None
 
     def _add_phase_mark(
-        self, time: int, thread: int, activity: int, *, is_beginning: bool
+        self, time: int, thread: int, activity: int, value: int
     ) -> _Interval | None:
         """Open or close a phase. The innermost phase has the time."""
         phases = self._open_phases[thread]
         innermost = phases[-1] if phases else None
+        is_beginning = value != 0
         if is_beginning:
-            phases.append(_OpenPhase(activity, time))
+            phases.append(_OpenPhase(activity, time, value))
         elif not innermost or innermost.activity != activity:
             return None  # it began before the recording did
         else:
             phases.pop()
             if phases:
-                phases[-1] = phases[-1]._replace(since=time)
+                phases[-1] = phases[-1]._replace(since=time, number=0)
         if not innermost:
             return None
         return _Interval(
-            innermost.since, time, thread, innermost.activity, goes_on=is_beginning
+            innermost.since,
+            time,
+            thread,
+            innermost.activity,
+            innermost.number,
+            is_beginning,
         )
 
     def add_pause(self, pause: messages.ProfilerPause) -> None:
@@ -204,9 +246,8 @@ class LineLog:
                 yield _Interval(start, end, thread, activity, number, goes_on=1)
         for thread, phases in self._open_phases.items():
             if phases:
-                yield _Interval(
-                    phases[-1].since, end, thread, phases[-1].activity, goes_on=1
-                )
+                activity, since, number = phases[-1]
+                yield _Interval(since, end, thread, activity, number, goes_on=1)
 
     def fill(self, timeline: Timeline, since: int, until: int) -> None:
         """Add what the threads did from `since` to `until`."""
@@ -230,7 +271,7 @@ class LineLog:
         names = np.array(
             [
                 timeline.names.add(labels.get(each, ""))
-                for each in range(layout.JOIN + 1)
+                for each in range(layout.LAST_ACTIVITY + 1)
             ],
             np.int64,
         )
@@ -243,14 +284,18 @@ class LineLog:
         )
         numbered = Ranges(start, end, thread, number)
         has_ended = goes_on == 0
-        on_conditions = thread_waits.of_conditions(
-            numbered.take(has_ended & (activity == layout.CONDITION_WAIT)),
-            numbered.take(activity == layout.NOTIFY),
+        _add_waits(timeline, numbered.take(has_ended), activity[has_ended])
+        timeline.passes = _passes(
+            numbered.take((activity == layout.FORWARD) & (number != 0))
         )
-        on_joins = thread_waits.of_joins(
-            numbered.take(has_ended & (activity == layout.JOIN))
+        timeline.tasks = numbered.take(has_ended & (activity == layout.TASK))
+        sources = np.where(
+            number == layout.ON_NETWORK,
+            timeline.names.add("network"),
+            timeline.names.add("queue"),
         )
-        timeline.thread_waits = tl.ThreadWaits.concatenate([on_conditions, on_joins])
+        waits = Ranges(start, end, thread, sources)
+        timeline.waits_for_work = waits.take(activity == layout.WAIT_FOR_WORK)
         timeline.callbacks = ranges.take(activity == layout.OURS)
         timeline.ranges = ranges.take(activity == layout.RANGE)
         for range_number, own in tl.groups(number[activity == layout.RANGE]).items():
@@ -294,4 +339,7 @@ class LineLog:
         self.site_marks.keep(self.site_marks.all[:, 0] >= time)
         self.samples.forget_before(time)
         for key in [key for key, starts in self._open_ranges.items() if not starts]:
+            del self._open_ranges[key]
+        tasks = [key for key in self._open_ranges if key[1] == layout.TASK]
+        for key in tasks[:-MAX_OPEN_TASKS]:
             del self._open_ranges[key]

@@ -93,9 +93,19 @@ class OwnerFilter:
         waits = timeline.waits
         calls = timeline.calls
         lost = timeline.lost
+        joins = timeline.thread_waits
+        passes = timeline.passes
         return replace(
             timeline,
             lines=lines,
+            tracing={
+                thread: costs
+                for thread, costs in timeline.tracing.items()
+                if thread in lines
+            },
+            thread_waits=joins.take(~is_foreign(joins.thread, joins.start)),
+            passes=passes.take(~is_foreign(passes.thread, passes.start)),
+            tasks=own(timeline.tasks),
             work=work,
             waits=waits.take(~is_foreign(waits.thread, waits.called)),
             calls=calls.take(~is_foreign(calls.thread, calls.start)),

@@ -145,6 +145,10 @@ def _described(
     out_of_memory = None
     if settings.tracks_memory and facts.memory and facts.memory.failure:
         out_of_memory = _out_of_memory(facts.memory.failure, inputs.catalog)
+    elif inputs.session.out_of_memory:
+        _, file, line, requested_bytes = inputs.session.out_of_memory
+        place = Place(file, line) if file else None
+        out_of_memory = OutOfMemory(place, requested_bytes, holders=[])
     return replace(
         profile,
         run=Run(

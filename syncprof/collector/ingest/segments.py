@@ -38,8 +38,10 @@ class GpuLog(Protocol):
         at `time`.
         """
 
-    def fill(self, timeline: Timeline, began: messages.SegmentBegan) -> None:
-        """Add the work and the waits."""
+    def fill(
+        self, timeline: Timeline, began: messages.SegmentBegan, horizon: int
+    ) -> None:
+        """Add the work and the waits of the calls that began before `horizon`."""
 
     def forget_before(self, time: int) -> None: ...
 
@@ -153,14 +155,14 @@ class GpuSegments:
         start: int,
         end: int,
         segment: GpuSegment | None,
-        now: int,
+        horizon: int,
         *,
         lacks_lines: bool,
     ) -> Timeline:
         if segment:
             timeline = Timeline(start, end, mode=segment.backend.mode)
-            self._line_log.fill(timeline, segment.log.context_from(start), now)
-            segment.log.fill(timeline, segment.began)
+            self._line_log.fill(timeline, segment.log.context_from(start), horizon)
+            segment.log.fill(timeline, segment.began, horizon)
         else:
             mode = tl.UNUSED if start < self.cuda_since else tl.UNRECORDED
             timeline = Timeline(start, end, mode=mode)
@@ -173,7 +175,7 @@ class GpuSegments:
         return timeline
 
     def timelines(
-        self, start: int, end: int, now: int, *, trusts_open: bool
+        self, start: int, end: int, horizon: int, *, trusts_open: bool
     ) -> Iterator[Timeline]:
         """Yield one timeline for each way in which that time was recorded.
 
@@ -196,7 +198,9 @@ class GpuSegments:
             ]
             recorded_by = covering[0] if covering and not gaps else None
             lacks_lines = any(gap.lacks_lines for gap in gaps)
-            yield self._timeline(first, last, recorded_by, now, lacks_lines=lacks_lines)
+            yield self._timeline(
+                first, last, recorded_by, horizon, lacks_lines=lacks_lines
+            )
 
     def forget_before(self, time: int) -> int:
         """Drop what has been settled. Return from when the line log is still needed."""

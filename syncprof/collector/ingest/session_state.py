@@ -19,7 +19,7 @@ from syncprof.collector.ingest.step_log import StepLog, StepRows
 from syncprof.ipc import layout, messages
 from syncprof.ipc.settings import Role, SessionSettings
 from syncprof.model import timeline as tl
-from syncprof.model.stacks import Scope
+from syncprof.model.stacks import Location, Scope
 from syncprof.model.steps import FIRST_CALL_KEY, StepChoice, source_of
 from syncprof.model.timeline import (
     Calls,
@@ -72,6 +72,7 @@ class SessionState:
         self.before_narrowing: set[Scope] = set()
         self.warnings: dict[str, str] = {}  # that the program has printed
         self.remote_profiles: list[bytes] = []
+        self.out_of_memory: messages.RanOutOfMemory | None = None
         self.discard()
 
     def change_settings(self, message: messages.SettingsChanged) -> None:
@@ -83,12 +84,19 @@ class SessionState:
     def add_warning(self, warning: messages.SessionWarning) -> None:
         self.warnings[warning.code] = warning.text
 
+    def note_out_of_memory(self, message: messages.RanOutOfMemory) -> None:
+        self.out_of_memory = message
+
     def add_worker_profile(self, message: messages.WorkerProfile) -> None:
         self.remote_profiles.append(message.content)
 
+    def _source_of(self, location: Location) -> str:
+        lines = self._catalog.texts.lines.get(location.scope.file, [])
+        return "".join(lines[location.line - 1 : location.line])
+
     def discard(self) -> None:
         self.spans: list[Span] = []
-        self.totals = Accumulator(self._catalog.stacks)
+        self.totals = Accumulator(self._catalog.stacks, self._source_of)
         self.timelines: list[Timeline] = []
         self.first_step: int | None = None
         self._counted = np.zeros((1, layout.NODE_WORDS), np.int64)

@@ -108,5 +108,7 @@ document.getElementById("theme").addEventListener("click", () => setDark(!docume
 
 if (data.timelines.length) charts.push(makeTimeline(document.getElementById("timeline"), data.timelines, choose, (id) => lit.has(id)));
 if (document.getElementById("steps")) charts.push(makeSteps(document.getElementById("steps"), data.steps));
+if (data.activities.length) charts.push(makeActivities(document.getElementById("activities"), data.activities));
+if (data.spread) charts.push(makeSpread(document.getElementById("spread"), data.spread));
 addEventListener("resize", redraw);
 setDark(prefersDark.matches);

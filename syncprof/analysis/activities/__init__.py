@@ -1,0 +1,1 @@
+"""Divides a job into the things that it repeats, such as training and evaluation."""
