@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from syncprof.errors import SyncprofError
 from syncprof.files import check_writable
 
-GPU_MODES = ("auto", "kernels", "events", "sync", "off")
+GPU_MODES = ("auto", "kernels", "cupti", "kineto", "events", "sync", "off")
 DEFAULT_ENDING = ".syncprof.json"
 TRACE_ENDING = ".pt.trace.json"
 RECORDING_ENDING = ".recording"

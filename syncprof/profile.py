@@ -273,7 +273,10 @@ class Loop(Struct):
 
     @property
     def unprofiled_s(self) -> float:
-        """How long it would work without the profiler. A server's idle time is no work."""
+        """How long it would work without the profiler.
+
+        A server's idle time is no work.
+        """
         return self.seconds - (self.overhead_s or 0) - self.idle_s
 
 
@@ -294,7 +297,8 @@ class ActivitySync(Struct):
 
 
 class Growth(Struct):
-    """How long the first and the last rounds take, and the line with most of the change.
+    """How long the first and the last rounds take, and the line with most of the
+    change.
 
     The seconds of `line` are what it adds to a round.
     """

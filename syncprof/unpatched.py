@@ -27,7 +27,8 @@ system = _private_copy(os.name)  # the functions behind `os`
 
 sleep = _time.sleep
 time_ns = _time.time_ns
-monotonic_ns = _time.monotonic_ns
+# Before Python 3.13, the monotonic clock of Windows ticks only every 15.6 ms.
+monotonic_ns = _time.perf_counter_ns if os.name == "nt" else _time.monotonic_ns
 process_time_ns = _time.process_time_ns
 thread_time_ns = _time.thread_time_ns
 

@@ -35,7 +35,7 @@ GROUPS = [
         "Kinds of device row",
         layout,
         "",
-        "CALL_ROW WORK_ROW SYNC_ROW EVENT_ROW STALL_ROW LOADING_ROW COMPLETE_ROW NODE_ROW CLONE_ROW",
+        "CALL_ROW WORK_ROW SYNC_ROW EVENT_ROW STALL_ROW LOADING_ROW COMPLETE_ROW NODE_ROW CLONE_ROW CLOCK_STEP_ROW BUFFER_ROW",
     ),
     ("The control block of a ring", ring, "RING_", "CONTROL_BYTES HEAD DROPPED TAIL"),
     ("Kinds of code", kinds, "", "IGNORED FUNCTION BODY INLINE REGION MODULE"),

@@ -79,18 +79,16 @@ _SWITCHES = [
     _Switch(
         file=r"transformers/(masking_utils|modeling_attn_mask_utils)\.py",
         function=r"\w*(packed|position)",
-        fix="Pass use_cache=True or an attention_mask, so that the model does not "
-        "look for packed sequences.",
+        fix="Pass use_cache=True, so that the model does not look for packed sequences.",
     ),
     _Switch(
         file=r"transformers/(masking_utils|modeling_attn_mask_utils)\.py",
-        fix='Load the model with attn_implementation="eager" or "flex_attention", '
-        "whose masks are built without a check.",
+        fix="Leave the attention_mask out when it is all ones: the model reads it back to check that.",
     ),
     _Switch(
         file=r"transformers/generation/",
-        fix="generate() asks the GPU after each token whether it has finished, and "
-        "has no switch for that: generate larger batches.",
+        fix="generate() asks the GPU after each token whether it has finished. Newer "
+        'Transformers defer that with cache_implementation="static".',
     ),
     _Switch(
         file=_LIGHTNING + r"callbacks/progress/",
@@ -126,15 +124,9 @@ _SWITCHES = [
         fix="Pass error_if_nonfinite=False to clip_grad_norm_.",
     ),
     _Switch(
-        file=r"torch/optim/\w+\.py",
+        file=r"torch/optim/(adam|adamw|adamax|adadelta|nadam|radam|rmsprop|rprop|asgd|optimizer)\.py",
         kinds=("read", "branch"),
-        fix="Pass fused=True or capturable=True to the optimizer, so that it reads no"
-        " value back.",
-    ),
-    _Switch(
-        file=r"torch/nn/parallel/distributed\.py",
-        fix="Pass find_unused_parameters=False or static_graph=True to "
-        "DistributedDataParallel.",
+        fix="Pass capturable=True to the optimizer, so that it reads no value back.",
     ),
     _Switch(
         file=r"torch/serialization\.py",

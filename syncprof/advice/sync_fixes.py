@@ -52,6 +52,8 @@ _BY_LIBRARY_CHECK: dict[str | None, Fix] = {
 # The usual fix for these is made by the library's caller.
 _FIXED_FROM_OUTSIDE = "library-check", "distributed", "allocator"
 
+_VISIBLE_SYNC = re.compile(r"\.(item|cpu|cuda|to|tolist|synchronize)\(")
+
 
 def _library_of(file: str) -> str:
     inside_site_packages = re.split(r"-packages[/\\]", file)[-1]
@@ -78,6 +80,37 @@ def _fix_for(kind: str, site: Site, context: AdviceContext) -> Fix | None:
     )
 
 
+def _fix_without_site(sync: Sync, context: AdviceContext) -> Fix | None:
+    """Go by the user's statement, and guess nothing about the calls that it makes."""
+    statement = context.statement_at((sync.file, sync.line))
+    if re.search(r"scaler\.(step|unscale_)\(", statement, re.IGNORECASE):
+        return _BY_LIBRARY_CHECK["grad-scaler"]
+    return _BY_KIND.get(sync.kind) if _VISIBLE_SYNC.search(statement) else None
+
+
+def _is_ddps_search(sync: Sync, context: AdviceContext) -> bool:
+    """DDP's reducer downloads which parameters were used, at the end of backward."""
+    is_download = sync.kind in ("download", "pageable-copy")
+    is_in_backward = "backward(" in context.statement_at((sync.file, sync.line))
+    return is_download and is_in_backward and bool(context.profile.world_size)
+
+
+def _choose_fix(observed: ObservedSync, context: AdviceContext) -> Fix | None:
+    sync, site, _ = observed
+    if _fetches_an_answer(sync, context.profile):
+        return None
+    if _is_ddps_search(sync, context):
+        return Fix(
+            "If DistributedDataParallel has find_unused_parameters=True, pass False or static_graph=True."
+        )
+    has_no_sites = any(
+        notice.code == "sites-unknown" for notice in context.profile.warnings
+    )
+    if has_no_sites and sync.kind not in _FIXED_FROM_OUTSIDE:
+        return _fix_without_site(sync, context)
+    return _fix_for(sync.kind, site, context)
+
+
 def _fetches_an_answer(sync: Sync, profile: Profile) -> bool:
     """The last sync of a request cannot be removed, so it has no saving."""
     is_server = any(activity.kind == "request" for activity in profile.activities)
@@ -90,9 +123,7 @@ def with_fixes(context: AdviceContext) -> list[ObservedSync]:
     )
     syncs = []
     for observed in context.observed.syncs:
-        fix = _fix_for(observed.sync.kind, observed.site, context)
-        if _fetches_an_answer(observed.sync, context.profile):
-            fix = None
+        fix = _choose_fix(observed, context)
         text = fix.text if fix else None
         if fix and fix.needs_pinned_memory and has_unpinned_loader:
             text = f"{fix.text} For a batch, pass pin_memory=True to the DataLoader."

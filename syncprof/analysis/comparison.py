@@ -42,7 +42,8 @@ class Change:
 @dataclass
 class Speeds:
     changes: list[Change]  # the main one first
-    # What each profile's times in the loop are divided by, or 0 to take the whole run's.
+    # What each profile's times in the loop are divided by, or 0 to take the whole
+    # run's.
     divisors: tuple[float, float] = (0, 0)
     notes: list[str] = field(default_factory=list)
     why_unfair: str | None = None

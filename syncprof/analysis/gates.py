@@ -11,6 +11,7 @@ NOT_THE_PROGRAMS = {"full-queue", "deliberate"}
 # Warnings that say that part of a run is missing from its profile.
 _LOSSES = {
     "collector-failed",
+    "cupti-stopped",
     "gpu-failed",
     "incomplete",
     "internal-error",

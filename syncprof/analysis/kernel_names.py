@@ -14,19 +14,27 @@ _OPERATION = re.compile(
     r"CUDAFunctor(?:OnSelf|OnOther)?_(\w+)|(\w+?)_kernel_(?:cuda|impl)\b|(\w+?)(?:Functor|Ops?)\b|(cutlass_\w+)"
     r"|(\w+?)_functor\b|(\w+?)_kernel\b"
 )
+_NVJET = r"nvjet_(?:sm\d+_)?"  # then a letter for the type of each operand
+# The first that matches is used.
 _PRECISIONS = (
-    ("tf32", r"tf32|tensorop_s1688gemm_\d|nvjet_sss"),
+    ("fp4", rf"(?i)e2m1|fp4|{_NVJET}oo"),
+    ("8-bit", rf"(?i)e4m3|e5m2|fp8|float8|i8i8|s8_|int8|_F8\w*_|i16832|{_NVJET}[qr]"),
+    ("tf32", rf"tf32|tfloat32|tensorop_s1688gemm_\d|{_NVJET}sss"),
     (
         "half",
-        r"(?i)fp16|bf16|f16|half|bfloat|[sh]16816|h884|h1688|hgemm|nvjet_[ht]|e4m3|_HHS_|_BBS_",
+        rf"(?i)fp16|bf16|f16|half|bfloat|[sh]16816|h884|h1688|hgemm|{_NVJET}[ht]|_HHS_|_BBS_",
     ),
     ("double", r"dgemm|f64|d884|double"),
     ("single", r"sgemm|scudnn|f32f32|ffma|simt|_SB_|float"),
 )
 _FAMILIES = (
     ("layout", r"(?i)nchwToNhwc|nhwcToNchw"),
-    ("fused", r"(?i)triton|fused|flash|fmha|attention"),
-    ("matmul", r"(?i)gemm|cutlass|xmma|nvjet|scudnn|Cijk_|convolve|[wd]grad"),
+    ("fused", r"(?i)triton|(?<!non)fused|flash|fmha|attention"),
+    (
+        "convolution",
+        r"(?i)cudnn|convolve|conv[123]d|winograd|fprop|[wd]grad|implicit_?gemm|igemm",
+    ),
+    ("matmul", r"(?i)(?<!fb)gemm|cutlass|xmma|nvjet|Cijk_"),
     ("loss", r"nll_loss|cross_entropy|LogSoftMax"),
     ("softmax", r"(?i)soft_?max"),
     ("elementwise", r"elementwise_kernel|\breduce_kernel"),
@@ -44,8 +52,23 @@ _WRAPPERS = {
 }
 
 
+def _qualified_name(mangled: str) -> str:
+    """Read the name out of one that is too long for the C++ runtime to demangle."""
+    rest = mangled.removeprefix("_Z").removeprefix("N")
+    parts: list[str] = []
+    while True:
+        length = re.match(r"\d{1,4}", rest)
+        if not length:
+            return "::".join(parts) or mangled
+        end = length.end() + int(length[0])
+        parts.append(rest[length.end() : end])
+        rest = rest[end:]
+
+
 @functools.lru_cache(4096)
 def readable(name: str) -> str:
+    if name.startswith("_Z"):
+        name = _qualified_name(name)
     if name.startswith(("Memcpy", "Memset")):
         return name
     text = name.removeprefix("void ").replace("(anonymous namespace)::", "")
@@ -65,7 +88,9 @@ def readable(name: str) -> str:
 
 @functools.lru_cache(4096)
 def precision_of(name: str) -> str:
-    """Return half, tf32, single or double, or "" if the kernel's name does not tell."""
+    """Return fp4, 8-bit, half, tf32, single or double, or "" if the kernel's name does
+    not tell.
+    """
     for precision, pattern in _PRECISIONS:
         if re.search(pattern, name):
             return precision

@@ -48,7 +48,7 @@ class ChildRegistry:
         self._listener = listener
         self._program = program
         self._max_analysed = max(_raise_descriptor_limit() - SPARE_DESCRIPTORS, 1)
-        self._idle_since = 0.0
+        self._idle_since: float | None = None
         self.job = JobResults()
         self.counted: list[ChildProcess] = []
         self.analysed: list[ChildProcess] = []  # until they have finished
@@ -225,6 +225,8 @@ class ChildRegistry:
         stopped = [child for child in self.finished if child.header[layout.HAS_STOPPED]]
         is_ending = any(processes.is_running(child.pid) for child in stopped)
         if self.analysed or not stopped or is_ending:
+            self._idle_since = None
+        elif self._idle_since is None:
             self._idle_since = time.monotonic()
         elif time.monotonic() - self._idle_since > STOPPING_S:
             self.finished = []

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from syncprof.analysis.hardware import Device
 from syncprof.analysis.waits.activity_names import call_kind, work_kind
 from syncprof.analysis.waits.streams import rows_by_correlation
 from syncprof.errors import SyncprofError
@@ -220,9 +221,20 @@ class _Export:
         ).tolist():
             trace.processes[ident] = _process_id(ident)
 
-    def read_gpu_name(self) -> None:
-        for (name,) in self._rows("TARGET_INFO_GPU", "name"):
-            self._trace.environment.setdefault("gpu", str(name))
+    def read_gpu(self) -> None:
+        names = [str(name) for (name,) in self._rows("TARGET_INFO_GPU", "name")]
+        columns = (
+            "computeMajor",
+            "computeMinor",
+            "smCount",
+            "clockRate",
+            "memoryBandwidth",
+        )
+        figures = list(self._rows("TARGET_INFO_GPU", *columns, numbers=True))
+        if names and figures:
+            major, minor, *rest = (max(figure, 0) for figure in figures[0])
+            self._trace.environment["gpu"] = names[0]
+            self._trace.device = Device(names[0], (major, minor), *rest)
 
 
 def _read_file(path: str, trace: RawTrace) -> None:
@@ -234,7 +246,7 @@ def _read_file(path: str, trace: RawTrace) -> None:
             export.read_syncs()
             export.read_work()
             export.read_ranges()
-            export.read_gpu_name()
+            export.read_gpu()
     except (sqlite3.Error, UnicodeDecodeError) as error:
         raise SyncprofError(
             f"{trace.path} is a damaged SQLite file ({error}); export it again"

@@ -118,7 +118,9 @@ def _kernels(timeline: Timeline) -> Work:
 
 
 def _between_syncs(timeline: Timeline) -> Iterator[FoundSteps]:
-    """Find syncs between which the same numbers of kernels are launched again and again."""
+    """Find syncs between which the same numbers of kernels are launched again and
+    again.
+    """
     waits = timeline.waits
     syncs = np.sort(
         waits.returned[

@@ -84,7 +84,9 @@ def send(
         if descriptor is not None:
             packed = struct.pack("i", descriptor)
             rights.append((_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed))
-        connection.sendmsg([words], rights, _socket.MSG_NOSIGNAL)
+        connection.sendmsg(
+            [b"%s@%d" % (words, system.getpid())], rights, _socket.MSG_NOSIGNAL
+        )
         return connection.recv(1 << 17) if awaits_answer else b""
     finally:
         connection.close()
@@ -104,6 +106,10 @@ def accept_pending(
             words, rights, *_ = connection.recvmsg(
                 256, _socket.CMSG_SPACE(4), _socket.MSG_CMSG_CLOEXEC
             )
+            words, _, told_pid = words.partition(b"@")
+            # gVisor answers with the asker's own id, or with 0.
+            if pid in (0, system.getpid()) and told_pid.isdigit():
+                pid = int(told_pid)
             if answers and words in answers:
                 connection.send(answers[words], _socket.MSG_NOSIGNAL)
         except OSError:

@@ -49,6 +49,8 @@ enum {
     COMPLETE_ROW = 7,
     NODE_ROW = 8,
     CLONE_ROW = 9,
+    CLOCK_STEP_ROW = 10,
+    BUFFER_ROW = 11,
 };
 
 /* The control block of a ring, from syncprof.ipc.ring. */

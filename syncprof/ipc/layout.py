@@ -134,9 +134,11 @@ SYNC_ROW = 3  # device, stream, the awaited event
 EVENT_ROW = 4  # -, stream, the event
 STALL_ROW = 5  # a full queue held this call up
 LOADING_ROW = 6  # GPU code was being loaded or compiled
-COMPLETE_ROW = 7  # all records made before its start have been sent; then the number that CUPTI dropped
+COMPLETE_ROW = 7  # all records made before its start have been sent; then the numbers dropped and impossible
 NODE_ROW = 8  # thread, a graph node that it captured
 CLONE_ROW = 9  # a graph node, the one that it is a copy of
+CLOCK_STEP_ROW = 10  # CUPTI's clock jumped, so records from this time may be misplaced
+BUFFER_ROW = 11  # the thread that CUPTI held up to get a buffer
 
 _TABLE_BYTES = {
     "header": CONTROL_BYTES,

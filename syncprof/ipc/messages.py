@@ -220,7 +220,6 @@ class SegmentBegan(NamedTuple):
     time: int
     backend: str  # a key of backends.BACKENDS
     was_busy: bool  # work was pending, which will have no record
-    reports_stalls: bool
 
 
 class SegmentEnded(NamedTuple):

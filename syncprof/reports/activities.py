@@ -143,7 +143,10 @@ def _causes(sync: Sync, activity: Activity, blocked_s: float) -> list[Share]:
 
 
 def narrowed(profile: Profile, name: str | None) -> Profile:
-    """Return the profile with one activity for its loop. `name` may also be its kind."""
+    """Return the profile with one activity for its loop.
+
+    `name` may also be its kind.
+    """
     if name is None:
         return profile
     activity = _chosen(profile, name)

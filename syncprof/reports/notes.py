@@ -112,6 +112,10 @@ def _utilisation(view: View) -> Iterator[str]:
         text += (
             f", {percent(rate.of_arithmetic)} of this GPU's peak at the precision used"
         )
+    elif view.profile.peaks.keys() - {"bytes"}:
+        text += ", in a precision whose peak is unknown"
+    else:
+        text += "; this GPU's peak is unknown"
     yield f"{text}."
 
 

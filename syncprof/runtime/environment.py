@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections import Counter
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from syncprof.ipc.messages import DeviceProperties
 from syncprof.runtime import extensions, torch_internals
+from syncprof.unpatched import read_bytes
 
 # torchrun, srun, Open MPI, MPICH and Intel MPI, MVAPICH. A batch script has
 # SLURM_NTASKS too, but is no rank.
@@ -19,6 +21,7 @@ _RANK_VARIABLES = (
     ("PMI_RANK", "PMI_SIZE"),
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
 )
+_CGROUP = "/sys/fs/cgroup"
 _SETTINGS = (
     "CUDA_LAUNCH_BLOCKING",
     "CUDA_DEVICE_MAX_CONNECTIONS",
@@ -83,10 +86,22 @@ def _platform() -> str:
     return f"{system.sysname} {system.release} {system.machine}"
 
 
-def _cpu_count() -> int | None:
+def _cpu_quota() -> float:
+    """Return the cores that a container may use, by version 2 or 1 of cgroups."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            text = b" ".join(read_bytes(f"{_CGROUP}/{name}") for name in names)
+            quota, period = map(int, text.split())
+            if quota > 0 and period > 0:
+                return max(round(quota / period), 1)
+    return float("inf")
+
+
+def _cpu_count() -> int:
+    count = os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count()
+        count = len(os.sched_getaffinity(0))
+    return int(min(count, _cpu_quota()))
 
 
 def _describe_torch(torch: Any, *, is_final: bool) -> dict[str, str]:

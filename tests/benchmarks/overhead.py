@@ -1,75 +1,64 @@
 """The step time that a profile reports, against the unprofiled program's own clock.
 
-Usage: overhead.py [MODE ...]. Unprofiled and profiled runs alternate, and medians are
-compared.
+Usage: overhead.py [JOB ...] [MODE ...]
 """
 
-import subprocess
 import sys
 import tempfile
-from pathlib import Path
 from statistics import median
 
-from common import HERE, ROUNDS, launcher
-
-from syncprof import load
+from turns import SETS, Ratio, Worker, take_turns
 
 MODES = "kernels", "events", "off"
 # The bottleneck of each when it is not profiled.
 JOBS = {
-    "gpu_bound": "gpu-bound",
+    "gpu": "gpu-bound",
     "python_beside_gpu": "gpu-bound",
     "python_heavy": "host-bound",
-    "launch_bound": "host-bound",
+    "python_without_training": "host-bound",
+    "dispatch": "host-bound",
 }
 TOLERANCE = 0.1
+VERDICT_RUN_S = 2
 
 
-def run(job, *profiler):
-    """Return the step time that the job prints, and its profile if it has one."""
-    command = [*launcher(), sys.executable, *profiler, HERE / "paced_jobs.py", job]
-    with tempfile.TemporaryDirectory() as directory:
-        done = subprocess.run(command, cwd=directory, capture_output=True, check=True)
-        saved = Path(directory, "p.json")
-        return float(done.stdout), saved.exists() and load(saved)
+def bottleneck(job, mode, step_s):
+    """Return the verdict on a run without turns, whose waits would count in it."""
+    with tempfile.TemporaryDirectory() as folder:
+        worker = Worker(job, f"run:{mode}", folder)
+        worker.step_s(round(VERDICT_RUN_S / step_s))
+        return worker.finish().verdict
 
 
-def reported_step(profile):
-    return profile.loop.unprofiled_s / profile.loop.steps
+def row(job, mode, sets):
+    tool = f"run:{mode}"
+    bare_s = [median(each["bare"].step_s) for each in sets]
+    clock = Ratio.of([median(each[tool].step_s) / s for each, s in zip(sets, bare_s)])
+    # The waits between turns are a few long steps, which the median leaves out.
+    steps = [each[tool].profile.activities[0] for each in sets]
+    reported = Ratio.of([step.median_s / s for step, s in zip(steps, bare_s)])
+    verdict = bottleneck(job, mode, median(bare_s))
+    is_met = abs(reported.value - 1) <= TOLERANCE and verdict == JOBS[job]
+    print(
+        f"| {job} | {mode} | {median(bare_s) * 1e3:.1f} ms | {clock.value:.2f}x "
+        f"| {reported.value:.2f}x ± {reported.margin:.2f} | {verdict} "
+        f"| {'met' if is_met else 'MISSED'} |",
+        flush=True,
+    )
+    return is_met
 
 
-def measure(job, modes):
-    unprofiled = []
-    profiled = {mode: [] for mode in modes}
-    for _ in range(ROUNDS):
-        unprofiled.append(run(job)[0])
-        for mode in modes:
-            flags = "-q", "-o", "p.json", "--gpu", mode
-            profiled[mode].append(run(job, "-m", "syncprof", "run", *flags))
-    return median(unprofiled), profiled
-
-
-def main(modes):
+def main(chosen):
     print("| Job | Mode | Unprofiled | On the clock | Reported | Bottleneck | |")
     print("|---|---|--:|--:|--:|---|---|")
-    all_met = True
-    for job, bottleneck in JOBS.items():
-        step_s, profiled = measure(job, modes)
-        for mode, runs in profiled.items():
-            clock = median(seconds for seconds, _ in runs) / step_s
-            reported = median(reported_step(profile) for _, profile in runs) / step_s
-            found = {str(profile.verdict) for _, profile in runs}
-            is_met = abs(reported - 1) <= TOLERANCE
-            is_met &= mode == "off" or found == {bottleneck}
-            all_met &= is_met
-            print(
-                f"| {job} | {mode} | {step_s * 1e3:.1f} ms | {clock:.2f}x "
-                f"| {reported:.2f}x | {', '.join(sorted(found))} "
-                f"| {'met' if is_met else 'MISSED'} |",
-                flush=True,
-            )
-    return all_met
+    modes = [mode for mode in MODES if mode in chosen] or MODES
+    results = []
+    for job in [job for job in JOBS if job in chosen] or JOBS:
+        tools = ["bare", *(f"run:{mode}" for mode in modes)]
+        sets = [take_turns(job, tools) for _ in range(SETS)]
+        results += [row(job, mode, sets) for mode in modes]
+    return not all(results)
 
 
 if __name__ == "__main__":
-    sys.exit(not main(sys.argv[1:] or MODES))
+    sys.exit(main(sys.argv[1:]))

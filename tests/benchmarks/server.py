@@ -1,4 +1,6 @@
-"""server.py COUNT serves that many requests under `syncprof run`, and prints its memory."""
+"""server.py COUNT serves that many requests under `syncprof run`, and prints its
+memory.
+"""
 
 import asyncio
 import json

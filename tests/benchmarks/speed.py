@@ -8,6 +8,7 @@ import sys
 from statistics import median
 
 from common import ROUNDS, measure, verdict
+from turns import slowdown
 from workloads import GPU_WORK
 
 HAS_MONITORING = sys.version_info >= (3, 12)
@@ -51,45 +52,36 @@ def lines():
         )
 
 
-def dispatch(steps=300):
-    peer, target = ("bare", 1.10) if HAS_MONITORING else ("line_profiler", 0.95)
-    theirs, ours = compare("dispatch", steps, peer, "auto")
-    yield verdict(
-        f"Dispatch-bound, {steps:,} steps / {peer}",
-        ours / theirs,
-        target,
-        f"{ours:.2f} s against {theirs:.2f} s",
-    )
+def in_turns(name, work, tool, peer, target):
+    ratio = slowdown(work, tool, peer)
+    return verdict(f"{name} / {peer}", ratio.value, target, f"± {ratio.margin:.3f}")
 
 
-def long_dispatch():
-    return dispatch(6000)
+def dispatch():
+    peer, target = ("bare", 1.08) if HAS_MONITORING else ("line_profiler", 0.9)
+    yield in_turns("Launch-bound", "dispatch", "decorator:auto", peer, target)
 
 
 def events():
-    bare, ours = compare("dispatch", 1000, "bare", "events")
-    yield verdict(
-        "Dispatch-bound, events / bare",
-        ours / bare,
-        1.25,
-        f"{ours:.2f} s against {bare:.2f} s",
-    )
+    yield in_turns("Launch-bound, events", "dispatch", "decorator:events", "bare", 1.2)
 
 
 def gpu():
-    bare, ours = compare("gpu", 400, "bare", "auto")
-    yield verdict("GPU-bound / bare", ours / bare, 1.005, f"400 steps, {bare:.1f} s")
+    yield in_turns("GPU-bound", "gpu", "decorator:auto", "bare", 1.005)
 
 
 def transformer():
-    peer, target = (
-        ("bare", 1.15) if HAS_MONITORING else ("torch.profiler with stacks", 1)
-    )
+    if HAS_MONITORING:
+        yield in_turns(
+            "Transformers step, no flag", "transformer", "run:auto", "bare", 1.08
+        )
+        return
+    peer = "torch.profiler with stacks"
     theirs, ours = compare("transformer", 200, peer, "run")
     yield verdict(
         f"Transformers step, no flag / {peer}",
         ours / theirs,
-        target,
+        1,
         f"{ours:.2f} s against {theirs:.2f} s",
     )
 
@@ -140,7 +132,7 @@ def main(chosen):
     print(f"Python {sys.version.split()[0]}, median of {ROUNDS} runs")
     rows = [lines, server]
     if importlib.util.find_spec("torch"):
-        rows += [dispatch, long_dispatch, events, gpu, transformer, collector, pause]
+        rows += [dispatch, events, gpu, transformer, collector, pause]
     results = [
         is_met
         for row in rows

@@ -88,7 +88,33 @@ def launches():
     return step
 
 
+def encoding(kernel_cycles, *, trains):
+    """A tight Python loop beside a kernel."""
+    import torch
+
+    text = "some text to encode " * 2500
+    vocabulary = {letter: number for number, letter in enumerate(sorted(set(text)))}
+    weight = torch.zeros(8, device="cuda", requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+
+    def step():
+        torch.cuda._sleep(kernel_cycles)
+        ids = []
+        for letter in text:
+            if letter in vocabulary:
+                ids.append(vocabulary[letter])
+        if trains:
+            weight.sum().backward()
+            optimizer.step()
+        return weight.sum().item()
+
+    return step
+
+
 GPU_WORK = {
+    "python_beside_gpu": lambda: encoding(8_000_000, trains=True),
+    "python_heavy": lambda: encoding(100_000, trains=True),
+    "python_without_training": lambda: encoding(100_000, trains=False),
     "dispatch": lambda: training(64, 32),
     "gpu": lambda: training(2048, 1024),
     "transformer": transformer,

@@ -24,6 +24,8 @@ reexec_loses_the_report run_picks_another_python sbatch_script_called_a_rank
 secrets_in_the_page shared_profiler_swaps_sessions snapshot_races_block_end
 stale_ranks_are_merged stuck_output_hangs_the_exit wrapper_mishandles_signals
 """.split()
+if sys.version_info >= (3, 14):  # which itself refuses a file with such a byte
+    SELF_CHECKING.remove("one_byte_hides_the_source")
 
 
 def wait_for(path):

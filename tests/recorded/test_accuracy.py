@@ -90,7 +90,6 @@ DEVICES = {
         "SIMGPU_LAUNCH_US": "17",
         "SIMGPU_WAKE_US": "500",
         "SIMGPU_QUEUE_DEPTH": "256",
-        "SIMGPU_TRACE_QUERIES": "1",
     },
     "sleepy": {"SIMGPU_WAKE_US": "2000"},
 }
@@ -120,6 +119,7 @@ def test_falls_back_when_cupti_is_taken(recorded):
     )
     assert run.score["adjusted"] <= 0.05
     assert run.profile["gpu_mode"] == "events"
+    assert run.profile["environment"]["gpu source"] == "events"
     assert run.codes == {"cupti-unavailable"}
 
 
@@ -165,3 +165,40 @@ def test_off_mode_measures_no_gpu_figure(recorded):
     assert row["blocked_s"] is None
     assert run.profile["verdict"] is None
     assert row["adjusted_s"] == row["wall_s"] > 0.15
+
+
+@pytest.mark.parametrize("version", ["26", "27"])
+def test_without_the_records_of_events(recorded, version):
+    run = recorded.run(
+        f"side_stream.cupti{version}",
+        CASES / "side_stream.py",
+        SIMGPU_CUPTI_VERSION=version,
+    )
+    assert run.score["adjusted"] <= 0.02
+
+
+def test_a_full_queue_is_inferred_where_it_is_not_reported(recorded):
+    run = recorded.run(
+        "full_queue.unreported", CASES / "full_queue.py", SIMGPU_NO_QUEUE_RECORDS="1"
+    )
+    assert "full-queue" in [sync["kind"] for sync in run.profile["syncs"]]
+    assert run.score["adjusted"] <= 0.02
+
+
+@pytest.mark.parametrize("step_ms", ["400", "-400"])
+def test_the_time_around_a_step_of_the_clock_is_left_out(recorded, step_ms):
+    source = """
+    for _ in range(300):
+        torch.cuda._sleep(4 * MS)
+        x.sum().item()
+        time.sleep(0.004)
+    """
+    run = recorded.run(
+        f"clock_step{step_ms}",
+        gpu_program(source),
+        SIMGPU_CLOCK_STEPS_AFTER="300",
+        SIMGPU_CLOCK_STEP_MS=step_ms,
+    )
+    assert "clock-stepped" in run.codes
+    assert run.profile["gpu_coverage"] < 0.95
+    assert run.line("4 * MS")["gpu_s"] == pytest.approx(1.2, rel=0.02)

@@ -47,9 +47,7 @@ class Program:
             messages.PythonThreads([THREAD]),
             messages.SessionResumed(1, self.now, self.nodes.tobytes(), first_step=0),
             messages.CudaStarted(self.now),
-            messages.SegmentBegan(
-                self.now, "cupti", was_busy=False, reports_stalls=False
-            ),
+            messages.SegmentBegan(self.now, "cupti", was_busy=False),
         ]
 
     def _line(self, node, length):

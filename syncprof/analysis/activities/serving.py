@@ -163,7 +163,8 @@ class Serving:
     def _handlers(
         self, timeline: Timeline, threads: set[int], calls: Ranges, count: int
     ) -> Ranges | None:
-        """Return the calls of the coroutine or function that waits for the model's work.
+        """Return the calls of the coroutine or function that waits for the model's
+        work.
 
         `count` is the number of stretches of that work.
         """

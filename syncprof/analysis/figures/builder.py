@@ -142,6 +142,14 @@ def _lost_kernels(inputs: BuildInputs) -> list[Notice]:
     return [Notice("kernels-lost", message)]
 
 
+def _unknown_gpu(inputs: BuildInputs) -> list[Notice]:
+    device = inputs.totals.device
+    if not device.name or device.gain("single", "half") or not inputs.whole.busy:
+        return []
+    message = f"the peaks of this GPU ({device.name}) are unknown, so there is no advice on precision"
+    return [Notice("gpu-unknown", message)]
+
+
 def _gpu_totals(inputs: BuildInputs, gpu: GpuTimes | None) -> dict[str, Any]:
     """Return the profile's fields that only a run with a GPU has."""
     if not gpu:
@@ -155,7 +163,7 @@ def _gpu_totals(inputs: BuildInputs, gpu: GpuTimes | None) -> dict[str, Any]:
         "gpu_coverage": 1 - whole.unrecorded.span / max(whole.span, 1),
         "saving_all_s": None if inputs.gpu_mode == "sync" else saving_all_s,
         "collectives_s": [time / 1e9 for time in inputs.totals.collectives],
-        "warnings": _lost_kernels(inputs),
+        "warnings": _lost_kernels(inputs) + _unknown_gpu(inputs),
     }
 
 

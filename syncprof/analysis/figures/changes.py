@@ -1,4 +1,6 @@
-"""How an activity's rounds differ: late ones from early ones, and slow ones from the rest."""
+"""How an activity's rounds differ: late ones from early ones, and slow ones from the
+rest.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +41,9 @@ def _costs_per_round(
 def _excess(
     sums: ActivitySums, groups: list[int | str], base: list[int | str], rollup: Rollup
 ) -> list[Share]:
-    """Return the lines that take longer in some rounds than in others, the largest first."""
+    """Return the lines that take longer in some rounds than in others, the largest
+    first.
+    """
     excess = _costs_per_round(sums, groups, rollup) - _costs_per_round(
         sums, base, rollup
     )

@@ -100,7 +100,9 @@ class _SyncList:
         return sum(sums.by_length.count.values()) if sums else 0
 
     def _rate(self, stacks: list[SyncAt], count: int) -> float:
-        """Return how often a typical step syncs there, without evaluations and checkpoints."""
+        """Return how often a typical step syncs there, without evaluations and
+        checkpoints.
+        """
         loop = self._inputs.totals.loop
         in_loop = _total(self._inputs.loop.sync_count, stacks)
         requests = self._rounds_of(Kind.REQUEST)

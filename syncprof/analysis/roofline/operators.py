@@ -31,7 +31,7 @@ NODE_PREFIX = "autograd::engine::evaluate_function: "
 # A convolution's output is looked for among the inputs of the next few operators.
 FOLLOWING_OPERATORS = 6
 MAX_LOOKAHEAD = 200  # rows, most of which are inside the convolution
-_ELEMENT_BYTES = {"half": 2, "double": 8}
+_ELEMENT_BYTES = {"fp4": 0.5, "8-bit": 1, "half": 2, "double": 8}
 
 
 def _makers(timeline: Timeline, top: Operators) -> Ints:

@@ -14,6 +14,7 @@ from syncprof.profile import Rate
 
 TINY_KERNEL_S = 10e-6  # such a kernel is over in about the time that it takes to launch
 MAX_POSSIBLE_SHARE = 1.02
+MAX_UNRATED_SHARE = 0.05
 
 
 class RooflineFigures(NamedTuple):
@@ -32,6 +33,7 @@ class _Usage(NamedTuple):
     seconds: float
     launches: float
     peak_s: float  # that the FLOPs would take at the peak
+    unrated_flops: float  # whose precision or peak is unknown
 
 
 class Roofline:
@@ -42,12 +44,15 @@ class Roofline:
         self._hits: dict[Level | None, float] = defaultdict(float)
         for stack, count in sample.hits.items():
             self._hits[rollup.stacks.level_of(stack)] += count
-        default_peak = self.peaks.get("single", 1)
         self._peak_s = {
-            (stack, is_backward, precision): flops
-            / self.peaks.get(precision, default_peak)
-            for (stack, is_backward, precision), flops in sample.flops.items()
+            key: flops / self.peaks[key[2]]
+            for key, flops in sample.flops.items()
+            if key[2] in self.peaks
         }
+        unrated = {
+            key: flops for key, flops in sample.flops.items() if key not in self._peak_s
+        }
+        self._unrated_flops = sum(unrated.values())
         # In the order of the fields of RooflineFigures and of _Usage.
         self._counts = [
             self._spread(table, (is_backward,)).whole
@@ -61,6 +66,7 @@ class Roofline:
             seconds,
             sample.known_launches,
             self._peak_s,
+            unrated,
         )
         self._usage = [self._spread(table, (False, True)) for table in tables]
 
@@ -78,7 +84,8 @@ class Roofline:
 
     def _rate(self, usage: _Usage) -> Rate:
         rate = Rate(usage.flops / usage.seconds, usage.bytes / usage.seconds)
-        if "single" in self.peaks:
+        has_peaks = bool(self.peaks.keys() - {"bytes"})
+        if has_peaks and usage.unrated_flops <= MAX_UNRATED_SHARE * usage.flops:
             rate.of_arithmetic = usage.peak_s / usage.seconds
         if "bytes" in self.peaks:
             rate.of_memory = rate.bytes_per_s / self.peaks["bytes"]
@@ -124,5 +131,6 @@ class Roofline:
             seconds=gpu_s * loop_s / budget["compute"],
             launches=0,
             peak_s=sum(self._peak_s.values()),
+            unrated_flops=self._unrated_flops,
         )
         return self._rate(usage)

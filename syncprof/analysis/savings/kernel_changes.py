@@ -79,10 +79,9 @@ def _in_attention(work: Work, family: Any, in_optimizer: Mask) -> Mask:
 def _lower_precision(
     code: str, target: str, is_matmul: Mask, precision: Any, device: Device
 ) -> _Effect:
-    peaks = device.flops_per_clock
     gain = np.zeros(len(is_matmul))
     for present in ("single", "tf32"):
-        gain[precision == present] = peaks.get(target, 0) / peaks.get(present, np.inf)
+        gain[precision == present] = device.gain(present, target)
     usual = np.maximum(gain * USUAL_SHARE_OF_PEAK[code], 1 + (gain - 1) / 4)
     return _Effect(
         is_matmul & (gain > 1), 1 / np.maximum(usual, 1), 1 / np.maximum(gain, 1)
@@ -111,8 +110,11 @@ def factors_of_changes(timeline: Timeline, device: Device) -> dict[Change, Float
         "attention": _Effect(in_attention, *ATTENTION),
         "channels-last": _Effect(family == "layout", *LAYOUT),
         "fuse": _Effect(chain >= MIN_CHAIN, USUAL_FUSION, 1 / np.maximum(chain, 1)),
+        # cuDNN has a switch of its own for TF32, which is on by default.
         "tf32": _lower_precision("tf32", "tf32", is_matmul, precision, device),
-        "autocast": _lower_precision("autocast", "half", is_matmul, precision, device),
+        "autocast": _lower_precision(
+            "autocast", "half", is_matmul | (family == "convolution"), precision, device
+        ),
     }
     factors = {}
     for code, (is_touched, usual, best) in effects.items():

@@ -213,6 +213,10 @@ class _Replay:
         # has returned.
         firsts = self._blocks.firsts
         self.times = np.concatenate([work.launched[firsts], waits.returned - 1])
+        # The nodes of a graph are launched at once, and must be played as they ran.
+        self.order = np.lexsort(
+            (np.concatenate([work.start[firsts], waits.returned]), self.times)
+        )
         self._threads = np.concatenate([work.thread[firsts], waits.thread]).tolist()
         self._call_threads = np.concatenate([work.thread, waits.thread])
         self._call_times = np.concatenate([work.launched, waits.returned])
@@ -322,7 +326,7 @@ def replay(
     of `speedups`.
     """
     state = _Replay(timeline, group, removed, speedups, marks)
-    order = np.argsort(state.times, kind="stable")
+    order = state.order
     counts_at_marks = np.searchsorted(state.times[order], marks).tolist()
     counts_at_marks[-1] = len(order)
     saved = []

@@ -68,7 +68,10 @@ def _expected(cpu: Ints, items: Ints, row: int) -> float:
 def count_warm_up(
     timeline: Timeline, batch: Batch, division: Division, *, starts_clean: bool
 ) -> int:
-    """Count the leading rows that are warm-up. Waits for the GPU say nothing of that."""
+    """Count the leading rows that are warm-up.
+
+    Waits for the GPU say nothing of that.
+    """
     count = 0 if starts_clean else 1
     if len(batch.host) < 2:
         return count

@@ -53,7 +53,10 @@ def start_up(timeline: Timeline) -> Mask:
 
 
 def end_of(timeline: Timeline, work: Work) -> int:
-    """Return when the CPU is done with that work. The first wait for it belongs to it."""
+    """Return when the CPU is done with that work.
+
+    The first wait for it belongs to it.
+    """
     last_launch = int(work.launched.max())
     waits = timeline.waits
     closing = waits.returned[

@@ -7,11 +7,12 @@ from __future__ import annotations
 import numpy as np
 
 from syncprof.analysis.constants import MAX_SKEW_NS
+from syncprof.analysis.waits import graphs
 from syncprof.analysis.waits.blocking_calls import find_waits
 from syncprof.analysis.waits.streams import Streams, rows_by_correlation
 from syncprof.model import timeline as tl
 from syncprof.model.stacks import Stacks
-from syncprof.model.timeline import NONE, Calls, Ints, Timeline, Work
+from syncprof.model.timeline import NONE, Calls, Ints, Mask, Timeline, Work
 
 HELD_UP_NS = 10_000  # work that starts this late had something else to wait for
 
@@ -100,7 +101,9 @@ def _link_named_events(work: Work, streams: Streams, calls: Calls, ready: Ints) 
             work.after[row] = cause
 
 
-def _link(work: Work, streams: Streams, calls: Calls, call_rows: Ints) -> None:
+def _link(
+    work: Work, streams: Streams, calls: Calls, call_rows: Ints, is_replayed: Mask
+) -> None:
     """Set `after`: the work before it on its stream, or the one on another stream that
     it awaited.
     """
@@ -112,7 +115,9 @@ def _link(work: Work, streams: Streams, calls: Calls, call_rows: Ints) -> None:
     stream_free = np.where(streams.is_first, 0, work.end[rows - 1])
     ready = np.maximum(np.minimum(issued, work.start), stream_free)
     held = rows[work.start - ready > HELD_UP_NS]
-    cause = streams.releaser(work.start[held], ready[held], work.launched[held])
+    # A graph's node may also wait for another of the same launch.
+    asked_at = work.launched[held] + is_replayed[held]
+    cause = streams.releaser(work.start[held], ready[held], asked_at)
     work.after[held[cause != NONE]] = cause[cause != NONE]
     _link_named_events(work, streams, calls, ready)
 
@@ -174,13 +179,15 @@ def join(timeline: Timeline, stacks: Stacks) -> Ints:
     work = timeline.work
     work = work.take(np.lexsort((work.start, work.stream, work.device)))
     timeline.work = work
+    graphs.repair_correlations(work, calls, timeline.names)
     call_rows = rows_by_correlation(calls, work.correlation)
     _correct_skew(work, calls, call_rows)
     work.launched = _launch_times(work, calls, call_rows, timeline.start)
     timeline.lost = _lost_launches(timeline, call_rows)
 
-    streams = Streams(work, calls, call_rows)
-    _link(work, streams, calls, call_rows)
+    is_replayed = graphs.is_replayed(calls, call_rows, timeline.names)
+    streams = Streams(work, calls, call_rows, is_replayed)
+    _link(work, streams, calls, call_rows, is_replayed)
     waits = find_waits(work, streams, calls, call_rows, timeline.names, timeline.stalls)
     timeline.waits = waits
     calling_threads = waits.thread

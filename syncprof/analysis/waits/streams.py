@@ -10,7 +10,7 @@ import numpy as np
 
 from syncprof.analysis.constants import EARLY_NS, HANDOVER_NS
 from syncprof.model import timeline as tl
-from syncprof.model.timeline import NONE, Calls, Ints, Work
+from syncprof.model.timeline import NONE, Calls, Ints, Mask, Work
 
 RELEASE_SLACK_NS = 2000  # by which work may seem to end after what it let go on
 
@@ -32,7 +32,9 @@ class Streams:
     Answers are rows of it, or NONE.
     """
 
-    def __init__(self, work: Work, calls: Calls, call_rows: Ints) -> None:
+    def __init__(
+        self, work: Work, calls: Calls, call_rows: Ints, is_replayed: Mask
+    ) -> None:
         self.work = work
         self.rows = {
             (key >> 32, key & 0xFFFFFFFF): rows
@@ -44,6 +46,7 @@ class Streams:
         self._launches = work.launched.copy()
         self._has_event = np.zeros(len(work), bool)
         self._launching_thread = tl.pick(calls.thread, call_rows)
+        self._is_replayed = np.append(is_replayed, False)
         recorded = calls.start[calls.kind == tl.EVENT_RECORD]
         for rows in self.rows.values():
             self.is_first[rows[0]] = True
@@ -122,7 +125,8 @@ class Streams:
             # A sync record's device can be wrong, so it only tells apart streams of the
             # same number.
             is_named = calls.stream == stream
-            is_possible = calls.stream == NONE
+            # A graph runs its branches on streams that the driver invents.
+            is_possible = (calls.stream == NONE) | self._is_replayed[row]
             if numbers[stream] > 1:
                 is_named &= np.isin(calls.device, (device, NONE))
             slack = np.where(is_named, 100 * EARLY_NS, EARLY_NS)

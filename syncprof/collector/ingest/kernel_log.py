@@ -34,12 +34,14 @@ CAPTURED_NODE = 5
 CLONE = 4
 ORIGINAL = 5
 DROPPED = 4
+IMPOSSIBLE = 5
 
 CONTEXT_NS = 5_000_000  # before a timeline, so that no pair of calls is cut in two
 LATE_NS = 30_000_000_000  # a launch still waits this long for its kernel's record
 SITE_MARGIN_NS = 1000
 MAX_CLONES = 8  # of a graph's node, one from the other
 NO_STREAM = 0xFFFFFFFF
+_READ_AT_ONCE = layout.COMPLETE_ROW, layout.CLONE_ROW, layout.CLOCK_STEP_ROW
 _COUNTING_KERNELS = "DeviceReduce|flag_kernel"
 
 
@@ -64,6 +66,10 @@ class KernelLog:
         self._names = ["unnamed"]
         self.complete_until = 0
         self.dropped = 0  # by CUPTI
+        self.impossible = 0  # records that the reader left out
+        self.clock_steps: list[tuple[int, int]] = []  # until they are taken
+        # An older driver never reports a full queue, whatever its CUPTI.
+        self._has_seen_a_stall = False
         self._calls_until = 0  # the calls that waited for that work come a flush later
         self._correlation = 0
         self._unseen: _UnseenWork | None = None
@@ -84,12 +90,14 @@ class KernelLog:
             self._calls_until = self.complete_until
             self.complete_until = max(flush[START], self.complete_until)
             self.dropped += flush[DROPPED]
+            self.impossible += flush[IMPOSSIBLE]
+        steps = _columns(rows, layout.CLOCK_STEP_ROW)
+        self.clock_steps += zip(steps[START].tolist(), steps[END].tolist())
+        self._has_seen_a_stall |= bool((rows[:, KIND] == layout.STALL_ROW).any())
         clones = _columns(rows, layout.CLONE_ROW)
         self._originals.update(zip(clones[CLONE].tolist(), clones[ORIGINAL].tolist()))
         self._unwrap_correlations(rows)
-        self._rows.add(
-            rows[~np.isin(rows[:, KIND], (layout.COMPLETE_ROW, layout.CLONE_ROW))]
-        )
+        self._rows.add(rows[~np.isin(rows[:, KIND], _READ_AT_ONCE)])
 
     def _unwrap_correlations(self, rows: Ints) -> None:
         """Make correlation ids grow without end.
@@ -212,7 +220,7 @@ class KernelLog:
         ]
         timeline.calls = self._calls(timeline, rows)
         timeline.work = self._work(timeline, rows)
-        if began.reports_stalls:
+        if self._has_seen_a_stall:
             stalls = _columns(rows, layout.STALL_ROW)
             timeline.stalls = Calls.of(
                 start=stalls[START], end=stalls[END], correlation=stalls[CORRELATION]
@@ -222,6 +230,11 @@ class KernelLog:
             start=loading[START], end=loading[END], name=timeline.names.add("loading")
         )
         timeline.overheads = Ranges.concatenate([timeline.overheads, loads])
+        requests = _columns(rows, layout.BUFFER_ROW)
+        held_up = Ranges.of(
+            start=requests[START], end=requests[END], thread=requests[THREAD]
+        )
+        timeline.callbacks = Ranges.concatenate([timeline.callbacks, held_up])
         if began.was_busy:
             self._add_unseen_work(timeline, began.time)
         self._line_log.name_autograd_threads(timeline)

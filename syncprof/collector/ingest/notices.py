@@ -39,6 +39,16 @@ def about_gpu(
             "records-dropped",
             f"CUPTI dropped {segments.cupti.dropped:,} records, so some work and waits are missing",
         )
+    if segments.cupti.impossible:
+        yield Notice(
+            "kernels-impossible",
+            f"{segments.cupti.impossible:,} of CUPTI's records have impossible times, and are left out",
+        )
+    if segments.has_clock_stepped:
+        yield Notice(
+            "clock-stepped",
+            "CUPTI's clock jumped, as it does under WSL; GPU figures from around that time are scaled from the rest",
+        )
     if facts.unmeasured_device:
         yield Notice(
             "gpu-unmeasured",

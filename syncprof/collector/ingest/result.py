@@ -110,7 +110,7 @@ def _environment(inputs: ResultInputs, origin: Origin) -> dict[str, str]:
     added = {
         "script": origin.script,
         "commit": origin.commit,
-        "gpu source": ", ".join(sorted(inputs.segments.backend_names)),
+        "gpu source": ", ".join(inputs.segments.backend_names),
     }
     return inputs.facts.environment | {
         name: value for name, value in added.items() if value

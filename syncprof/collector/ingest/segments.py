@@ -5,6 +5,7 @@ dropped.
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -76,7 +77,12 @@ class GpuSegments:
         self.cuda_since = FOREVER
         self.dropped_ns = 0
         self.was_raced = False
-        self.backend_names: set[str] = set()
+        self.has_clock_stepped = False
+        self._segment_counts: Counter[str] = Counter()  # by backend
+
+    @property
+    def backend_names(self) -> list[str]:
+        return sorted(name for name, count in self._segment_counts.items() if count)
 
     @property
     def open(self) -> GpuSegment | None:
@@ -100,7 +106,7 @@ class GpuSegments:
         backend = BACKENDS[message.backend]
         log = self._log_makers[backend.records]()
         self._segments.append(GpuSegment(backend, log, message, message.time))
-        self.backend_names.add(backend.name)
+        self._segment_counts[backend.name] += 1
 
     def end(self, message: messages.SegmentEnded | messages.SegmentBegan) -> None:
         segment = self.open
@@ -109,7 +115,8 @@ class GpuSegments:
 
     def void(self, message: messages.SegmentVoided) -> None:
         if self.open:
-            self._segments.pop()
+            voided = self._segments.pop()
+            self._segment_counts[voided.backend.name] -= 1
 
     def add_window(self, window: messages.ProfilerWindow) -> None:
         segment = self.open
@@ -136,6 +143,9 @@ class GpuSegments:
 
     def read(self) -> None:
         """Read the new markers, now that the nodes that they name are known."""
+        while self.cupti.clock_steps:
+            self._gaps.append(_Gap(*self.cupti.clock_steps.pop(), lacks_lines=False))
+            self.has_clock_stepped = True
         for log in self._logs():
             if isinstance(log, EventLog):
                 log.read()

@@ -28,6 +28,10 @@ class ProgramProfiles(CuptiHeld):
     """That tool is the program's own torch.profiler."""
 
 
+class CuptiStopped(CuptiHeld):
+    """It worked, and no longer does."""
+
+
 class Needs(NamedTuple):
     """What the sessions ask of a backend."""
 
@@ -96,10 +100,10 @@ class GpuBackend:
     def on_empty_cache(self, entering: bool) -> None:
         """Prepare for empty_cache(), which may wait for the GPU unannounced."""
 
-    def _begin_segment(self, *, reports_stalls: bool = False) -> None:
+    def _begin_segment(self) -> None:
         now = monotonic_ns()
         was_busy = not torch_internals.has_drained()
-        self._send(SegmentBegan(now, self.spec.name, was_busy, reports_stalls))
+        self._send(SegmentBegan(now, self.spec.name, was_busy))
 
     def _end_segment(self, time_ns: int = 0) -> None:
         self._send(SegmentEnded(time_ns or monotonic_ns()))

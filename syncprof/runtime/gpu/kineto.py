@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import ctypes
 import re
+import sys
 import threading
 from array import array
 from typing import Any
@@ -43,7 +44,7 @@ def _check_cupti() -> None:
     torch only logs a line when another tool holds CUPTI, so ask CUPTI itself before
     relying on it.
     """
-    if torch_internals.torch().version.hip:
+    if torch_internals.torch().version.hip or sys.platform != "linux":
         return
     try:
         # Where torch has not loaded it globally, it is found by the name that it was
@@ -59,7 +60,7 @@ def _check_cupti() -> None:
         return  # linked some other way: an empty first window will tell
     if status:
         raise CuptiHeld(
-            f"CUPTI refused (error {status}); another tool, such as nsys, may hold it"
+            f"CUPTI refused with error {status}; another tool, such as nsys, may hold it"
         )
     cupti.cuptiActivityDisable(runtime_calls)
 

@@ -20,6 +20,7 @@ from syncprof.runtime.gpu import gpu_trace
 from syncprof.runtime.gpu.backend import (
     NO_BOUNDARIES,
     CuptiHeld,
+    CuptiStopped,
     GpuBackend,
     GpuContext,
     Needs,
@@ -134,10 +135,10 @@ class GpuManager:
             return None, ""
         if gpu in ("events", "sync"):
             return BACKENDS[gpu], f"gpu is {gpu}"
-        forced = self._forced_backend()
-        reasons = [
-            f"SYNCPROF_GPU_SOURCE is {forced.name}" if forced else f"gpu is {gpu}"
-        ]
+        forced = BACKENDS.get(gpu) or self._forced_backend()
+        reasons = [f"gpu is {gpu}"]
+        if forced and forced.name != gpu:
+            reasons = [f"SYNCPROF_GPU_SOURCE is {forced.name}"]
         for backend in with_fallbacks(forced or backends.CUPTI):
             refusal = self._refusals.get(backend)
             if not refusal and backend is not forced:
@@ -204,6 +205,8 @@ class GpuManager:
             self._fail(f"GPU recording stopped: {describe_error(error)}")
         elif isinstance(error, ProgramProfiles):
             self._leave_cupti("profiler-conflict", str(error))
+        elif isinstance(error, CuptiStopped):
+            self._leave_cupti("cupti-stopped", str(error))
         elif isinstance(error, CuptiHeld) or not BACKENDS[backend.fallback].uses_cupti:
             self._leave_cupti("cupti-unavailable", str(error))
         else:

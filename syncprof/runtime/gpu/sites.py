@@ -119,12 +119,17 @@ class SyncSiteMarker:
             (f"{kind}Synchronization" for kind in ("Stream", "Device", "Event")),
             context.guard(mark_site),
         )
+        self._warn = context.warn
         self._is_on = False
 
     def start(self) -> None:
         try:
             gpu_trace.add_callbacks(self._callbacks)
-        except Unavailable:
+        except Unavailable as error:
+            self._warn(
+                "sites-unknown",
+                f"{error}, so syncs inside libraries are only traced to your own line",
+            )
             return
         self._is_on = True
 

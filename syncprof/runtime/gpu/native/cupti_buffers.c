@@ -16,8 +16,12 @@ static VECTOR(Buffer) lent; /* oldest first */
 static VECTOR(uint8_t *) spare;
 static int64_t requests;
 static pid_t recording_process;
+static bool may_refuse_buffers;
+/* For records that nobody will read. */
+static _Alignas(8) uint8_t scratch[BUFFER_BYTES];
 
-void open_buffers(void) {
+void open_buffers(bool may_refuse) {
+    may_refuse_buffers = may_refuse;
     recording_process = getpid();
     STORE(requests, 0);
 }
@@ -37,24 +41,37 @@ bool is_recording_process(void) {
     return getpid() == recording_process;
 }
 
-void lend_buffer(uint8_t **bytes, size_t *size, size_t *max_records) {
-    *bytes = NULL;
-    *size = 0;
-    *max_records = 0;
-    if (!is_recording_process()) {
-        return;
-    }
+int64_t oldest_loan(void) {
     pthread_mutex_lock(&lock);
-    if (lent.count < MAX_LENT_BUFFERS && MAKE_ROOM(lent)) {
-        *bytes = spare.count ? POP(spare) : malloc(BUFFER_BYTES);
+    int64_t time = lent.count ? lent.items[0].requested_at : 0;
+    pthread_mutex_unlock(&lock);
+    return time;
+}
+
+/* Returns NULL if there is none to be had. */
+static uint8_t *new_loan(void) {
+    uint8_t *bytes = NULL;
+    pthread_mutex_lock(&lock);
+    bool is_allowed = lent.count < MAX_LENT_BUFFERS || !may_refuse_buffers;
+    if (is_allowed && MAKE_ROOM(lent)) {
+        bytes = spare.count ? POP(spare) : malloc(BUFFER_BYTES);
     }
-    if (*bytes) {
-        Buffer buffer = {.bytes = *bytes, .requested_at = monotonic_ns()};
+    if (bytes) {
+        Buffer buffer = {.bytes = bytes, .requested_at = monotonic_ns()};
         APPEND(lent, buffer);
-        *size = BUFFER_BYTES;
     }
     STORE(requests, requests + 1);
     pthread_mutex_unlock(&lock);
+    return bytes;
+}
+
+void lend_buffer(uint8_t **bytes, size_t *size, size_t *max_records) {
+    *bytes = is_recording_process() ? new_loan() : NULL;
+    if (!*bytes && !may_refuse_buffers) {
+        *bytes = scratch;
+    }
+    *size = *bytes ? BUFFER_BYTES : 0;
+    *max_records = 0;
 }
 
 /* A buffer that we did not lend is another tool's, and is left alone. */

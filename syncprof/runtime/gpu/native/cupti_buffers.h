@@ -12,8 +12,12 @@ typedef struct {
     bool is_complete;
 } Buffer;
 
-void open_buffers(void);
+/* Without `may_refuse`, CUPTI always gets a buffer, whatever that costs. */
+void open_buffers(bool may_refuse);
 void close_buffers(void);
+
+/* Returns when the oldest buffer that CUPTI still has was lent, or 0 if it has none. */
+int64_t oldest_loan(void);
 
 /* False in a forked child, which has no reader, and whose locks may be held for ever.
  */

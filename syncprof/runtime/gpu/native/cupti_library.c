@@ -29,6 +29,9 @@ static bool find_function(void *library, const char *name, void *function) {
 static bool find_functions(void *library) {
 #define FIND(name) find_function(library, "cupti" #name, &cupti.name)
     FIND(ActivityEnableRuntimeApi);
+    FIND(ActivityEnableDriverApi);
+    FIND(ActivityEnableAllSyncRecords);
+    FIND(GetResultString);
     FIND(GetGraphNodeId);
     return FIND(GetVersion) && FIND(GetTimestamp) && FIND(Subscribe) &&
            FIND(Unsubscribe) && FIND(EnableCallback) && FIND(GetCallbackName) &&
@@ -56,6 +59,14 @@ const char *find_cupti(void) {
         find_function(cxx, "__cxa_demangle", &cxa_demangle);
     }
     return NULL;
+}
+
+const char *result_name(Result result) {
+    const char *name = NULL;
+    if (cupti.GetResultString) {
+        cupti.GetResultString(result, &name);
+    }
+    return name ? name : "an unknown error";
 }
 
 const char *call_name(int domain, uint32_t id) {

@@ -28,6 +28,9 @@ typedef struct {
 
     /* These may be NULL. */
     Result (*ActivityEnableRuntimeApi)(uint32_t, uint8_t);
+    Result (*ActivityEnableDriverApi)(uint32_t, uint8_t);
+    Result (*ActivityEnableAllSyncRecords)(uint8_t);
+    Result (*GetResultString)(Result, const char **);
     Result (*GetGraphNodeId)(void *, uint64_t *);
 } Cupti;
 
@@ -35,6 +38,9 @@ extern Cupti cupti;
 
 /* Fills in `cupti`. Returns NULL, or why it cannot. */
 const char *find_cupti(void);
+
+/* Returns CUPTI's own name for an error. */
+const char *result_name(Result result);
 
 /* Returns NULL for an id that has no name. */
 const char *call_name(int domain, uint32_t id);

@@ -5,12 +5,19 @@
 #include "../../native/containers.h"
 #include "../../native/extension.h"
 #include "cupti_buffers.h"
+#include "cupti_calls.h"
 #include "cupti_layout.h"
 #include "cupti_library.h"
 #include "cupti_reader.h"
 #include "cupti_records.h"
 
-enum { MAX_CALL_ID = 1024 };
+/* runtime/gpu/cupti_versions.py gives the reason for each. */
+typedef struct {
+    int records_syncs;
+    int records_events;
+    int may_refuse_buffers;
+    int flushes_in_background;
+} Policy;
 
 static const struct {
     int kind;
@@ -21,70 +28,47 @@ static const struct {
     {SYNC, false},      {EVENT, false},  {OVERHEAD, false},
 };
 
-/* Calls with these prefixes are made several times a launch, and never wait. */
-static const char *const frequent_calls[] = {
-    "cudaGetDevice",          "cudaSetDevice",         "cudaGetLastError",
-    "cudaPeekAtLastError",    "cudaStreamIsCapturing", "cudaStreamGetCaptureInfo",
-    "cudaDeviceGetAttribute", "cudaFuncGetAttributes", "cudaFuncSetAttribute",
-    "cudaOccupancy",
-};
-
 static Py_buffer header_view;
 static Py_buffer rows_view;
 static Py_buffer names_view;
 static void *subscriber;
 
-static bool is_frequent(const char *name) {
-    for (size_t at = 0; at < LENGTH(frequent_calls); at++) {
-        if (strncmp(name, frequent_calls[at], strlen(frequent_calls[at])) == 0) {
-            return true;
-        }
-    }
-    return false;
-}
-
-static void leave_out_frequent_calls(void) {
-    if (!cupti.ActivityEnableRuntimeApi) {
-        return;
-    }
-    for (uint32_t id = 1; id < MAX_CALL_ID; id++) {
-        const char *name = call_name(RUNTIME_DOMAIN, id);
-        if (name && is_frequent(name)) {
-            cupti.ActivityEnableRuntimeApi(id, 0);
-        }
-    }
-}
-
 static void disable_activities(void) {
     for (size_t at = 0; at < LENGTH(activities); at++) {
         cupti.ActivityDisable(activities[at].kind);
     }
+    restore_defaults();
 }
 
-static Result enable_activities(void) {
+static Result enable_activities(Policy policy) {
     Result result = cupti.ActivityRegisterCallbacks(lend_buffer, complete_buffer);
     if (result != 0) {
         return result;
     }
     for (size_t at = 0; at < LENGTH(activities); at++) {
-        result = cupti.ActivityEnable(activities[at].kind);
+        int kind = activities[at].kind;
+        if ((kind == SYNC && !policy.records_syncs) ||
+            (kind == EVENT && !policy.records_events)) {
+            continue;
+        }
+        result = cupti.ActivityEnable(kind);
         if (result != 0 && activities[at].is_needed) {
             disable_activities();
             return result;
         }
     }
-    leave_out_frequent_calls();
+    leave_out_unused_calls();
     return 0;
 }
 
-/* Returns whether it can. */
-static bool watch_graph_nodes(void) {
-    if (!subscriber || !cupti.GetGraphNodeId) {
-        return false;
+static void listen_to_callbacks(void) {
+    if (subscriber && cupti.version >= CUDA_12_2) {
+        cupti.EnableCallback(1, subscriber, STATE_DOMAIN, FATAL_ERROR);
     }
-    cupti.EnableCallback(1, subscriber, RESOURCE_DOMAIN, NODE_CREATED);
-    cupti.EnableCallback(1, subscriber, RESOURCE_DOMAIN, NODE_CLONED);
-    return true;
+    if (subscriber && cupti.GetGraphNodeId) {
+        cupti.EnableCallback(1, subscriber, RESOURCE_DOMAIN, NODE_CREATED);
+        cupti.EnableCallback(1, subscriber, RESOURCE_DOMAIN, NODE_CLONED);
+    }
 }
 
 static bool uses_system_thread_ids(void) {
@@ -110,9 +94,10 @@ static PyObject *fail_to_start(const char *reason) {
 
 static PyObject *fail_as_refused(Result result) {
     release();
-    return PyErr_Format(
-        PyExc_PermissionError,
-        "CUPTI refused (error %d); another tool, such as nsys, may hold it", result);
+    const char *hint =
+        result == HAS_A_SUBSCRIBER ? "; another tool, such as nsys, may hold it" : "";
+    return PyErr_Format(PyExc_PermissionError, "CUPTI refused with %s (%d)%s",
+                        result_name(result), result, hint);
 }
 
 static PyObject *start(PyObject *module, PyObject *arguments, PyObject *keywords) {
@@ -120,25 +105,27 @@ static PyObject *start(PyObject *module, PyObject *arguments, PyObject *keywords
         return PyErr_Format(PyExc_RuntimeError,
                             "the reader cannot start twice, or unchecked");
     }
-    static char *names[] = {"", "", "", "needs_subscription", NULL};
-    int needs_subscription;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "w*w*w*p", names,
-                                     &header_view, &rows_view, &names_view,
-                                     &needs_subscription)) {
+    static char *names[] = {"", "", "", "", "may_share", NULL};
+    Policy policy;
+    int may_share;
+    if (!PyArg_ParseTupleAndKeywords(
+            arguments, keywords, "w*w*w*(pppp)p", names, &header_view, &rows_view,
+            &names_view, &policy.records_syncs, &policy.records_events,
+            &policy.may_refuse_buffers, &policy.flushes_in_background, &may_share)) {
         return NULL;
     }
-    open_buffers();
+    open_buffers(policy.may_refuse_buffers);
 
     /* torch.profiler keeps the subscription once it has run, but the records still
      * come. */
-    Result result = cupti.Subscribe(&subscriber, on_graph_node, NULL);
+    Result result = cupti.Subscribe(&subscriber, on_callback, NULL);
     if (result != 0) {
         subscriber = NULL;
     }
     if (uses_system_thread_ids()) {
         return fail_to_start("CUPTI is set to other thread ids");
     }
-    if (result != 0 && needs_subscription) {
+    if (result != 0 && !(result == HAS_A_SUBSCRIBER && may_share)) {
         return fail_as_refused(result);
     }
 
@@ -151,15 +138,16 @@ static PyObject *start(PyObject *module, PyObject *arguments, PyObject *keywords
     if (!open_records(rows_ring, names_ring, now)) {
         return fail_to_start("the reader ran out of memory");
     }
-    result = enable_activities();
+    result = enable_activities(policy);
     if (result != 0) {
         return fail_as_refused(result);
     }
-    if (!start_reader(header_view.buf)) {
+    if (!start_reader(header_view.buf, policy.flushes_in_background)) {
         disable_activities();
         return fail_to_start("the reader's thread did not start");
     }
-    return PyBool_FromLong(watch_graph_nodes());
+    listen_to_callbacks();
+    Py_RETURN_NONE;
 }
 
 static PyObject *version(PyObject *module, PyObject *unused) {
@@ -181,37 +169,39 @@ static PyObject *flush(PyObject *module, PyObject *unused) {
 }
 
 static PyObject *status(PyObject *module, PyObject *unused) {
-    return Py_BuildValue("Lz", (long long)buffer_requests(), records_problem());
+    return Py_BuildValue("LziLLL", (long long)buffer_requests(), records_problem(),
+                         has_cupti_failed(), (long long)oldest_loan(),
+                         (long long)last_record_time(), (long long)impossible_since());
 }
 
 /* This never calls cuptiFinalize: starting again after that crashes with CUDA graphs.
  */
 static PyObject *stop(PyObject *module, PyObject *unused) {
     if (!is_reader_running() || !is_recording_process()) {
-        Py_RETURN_NONE;
+        return PyLong_FromLong(0);
     }
     PyThreadState *state = PyEval_SaveThread();
     stop_reader();
     disable_activities();
     flush_buffers(FORCED);
+    int64_t never_returned = oldest_loan();
     close_buffers();
     PyEval_RestoreThread(state);
     release();
-    Py_RETURN_NONE;
+    return PyLong_FromLongLong(never_returned);
 }
 
 static PyMethodDef methods[] = {
     {"version", version, METH_NOARGS,
      "Return the version of the CUPTI that is loaded. Raises LookupError."},
     {"start", AS_CFUNCTION(start), METH_VARARGS | METH_KEYWORDS,
-     "start(header, rows, names, needs_subscription): return whether graph nodes are "
-     "seen."},
+     "start(header, rows, names, policy, may_share): begin to record."},
     {"flush", flush, METH_NOARGS,
      "Send finished buffers. Return the time before which nothing is outstanding."},
-    {"status", status, METH_NOARGS,
-     "Return the number of buffers asked for, and what made no sense, if anything."},
+    {"status", status, METH_NOARGS, "Return the fields of Status in cupti.py."},
     {"stop", stop, METH_NOARGS,
-     "Send all there is, finished or not, and let go of CUPTI."},
+     "Send all there is, finished or not, and let go of CUPTI. Return when the oldest "
+     "buffer that it has kept was lent, or 0."},
     {NULL},
 };
 

@@ -1,5 +1,6 @@
 #include "cupti_records.h"
 
+#include <pthread.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -14,7 +15,7 @@ enum {
         200, /* the first calls and kernels tell whether the layout is right */
     MAX_NAME_LENGTH = 2000,
     MAX_DEVICES = 1024,
-    CLOCK_READINGS = 5,
+    MAX_IMPOSSIBLE_IN_A_ROW = 200,
     NO_DEVICE = -1,
 };
 #define SLACK_NS \
@@ -24,21 +25,31 @@ enum {
 static struct {
     Ring rows;
     Ring names;
-    Instant first;
-    Instant latest;
-    double rate; /* our nanoseconds for each of CUPTI's ticks */
+    int64_t began;
+    int64_t buffer_requested_at; /* of the records that are being added */
+    bool is_forced;
+    int64_t jump_seen_at; /* the latest of CUPTI's clock */
+    int64_t last_record_time;
+    int64_t last_work_time;
+    int64_t impossible;
+    int64_t impossible_in_a_row;
+    int64_t impossible_since;
     int64_t calls_seen;
     int64_t work_seen;
     const char *problem;
 } state;
 static Table name_numbers;
+/* CUPTI's callbacks put rows too, so this is never held across a call into it. */
+static pthread_mutex_t rows_lock = PTHREAD_MUTEX_INITIALIZER;
 
 bool open_records(Ring rows, Ring names, Instant now) {
     memset(&state, 0, sizeof state);
     state.rows = rows;
     state.names = names;
-    state.first = now;
-    state.latest = now;
+    state.began = now.ours;
+    state.last_record_time = now.ours;
+    state.last_work_time = now.ours;
+    reset_clock(now);
     bool collector_has_names = names.control[RING_HEAD] != 0;
     if (!collector_has_names) {
         free(name_numbers.slots);
@@ -51,31 +62,27 @@ const char *records_problem(void) {
     return LOAD(state.problem);
 }
 
-Instant read_clocks(void) {
-    Instant best = {0};
-    int64_t narrowest = INT64_MAX;
-    for (int reading = 0; reading < CLOCK_READINGS; reading++) {
-        uint64_t theirs = 0;
-        int64_t before = monotonic_ns();
-        cupti.GetTimestamp(&theirs);
-        int64_t width = monotonic_ns() - before;
-        if (width < narrowest) {
-            narrowest = width;
-            best = (Instant){before + width / 2, theirs};
-        }
-    }
-    return best;
+int64_t last_record_time(void) {
+    return LOAD(state.last_record_time);
+}
+
+int64_t impossible_since(void) {
+    return LOAD(state.impossible_since);
+}
+
+int64_t take_impossible_count(void) {
+    int64_t count = state.impossible;
+    state.impossible = 0;
+    return count;
 }
 
 void calibrate(Instant now) {
-    int64_t ticks = (int64_t)(now.theirs - state.first.theirs);
-    double rate = (double)(now.ours - state.first.ours) / (double)ticks;
-    /* Once it is known to count nanoseconds, a step of the wall clock must not pass for
-     * a rate. */
-    if (state.rate != 1) {
-        state.rate = rate > 0.999 && rate < 1.001 ? 1 : rate;
+    int64_t before = latest_instant().ours;
+    int64_t jump = llabs(add_instant(now));
+    if (jump) {
+        state.jump_seen_at = now.ours;
+        put_row((Row){CLOCK_STEP_ROW, before - jump, now.ours + jump});
     }
-    state.latest = now;
 }
 
 static int64_t read_32(const uint8_t *record, int offset) {
@@ -88,14 +95,13 @@ static int64_t read_64(const uint8_t *record, int offset) {
 
 /* Returns 0 for a time that is not set. */
 static int64_t read_time(const uint8_t *record, int offset) {
-    uint64_t theirs = FIELD(record, uint64_t, offset);
-    double since = (double)(int64_t)(theirs - state.latest.theirs) * state.rate;
-    bool is_in_range = since > -4e18 && since < 4e18;
-    return theirs && is_in_range ? state.latest.ours + (int64_t)since : 0;
+    return to_our_time(FIELD(record, uint64_t, offset), state.buffer_requested_at);
 }
 
 void put_row(Row row) {
+    pthread_mutex_lock(&rows_lock);
     ring_put(&state.rows, &row, sizeof row);
+    pthread_mutex_unlock(&rows_lock);
 }
 
 static int32_t add_name(uint64_t key, int32_t extra, const char *name) {
@@ -146,8 +152,8 @@ static int32_t call_name_number(int domain, uint32_t id) {
 }
 
 static bool is_possible(int64_t start, int64_t end) {
-    return start <= end && start >= state.first.ours - SLACK_NS &&
-           end <= state.latest.ours + SLACK_NS;
+    return start <= end && start >= state.began - SLACK_NS &&
+           end <= latest_instant().ours + SLACK_NS;
 }
 
 static bool is_readable(const char *address) {
@@ -164,9 +170,15 @@ static void add_call(const uint8_t *record, int domain) {
         return;
     }
     state.calls_seen++;
-    if (state.calls_seen <= CHECKED_RECORDS && !is_possible(start, end)) {
-        STORE(state.problem, "its calls have impossible times");
+    if (!is_possible(start, end)) {
+        if (state.calls_seen <= CHECKED_RECORDS) {
+            STORE(state.problem, "its calls have impossible times");
+        }
+        state.impossible++;
         return;
+    }
+    if (end > state.last_record_time) {
+        STORE(state.last_record_time, end);
     }
     int64_t correlation = read_32(record, CALL_CORRELATION);
     int64_t thread = read_32(record, CALL_THREAD);
@@ -190,23 +202,37 @@ typedef struct {
             KIND##_NODE                                                             \
     }
 
+static void leave_out_work(void) {
+    if (state.work_seen <= CHECKED_RECORDS) {
+        STORE(state.problem, "its kernels have impossible times");
+    }
+    state.impossible++;
+    state.impossible_in_a_row++;
+    if (state.impossible_in_a_row == MAX_IMPOSSIBLE_IN_A_ROW &&
+        !state.impossible_since) {
+        STORE(state.impossible_since, state.last_work_time);
+    }
+}
+
 static void add_work(const uint8_t *record, WorkOffsets offsets, const char *name) {
     int64_t start = read_time(record, offsets.start);
     int64_t end = read_time(record, offsets.end);
     int64_t device = read_32(record, offsets.device);
-    if (!start || !end) {
-        return; /* a forced flush found it unfinished */
+    bool is_unfinished = !start || !end;
+    if (is_unfinished && state.is_forced) {
+        return;
     }
     state.work_seen++;
-    if (state.work_seen <= CHECKED_RECORDS) {
-        if (!is_possible(start, end)) {
-            STORE(state.problem, "its kernels have impossible times");
-            return;
-        }
-        if (device >= MAX_DEVICES || (name && !is_readable(name))) {
-            STORE(state.problem, "its kernels have impossible fields");
-            return;
-        }
+    if (is_unfinished || !is_possible(start, end)) {
+        leave_out_work();
+        return;
+    }
+    state.impossible_in_a_row = 0;
+    state.last_work_time = end;
+    bool is_checked = state.work_seen <= CHECKED_RECORDS;
+    if (is_checked && (device >= MAX_DEVICES || (name && !is_readable(name)))) {
+        STORE(state.problem, "its kernels have impossible fields");
+        return;
     }
     int64_t correlation = read_32(record, offsets.correlation);
     int64_t stream = read_32(record, offsets.stream);
@@ -238,6 +264,9 @@ static void add_overhead(const uint8_t *record) {
     if (kind == COMPILING || is_loading) {
         put_row((Row){LOADING_ROW, start, end});
     }
+    if (kind == BUFFER_REQUEST && is_possible(start, end)) {
+        put_row((Row){BUFFER_ROW, start, end, 0, {read_32(record, OVERHEAD_THREAD)}});
+    }
     /* An odd stall is left out, with its data unfreed. */
     if (has_more_kinds && kind == QUEUE_FULL && is_possible(start, end)) {
         put_row((Row){STALL_ROW, start, end, read_32(record, OVERHEAD_CORRELATION)});
@@ -263,7 +292,7 @@ static void add_sync(const uint8_t *record) {
 }
 
 static void add_event(const uint8_t *record) {
-    int64_t now = state.latest.ours;
+    int64_t now = latest_instant().ours;
     int64_t correlation = read_32(record, EVENT_CORRELATION);
     int64_t stream = read_32(record, EVENT_STREAM);
     int64_t event = read_event(record, EVENT_ID, EVENT_RECORDING);
@@ -303,10 +332,16 @@ static void add_record(const uint8_t *record) {
     }
 }
 
-void add_records(uint8_t *buffer, size_t used) {
+void add_records(Buffer buffer, bool is_forced) {
+    state.buffer_requested_at = buffer.requested_at;
+    state.is_forced = is_forced;
+    /* CUPTI interpolates device times, so a jump can spoil all of a buffer's. */
+    if (buffer.requested_at < state.jump_seen_at) {
+        put_row((Row){CLOCK_STEP_ROW, buffer.requested_at, latest_instant().ours});
+    }
     uint8_t *record = NULL;
-    while (used && !state.problem) {
-        Result result = cupti.ActivityGetNextRecord(buffer, used, &record);
+    while (buffer.used && !state.problem) {
+        Result result = cupti.ActivityGetNextRecord(buffer.bytes, buffer.used, &record);
         if (result != 0) {
             if (result != NO_MORE_RECORDS && !state.calls_seen) {
                 STORE(state.problem, "its records cannot be read");

@@ -3,6 +3,8 @@
 #pragma once
 
 #include "../../../ipc/ring.h"
+#include "cupti_buffers.h"
+#include "cupti_clock.h"
 
 /* Reads a field of a record, at an offset from cupti_layout.h. */
 #define FIELD(record, type, offset) (*(type const *)((record) + (offset)))
@@ -17,22 +19,29 @@ typedef struct {
 } Row;
 _Static_assert(sizeof(Row) == 8 * DEVICE_WORDS, "a row is as in layout.py");
 
-/* One moment, on our clock and on CUPTI's. */
-typedef struct {
-    int64_t ours;
-    uint64_t theirs;
-} Instant;
-
-/* CUPTI's clock is whatever the last tool registered, and registering ours would harm
- * the next. So it is measured. */
-Instant read_clocks(void);
-
 /* Returns false when out of memory. */
 bool open_records(Ring rows, Ring names, Instant now);
 
-void calibrate(Instant now);
+/* This needs no lock. */
 void put_row(Row row);
-void add_records(uint8_t *buffer, size_t used);
 
-/* Returns why the records cannot be trusted, or NULL. This needs no lock. */
+/* Call this before adding the records that were made up to `now`. */
+void calibrate(Instant now);
+
+/* Only with `is_forced` may a record's work be unfinished. */
+void add_records(Buffer buffer, bool is_forced);
+
+/* Returns how many records were left out for their times, since the last call. */
+int64_t take_impossible_count(void);
+
+/* These three need no lock. */
+
+/* Returns when the last usable record ended, or the recording began. */
+int64_t last_record_time(void);
+
+/* Returns since when no kernel's record has had possible times, if that has gone on for
+ * too long; otherwise 0. */
+int64_t impossible_since(void);
+
+/* Returns why the records cannot be trusted, or NULL. */
 const char *records_problem(void);
