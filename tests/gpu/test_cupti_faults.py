@@ -7,7 +7,6 @@ import pytest
 from support import (
     FAULTS,
     TESTS,
-    cli,
     gpu_program,
     launcher,
     python,
@@ -111,18 +110,3 @@ def test_a_newer_torch_gets_no_guessed_fix(tmp_path):
         prefix=launcher(),
     )
     assert "warning [sites-unknown]" in run.report
-
-
-def test_doctor_fails_on_a_fallback(tmp_path):
-    prefix = launcher(needs_simulator=True)
-    run = cli(
-        tmp_path,
-        "doctor",
-        "--gpu",
-        "cupti",
-        prefix=prefix,
-        status=1,
-        SIMGPU_CUPTI_BUSY="1",
-    )
-    assert "cupti: it ran as events" in run.report
-    assert "driver for CUDA 1" in run.report

@@ -131,14 +131,6 @@ def test_lightnings_ddp(tmp_path):
     assert result.done.stderr.count("recorded;") == 1
 
 
-def test_lightnings_ddp_with_the_callback(tmp_path):
-    python(tmp_path, PROCESSES / "lightning_ddp_rank_lost.py", "callback", **CPU_RANKS)
-    assert [
-        syncprof.load(tmp_path / f"ranks/p.rank{rank}.json").step_count
-        for rank in (0, 1)
-    ] == [4, 4]
-
-
 def test_forked_ranks_on_gpus_and_their_workers(tmp_path):
     program = f"""
     import torch, torch.distributed as dist

@@ -4,12 +4,15 @@ They belong to other projects, so SYNCPROF_TRACES names the folder that holds th
 """
 
 import csv
+import gzip
+import json
 import os
 from pathlib import Path
 
 import pytest
 
 from made_up import check_account
+from syncprof.cli import main
 from syncprof.importers import import_traces
 from syncprof.reports.terminal import plain
 
@@ -93,3 +96,42 @@ def test_ranks_merge_and_waiting_is_told_from_transfer():
     assert [rank.rank for rank in merged.ranks] == list(range(8))
     assert min(merged.ranks, key=lambda rank: rank.peer_wait_s).rank == 7
     assert merged.ranks[1].peer_wait_s > 0.01 > 0.001 > merged.ranks[1].transfer_s
+
+
+def window_of(trace, start, end):
+    """Return what a profiler that ran between these times would have recorded."""
+
+    def correlation(event):
+        return event.get("args", {}).get("correlation")
+
+    events = trace["traceEvents"]
+    spans = [event for event in events if event.get("ph") == "X"]
+    inside = [event for event in spans if start <= float(event["ts"]) < end]
+    launched = set(map(correlation, inside)) - {None}
+    finished_later = [
+        event
+        for event in spans
+        if float(event["ts"]) >= end and correlation(event) in launched
+    ]
+    names = [event for event in events if event.get("ph") == "M"]
+    return trace | {"traceEvents": names + inside + finished_later}
+
+
+@pytest.mark.parametrize(
+    "name", ["v100-deep-queue-nccl-graphs-item", "v100-queue-full-ns"]
+)
+def test_two_windows_of_one_run_pass_against_each_other(tmp_path, name):
+    trace = json.loads(gzip.decompress((FOLDER / f"{name}.json.gz").read_bytes()))
+    starts = sorted(
+        float(event["ts"])
+        for event in trace["traceEvents"]
+        if event.get("name", "").startswith("ProfilerStep#")
+        and event["cat"] != "gpu_user_annotation"
+    )
+    paths = [str(tmp_path / "first.json"), str(tmp_path / "second.json")]
+    for path, start, end in zip(paths, starts[::2], starts[2::2]):
+        window = tmp_path / "window.json"
+        window.write_text(json.dumps(window_of(trace, start, end)))
+        import_traces([str(window)])[0].save(path)
+    assert main(["diff", *paths, "--fail-over", "8%"]) == 0
+    assert main(["diff", *reversed(paths), "--fail-over", "8%"]) == 0

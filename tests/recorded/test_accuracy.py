@@ -7,9 +7,9 @@ import pytest
 from support import CASES, PROGRAMS, gpu_program
 
 EVERY = sorted([*CASES.glob("*.py"), *PROGRAMS.glob("*.py")])
-# An event places a wait to within some 50 µs, which is much of a function that does
-# nothing else.
-BRACKETED = [path for path in EVERY if path.stem != "asyncio_tasks"]
+# Brackets miss kernels that end before their line does, and count the CPU's part in an
+# upload from pageable memory.
+MAX_GPU_ERRORS = {"resnet": 0.45, "to_device": 0.07}
 # These have waits that events mode can only infer.
 INFERRED = {"full_queue", "deep_queue", "copies_and_frees"}
 VERDICTS = {
@@ -37,7 +37,7 @@ def test_default_mode(recorded, program):
     assert sum(run.profile["budget"].values()) == pytest.approx(loop_s, rel=1e-3)
 
 
-@pytest.mark.parametrize("program", BRACKETED, ids=lambda path: path.stem)
+@pytest.mark.parametrize("program", EVERY, ids=lambda path: path.stem)
 def test_events_mode(recorded, program):
     run = recorded.run(
         f"{program.stem}.events",
@@ -47,6 +47,7 @@ def test_events_mode(recorded, program):
         SIMGPU_DEVICES=devices_for(program),
     )
     assert run.score["adjusted"] <= (0.15 if program.stem in INFERRED else 0.05)
+    assert run.score["gpu"] <= MAX_GPU_ERRORS.get(program.stem, 0.04)
     assert run.profile["gpu_mode"] == "events"
     assert not any(row["kernels"] for _, row in run.lines)
 

@@ -192,3 +192,15 @@ def test_generation_without_a_cache(recorded):
     found = activities(recorded.run("generation_without_cache", gpu_program(source)))
     assert found["decode"].count >= 4 * found["prefill"].count >= 12
     assert found["decode"].items == 2 * found["decode"].count
+
+
+def test_a_gain_from_batching_passes_the_gate(recorded, tmp_path, capsys):
+    source = (FAULTS / "steps" / "diff_of_batching.py").read_text()
+    paths = []
+    for size in ("1", "64"):
+        run = recorded.run(f"batches_of_{size}", source.replace("sys.argv[1]", size))
+        paths.append(str(tmp_path / f"{size}.json"))
+        run.result.profile.save(paths[-1])
+    assert main(["diff", *paths, "--fail-over", "10%"]) == 0
+    assert "1 sample before and 64 after" in " ".join(capsys.readouterr().out.split())
+    assert main(["diff", *reversed(paths), "--fail-over", "10%"]) == 1

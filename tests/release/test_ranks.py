@@ -8,9 +8,11 @@ import syncprof
 from support import (
     CPU_RANKS,
     EXAMPLES,
+    FAULTS,
     cli,
     installed,
     launcher,
+    python,
     torchrun,
     torchrun_flags,
     truth,
@@ -90,3 +92,16 @@ def test_ddp_over_nccl_is_as_accurate(tmp_path):
         backward = profile["functions"][0]["lines"][1]
         assert 0 < backward["exposed_s"] < backward["communication_s"]
     assert [rank.transfer_s > 0 for rank in merged(tmp_path).ranks] == [True, True]
+
+
+def test_lightnings_ddp_with_the_callback(tmp_path):
+    python(
+        tmp_path,
+        FAULTS / "processes" / "lightning_ddp_rank_lost.py",
+        "callback",
+        **CPU_RANKS,
+    )
+    assert [
+        syncprof.load(tmp_path / f"ranks/p.rank{rank}.json").step_count
+        for rank in (0, 1)
+    ] == [4, 4]

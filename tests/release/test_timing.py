@@ -21,3 +21,18 @@ def test_doctor_finds_every_backend_within_its_limit(tmp_path):
 def test_programs_that_check_themselves(tmp_path, name):
     result = python(tmp_path, FAULTS / "harm" / f"{name}.py")
     assert "Traceback" not in result.done.stderr
+
+
+def test_doctor_fails_on_a_fallback(tmp_path):
+    prefix = launcher(needs_simulator=True)
+    run = cli(
+        tmp_path,
+        "doctor",
+        "--gpu",
+        "cupti",
+        prefix=prefix,
+        status=1,
+        SIMGPU_CUPTI_BUSY="1",
+    )
+    assert "cupti: it ran as events" in run.report
+    assert "driver for CUDA 1" in run.report
