@@ -47,7 +47,11 @@ def table_of(
 ) -> Table:
     """Make a table without the columns in which nothing was measured."""
     columns = columns_of(figures, texts)
-    kept = [at for at in range(len(columns)) if any(row[at] != DASH for row in rows)]
+    kept = [
+        at
+        for at in range(len(columns))
+        if any(row[at] not in (DASH, "") for row in rows)
+    ]
     rows = [[row[at] for at in kept] for row in rows]
     return Table(title, [columns[at] for at in kept], rows, notes or {})
 

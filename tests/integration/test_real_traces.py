@@ -135,3 +135,11 @@ def test_two_windows_of_one_run_pass_against_each_other(tmp_path, name):
         import_traces([str(window)])[0].save(path)
     assert main(["diff", *paths, "--fail-over", "8%"]) == 0
     assert main(["diff", *reversed(paths), "--fail-over", "8%"]) == 0
+
+
+def test_the_path_leads_through_graphs_of_short_kernels():
+    profile = imported("v100-deep-queue-nccl-graphs-item*")
+    function, line = max(profile.all_lines(), key=lambda row: row[1].critical_s or 0)
+    assert function.name == "CompiledFunctionBackward"
+    assert line.critical_s == pytest.approx(line.loop_gpu_s, rel=0.15)
+    assert profile.loop.rate is None

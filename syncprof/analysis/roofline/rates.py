@@ -44,13 +44,21 @@ class Roofline:
         self._hits: dict[Level | None, float] = defaultdict(float)
         for stack, count in sample.hits.items():
             self._hits[rollup.stacks.level_of(stack)] += count
+        # Among kernels that all work on FP32, so does one whose name does not tell.
+        precisions = {precision for _, _, precision in sample.flops}
+        self._is_all_single = precisions <= {"single", ""} and "single" in self.peaks
+        peaks = dict(self.peaks)
+        if self._is_all_single:
+            peaks[""] = peaks["single"]
         self._peak_s = {
-            key: flops / self.peaks[key[2]]
+            key: flops / peaks[key[2]]
             for key, flops in sample.flops.items()
-            if key[2] in self.peaks
+            if key[2] in peaks
         }
         unrated = {
-            key: flops for key, flops in sample.flops.items() if key not in self._peak_s
+            key: flops
+            for key, flops in sample.flops.items()
+            if key[2] not in self.peaks
         }
         self._unrated_flops = sum(unrated.values())
         # In the order of the fields of RooflineFigures and of _Usage.
@@ -85,8 +93,11 @@ class Roofline:
     def _rate(self, usage: _Usage) -> Rate:
         rate = Rate(usage.flops / usage.seconds, usage.bytes / usage.seconds)
         has_peaks = bool(self.peaks.keys() - {"bytes"})
-        if has_peaks and usage.unrated_flops <= MAX_UNRATED_SHARE * usage.flops:
-            rate.of_arithmetic = usage.peak_s / usage.seconds
+        share = usage.peak_s / usage.seconds
+        is_rated = usage.unrated_flops <= MAX_UNRATED_SHARE * usage.flops
+        fits_single = self._is_all_single and share <= MAX_POSSIBLE_SHARE
+        if has_peaks and (is_rated or fits_single):
+            rate.of_arithmetic = share
         if "bytes" in self.peaks:
             rate.of_memory = rate.bytes_per_s / self.peaks["bytes"]
         shares = {"arithmetic": rate.of_arithmetic or 0, "memory": rate.of_memory or 0}

@@ -108,6 +108,8 @@ class Streams:
         for rows in self.rows.values():
             last_ended = self.last_ended(rows, went_on + RELEASE_SLACK_NS)
             row = np.minimum(last_ended, self.last_launched(rows, asked_at - 1))
+            # The slack must not make a short kernel its own cause.
+            row = np.minimum(row, self._last(self.work.start, rows, went_on - 1))
             marked = np.where(last_marked[row] >= rows[0], last_marked[row], NONE)
             nearest = self.later(nearest, row)
             nearest_marked = self.later(nearest_marked, marked)
