@@ -6,9 +6,11 @@ from __future__ import annotations
 
 import io
 import os
+import re
 from collections import defaultdict
 from functools import cached_property
 
+from syncprof.advice.library_switches import LIGHTNING
 from syncprof.analysis.observations import (
     NOWHERE,
     Observations,
@@ -121,8 +123,17 @@ class AdviceContext:
 
     @cached_property
     def under_lightning(self) -> bool:
-        files = (function.file for function in self.profile.functions)
-        return any("lightning" in file and not is_editable((file, 1)) for file in files)
+        files = (
+            function.file.replace("\\", "/") for function in self.profile.functions
+        )
+        return any(re.search(LIGHTNING, file) for file in files)
+
+    @cached_property
+    def can_fuse_optimizers(self) -> bool:
+        optimizers = self.observed.optimizers
+        return bool(optimizers) and all(
+            each.is_fused is not None for each in optimizers
+        )
 
     # Words
 

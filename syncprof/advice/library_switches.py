@@ -42,9 +42,15 @@ _PIN_FOR_TRAINER = (
     'Pass TrainingArguments(accelerator_config={"non_blocking": True}), '
     "with dataloader_pin_memory=True."
 )
-_LIGHTNING = "(lightning/pytorch|pytorch_lightning)/"
+LIGHTNING = "(lightning/pytorch|pytorch_lightning)/"
+CHECKPOINTING = r"(torch/serialization|safetensors/torch)\.py"
 # The first that fits is used.
 _SWITCHES = [
+    _Switch(
+        file=CHECKPOINTING,
+        fix="Save or load less often, or in the background.",
+        fix_under_trainer="Save less often: raise TrainingArguments(save_steps=...).",
+    ),
     _Switch(
         file=r"transformers/trainer\.py",
         expression=r"isnan|isinf",
@@ -91,22 +97,28 @@ _SWITCHES = [
         'Transformers defer that with cache_implementation="static".',
     ),
     _Switch(
-        file=_LIGHTNING + r"callbacks/progress/",
+        file=LIGHTNING + r"callbacks/progress/",
         kinds=("read", "download"),
         fix="Log with prog_bar=False, or pass TQDMProgressBar(refresh_rate=50).",
     ),
     _Switch(
-        file=_LIGHTNING + r"core/module\.py",
+        file=LIGHTNING + r"core/module\.py",
         function=r"(log|__to_tensor)",
         kinds=("upload",),
         fix="Give self.log() a tensor that is on the GPU, not a Python number.",
     ),
     _Switch(
-        file=_LIGHTNING + r"trainer/connectors/logger_connector/result\.py",
+        file=LIGHTNING + r"trainer/connectors/logger_connector/result\.py",
+        function=r"metrics$",
+        kinds=("read",),
+        fix="Log with prog_bar=False: the bar reads its value after every batch.",
+    ),
+    _Switch(
+        file=LIGHTNING + r"trainer/connectors/logger_connector/result\.py",
         fix="Log less: call self.log() only every N batches, with on_epoch=False.",
     ),
     _Switch(
-        file=_LIGHTNING + r"trainer/connectors/logger_connector/",
+        file=LIGHTNING + r"trainer/connectors/logger_connector/",
         kinds=("read", "download"),
         fix="Raise Trainer(log_every_n_steps=...).",
     ),
@@ -116,10 +128,6 @@ _SWITCHES = [
         fix="Pass pin_memory=True to the DataLoader.",
     ),
     _Switch(
-        file=r"torch/amp/grad_scaler\.py",
-        fix="Use a fused optimizer (fused=True), or bfloat16 with no GradScaler.",
-    ),
-    _Switch(
         file=r"torch/nn/utils/clip_grad\.py",
         fix="Pass error_if_nonfinite=False to clip_grad_norm_.",
     ),
@@ -127,11 +135,6 @@ _SWITCHES = [
         file=r"torch/optim/(adam|adamw|adamax|adadelta|nadam|radam|rmsprop|rprop|asgd|optimizer)\.py",
         kinds=("read", "branch"),
         fix="Pass capturable=True to the optimizer, so that it reads no value back.",
-    ),
-    _Switch(
-        file=r"torch/serialization\.py",
-        function=r"_?(save|load)",
-        fix="Save or load less often, or in the background.",
     ),
 ]
 

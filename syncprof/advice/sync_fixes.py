@@ -8,9 +8,10 @@ import re
 
 from msgspec.structs import replace
 
-from syncprof.advice.context import AdviceContext
+from syncprof.advice.context import AdviceContext, is_editable
 from syncprof.advice.library_switches import switch_for
 from syncprof.advice.rewrites import Fix, rewrite
+from syncprof.advice.value_use import Use, use_after_wait, use_of_read
 from syncprof.analysis.observations import ObservedSync
 from syncprof.analysis.waits.sync_kinds import library_check_at
 from syncprof.model.ownership import USER, owner_of
@@ -46,7 +47,6 @@ _BY_KIND = {
 _BY_LIBRARY_CHECK: dict[str | None, Fix] = {
     "distribution": Fix("Pass validate_args=False."),
     "linalg": Fix("Use the _ex variant."),
-    "grad-scaler": Fix("Use a fused optimizer, or bf16 with no GradScaler."),
     "causal-mask": Fix("Pass is_causal."),
 }
 # The usual fix for these is made by the library's caller.
@@ -60,7 +60,17 @@ def _library_of(file: str) -> str:
     return re.split(r"[/\\]", inside_site_packages)[0] or "a library"
 
 
+def _fix_for_scaler(context: AdviceContext) -> Fix:
+    if context.can_fuse_optimizers:
+        return Fix(
+            "Use a fused optimizer (fused=True), or bfloat16 with no GradScaler."
+        )
+    return Fix("Use bfloat16 with no GradScaler.")
+
+
 def _fix_for(kind: str, site: Site, context: AdviceContext) -> Fix | None:
+    if library_check_at(site) == "grad-scaler":
+        return _fix_for_scaler(context)
     usual = _BY_KIND.get(kind)
     if kind == "library-check":
         usual = _BY_LIBRARY_CHECK.get(library_check_at(site), usual)
@@ -84,7 +94,7 @@ def _fix_without_site(sync: Sync, context: AdviceContext) -> Fix | None:
     """Go by the user's statement, and guess nothing about the calls that it makes."""
     statement = context.statement_at((sync.file, sync.line))
     if re.search(r"scaler\.(step|unscale_)\(", statement, re.IGNORECASE):
-        return _BY_LIBRARY_CHECK["grad-scaler"]
+        return _fix_for_scaler(context)
     return _BY_KIND.get(sync.kind) if _VISIBLE_SYNC.search(statement) else None
 
 
@@ -96,7 +106,8 @@ def _is_ddps_search(sync: Sync, context: AdviceContext) -> bool:
 
 
 def _choose_fix(observed: ObservedSync, context: AdviceContext) -> Fix | None:
-    sync, site, _ = observed
+    sync = observed.sync
+    site = observed.site
     if _fetches_an_answer(sync, context.profile):
         return None
     if _is_ddps_search(sync, context):
@@ -117,12 +128,38 @@ def _fetches_an_answer(sync: Sync, profile: Profile) -> bool:
     return is_server and bool(sync.loop_count) and sync.loop_saving_s is None
 
 
+def _use_of(observed: ObservedSync, context: AdviceContext) -> Use | None:
+    """Return where the user's code needs what the sync fetches, if it does at once."""
+    site = observed.site
+    if not is_editable((site.file, site.line)):
+        return None
+    source = "".join(context.observed.sources.get(site.file, []))
+    if observed.sync.kind in ("read", "download"):
+        return use_of_read(source, site.line, site.expression)
+    if observed.sync.kind == "explicit":
+        return use_after_wait(source, site.line)
+    return None
+
+
+def _with_use(observed: ObservedSync, use: Use) -> ObservedSync:
+    text = f"Line {use.line} needs this value at once, so only other work done meanwhile can fill the wait."
+    if use.ends_loop:
+        text = f"Line {use.line} tests this value. Keep it on the GPU, and test it every N steps."
+    return observed._replace(
+        sync=replace(observed.sync, fix=text), is_needed=not use.ends_loop
+    )
+
+
 def with_fixes(context: AdviceContext) -> list[ObservedSync]:
     has_unpinned_loader = any(
         loader.pin_memory is False for loader in context.observed.loaders
     )
     syncs = []
     for observed in context.observed.syncs:
+        use = _use_of(observed, context)
+        if use:
+            syncs.append(_with_use(observed, use))
+            continue
         fix = _choose_fix(observed, context)
         text = fix.text if fix else None
         if fix and fix.needs_pinned_memory and has_unpinned_loader:

@@ -5,6 +5,7 @@ All times are seconds of the loop.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,12 +21,15 @@ class ObservedSync(NamedTuple):
     sync: Sync
     site: Site
     is_outside: bool  # of profiled code
+    is_needed: bool = False  # the program cannot go on without its value
 
 
 class ObservedLoader(NamedTuple):
     num_workers: int
     pin_memory: bool | None = None
     made_at: SourceLine = NOWHERE
+    waited_s: float = 0  # in the whole run, roughly
+    epochs: int = 0
 
 
 class ObservedOptimizer(NamedTuple):
@@ -49,6 +53,7 @@ class Observations:
     # The GPU time that a change is about, and what the change would save, by its code.
     touched: dict[str, SecondsByLine] = field(default_factory=dict)
     savings: dict[str, Saving] = field(default_factory=dict)
+    sources: Mapping[str, list[str]] = field(default_factory=dict)  # lines, by file
     all_syncs_s: float = 0  # saved by removing them all
     data_s: float = 0
     capability: tuple[int, int] = 0, 0

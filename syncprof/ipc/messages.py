@@ -333,6 +333,8 @@ class LoaderUsed(NamedTuple):
     pin_memory: bool
     file: str  # where it was made, if that is known
     line: int
+    waited_ns: int = 0  # so far
+    epochs: int = 0
 
 
 class OptimizerUsed(NamedTuple):

@@ -9,12 +9,11 @@ import contextlib
 from collections.abc import Callable
 from functools import cached_property
 from types import CodeType, FrameType
-from typing import Any, Protocol
+from typing import Protocol
 
 from syncprof.ipc import layout
 from syncprof.ipc.messages import (
     ChildStarted,
-    LoaderUsed,
     Message,
     OptimizerUsed,
     PythonThreads,
@@ -28,6 +27,7 @@ from syncprof.model import steps
 from syncprof.runtime import children, torch_internals
 from syncprof.runtime.activities import Activities, python_threads
 from syncprof.runtime.child_client import ChildClient
+from syncprof.runtime.loaders import Loaders
 from syncprof.runtime.model_call import describe_call
 from syncprof.runtime.owners import Owners
 from syncprof.runtime.probe_table import Probe, code_of, probe_for
@@ -109,7 +109,7 @@ class Probes:
         self._began: dict[tuple[int, int], int] = {}
         self._optimizer = 0
         self._other_optimizer_steps = 0
-        self._loader_places: ByIdentity[tuple[str, int]] = ByIdentity()
+        self._loaders = Loaders(send)
         self._told: set[object] = set()
         self._threads: list[int] = []
         self._has_met_autograd = False
@@ -286,32 +286,15 @@ class Probes:
     def _on_data(self, entering: bool, frame: FrameType) -> None:
         self._phase(layout.DATA, entering, frame)
         if not entering:
-            return
-        if frame.f_code.co_name == "__iter__":
-            self._describe_loader(frame.f_locals["self"])
+            self._loaders.end_wait()
+        elif frame.f_code.co_name == "__iter__":
+            self._loaders.begin_epoch(frame.f_locals["self"])
         else:
-            self._describe_iterator(frame.f_locals["self"])
-
-    def _describe_loader(self, loader: Any) -> None:
-        has_cuda = torch_internals.torch().backends.cuda.is_built()
-        pin_memory = bool(loader.pin_memory) and has_cuda
-        file, line = self._loader_places.get(loader) or ("", 0)
-        self._tell_once(LoaderUsed(int(loader.num_workers), pin_memory, file, line))
-
-    def _describe_iterator(self, iterator: Any) -> None:
-        """Describe a loader's iterator, which may have been made before recording
-        began.
-        """
-        if self._loader_places.get(iterator):
-            return
-        self._loader_places.set(iterator, ("", 0))
-        num_workers = int(getattr(iterator, "_num_workers", 0))
-        pin_memory = bool(getattr(iterator, "_pin_memory", False))
-        self._tell_once(LoaderUsed(num_workers, pin_memory, file="", line=0))
+            self._loaders.begin_batch(frame.f_locals["self"])
 
     def _on_new_loader(self, entering: bool, frame: FrameType) -> None:
         if entering:
-            self._loader_places.set(frame.f_locals["self"], users_line(frame))
+            self._loaders.note_new(frame.f_locals["self"], users_line(frame))
 
     def _on_collective(self, entering: bool, frame: FrameType) -> None:
         self._listener.on_collective()

@@ -9,6 +9,7 @@ from statistics import median
 
 from common import ROUNDS
 
+import syncprof
 from remedies import REMEDIES, bare_step_seconds, profiled
 
 print("| Advice | Step | Predicted saving | Measured saving | |\n|---|--:|--:|--:|---|")
@@ -26,10 +27,9 @@ for code in sys.argv[1:] or REMEDIES:
         before, after = map(median, zip(*runs))
         advice = run.advice.get(code, {"least_s": 0, "most_s": 0})
         saved = 1 - after / before
-        least, most = (
-            advice[end] / run.result.profile.loop.unprofiled_s
-            for end in ("least_s", "most_s")
-        )
+        loop_s = syncprof.load(Path(folder, "p.json")).loop.unprofiled_s
+        least = advice["least_s"] / loop_s
+        most = advice["most_s"] / loop_s
     results.append(round(least, 2) <= round(saved, 2) <= round(most, 2))
     outcome = "inside" if results[-1] else "OUTSIDE"
     print(

@@ -61,8 +61,7 @@ def test_an_evaluation_loaders_workers_are_not_taken_for_the_training_loaders(re
         "optimizer = ", "next(iter(torch.utils.data.DataLoader(Slow())))\noptimizer = "
     )
     advice = recorded.run("two_loaders", program).advice["loader"]
-    assert "num_workers=0" not in advice["evidence"]
-    assert "more workers" in advice["change"]
+    assert re.search(r"with num_workers=[1-9]", advice["evidence"])
 
 
 def test_the_line_of_a_sample_is_the_advice(recorded):
@@ -101,3 +100,74 @@ def test_a_librarys_sync_gets_its_switch(recorded):
         if function["is_followed"]
     }
     assert {"Trainer.training_step", "GPT2MLP.forward"} <= followed
+
+
+def fault(recorded, name, *, is_followed=False, **settings):
+    source = (ADVICE / f"{name}.py").read_text()
+    if is_followed:
+        source = source.replace("sys.argv", "['follow']")
+        name += ".followed"
+    return recorded.run(name, source, **settings)
+
+
+def test_the_loader_that_is_waited_for_is_named(recorded):
+    run = fault(recorded, "wrong_loader_named")
+    source = (ADVICE / "wrong_loader_named.py").read_text()
+    line = source.partition("train_loader = ")[0].count("\n") + 1
+    assert (
+        f"persistent_workers=True at program.py:{line}"
+        in run.advice["loader"]["change"]
+    )
+
+
+def test_short_epochs_get_no_workers(recorded):
+    assert "loader" not in fault(recorded, "workers_advice_makes_it_slower").advice
+
+
+def test_fusing_is_offered_only_to_an_optimizer_that_can(recorded):
+    run = fault(recorded, "fused_advice_does_not_run", SIMGPU_TENSOR_CORES="1")
+    assert run.sync("scaler.step")["fix"] == "Use bfloat16 with no GradScaler."
+    assert "fused" not in run.report
+
+
+@pytest.mark.parametrize("is_followed", [False, True])
+def test_a_value_that_is_needed_at_once_is_no_saving(recorded, is_followed):
+    run = fault(recorded, "needed_value_promised_as_saving", is_followed=is_followed)
+    assert "sync" not in run.advice
+    assert "needs this value at once" in run.profile["syncs"][0]["fix"]
+
+
+def test_a_test_for_the_end_is_made_less_often(recorded):
+    change = fault(recorded, "end_of_text_sync").advice["sync"]["change"]
+    assert change.startswith("Line 16 tests this value.")
+
+
+def test_an_explicit_collection_is_named(recorded):
+    run = fault(
+        recorded, "explicit_gc", SIMGPU_TENSOR_CORES="1", SIMGPU_QUICK_IMPORTS=""
+    )
+    advice = run.advice["gc"]
+    assert advice["source"] == "gc.collect()"
+    assert advice["change"].startswith("Delete it")
+
+
+def test_a_word_in_a_path_is_no_trainer(recorded):
+    source = (ADVICE / "lightning_in_a_path.py").read_text()
+    source = source.replace("tempfile.mkdtemp()", "pathlib.Path.cwd()")
+    run = recorded.run("lightning_in_a_path", source, SIMGPU_TENSOR_CORES="1")
+    assert "torch.autocast" in run.advice["autocast"]["change"]
+
+
+def test_the_syncs_of_a_trainers_checkpoint_get_its_switch(recorded):
+    run = fault(recorded, "checkpoint_sync_blamed_on_logging")
+    fixes = {
+        sync["fix"]
+        for sync in run.profile["syncs"]
+        if re.search("serialization|storage|safetensors", sync["site"]["file"])
+    }
+    assert fixes == {"Save less often: raise TrainingArguments(save_steps=...)."}
+
+
+def test_the_sync_of_a_progress_bar_gets_its_switch(recorded):
+    run = fault(recorded, "progress_bar_sync_blamed_on_logging")
+    assert "prog_bar=False" in run.advice["sync"]["change"]

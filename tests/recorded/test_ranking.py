@@ -96,7 +96,7 @@ def test_a_thread_that_holds_the_gil_is_on_the_path(recorded):
 
 
 def test_threads_share_the_path(recorded):
-    run = profiled(recorded, "thread_pool_figures", SIMGPU_TENSOR_CORES="1")
+    run = profiled(recorded, "thread_pool_figures")
     assert next(iter(shares(run))).startswith("y = model(")
     assert run.profile["loop"]["rate"]["of_arithmetic"] == pytest.approx(0.95, abs=0.07)
 

@@ -21,7 +21,7 @@ class UnfusedAttention(KernelFinding):
     def change(self, context: AdviceContext) -> str:
         if is_editable(self.written_at):
             return "Replace the matmul, softmax and matmul with torch.nn.functional.scaled_dot_product_attention."
-        if "transformers" in self.written_at[0]:
+        if "transformers/models/" in self.written_at[0].replace("\\", "/"):
             return 'Load the model with attn_implementation="sdpa".'
         return (
             "Use a model that calls scaled_dot_product_attention; "

@@ -27,6 +27,8 @@ class ElementwiseChains(KernelFinding):
         if self.function:
             return f"Put @torch.compile on {self.function} at {context.short(self.defined_at)}."
         plain = "Run this under torch.compile."
+        if self.place == NOWHERE:
+            plain = "Run the forward pass and the loss under torch.compile."
         if self.is_for_model:
             plain = "Compile the model: model = torch.compile(model)."
         return context.for_trainer(

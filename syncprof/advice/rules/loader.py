@@ -1,4 +1,8 @@
-"""The GPU idles while a DataLoader makes a batch."""
+"""The GPU idles while a DataLoader makes a batch.
+
+A loader is named only if it has most of the wait. Workers are not offered to one whose
+epochs are over before workers could start.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +16,14 @@ from msgspec.structs import replace as replace_fields
 
 from syncprof.advice.context import AdviceContext, is_editable, longest
 from syncprof.advice.finding import Finding
-from syncprof.analysis.observations import NOWHERE, Saving, SourceLine
+from syncprof.analysis.observations import NOWHERE, ObservedLoader, Saving, SourceLine
 from syncprof.model.text import counted, duration, percent
 from syncprof.profile import LOADER_WORKER, Child, Profile
 
 _SAMPLE_FUNCTIONS = "__getitem__", "__getitems__", "__iter__", "collate", "collate_fn"
 MIN_SHARE_OF_SAMPLE = 0.2  # for a worker's line to be named
+MIN_SHARE_OF_WAIT = 0.7  # for a loader to be named
+WORKER_START_S = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +34,7 @@ class SlowLoader(Finding):
     num_workers: int | None  # None if it is not known which loader was waited for
     enough_workers: int = 0
     made_at: SourceLine = NOWHERE
+    needs_persistence: bool = False  # or new workers would start for each epoch
     line_share: float | None = None  # of the idle time, where the line loads samples
 
     def _idling(self, context: AdviceContext) -> str:
@@ -48,9 +55,13 @@ class SlowLoader(Finding):
         if self.num_workers is None:
             return "Give the DataLoader more workers, or do less work for each sample."
         where = f" at {context.short(self.made_at)}" if self.made_at[1] else ""
+        settings = [f"num_workers={self.enough_workers}"]
+        if self.needs_persistence:
+            settings.append("persistent_workers=True")
+        for_trainer = ", ".join(f"dataloader_{setting}" for setting in settings)
         text = context.for_trainer(
-            f"Set num_workers={self.enough_workers}{where}",
-            transformers=f"Pass TrainingArguments(dataloader_num_workers={self.enough_workers})",
+            f"Set {', '.join(settings)}{where}",
+            transformers=f"Pass TrainingArguments({for_trainer})",
         )
         cpus = context.profile.environment.get("cpus", "")
         if cpus.isdecimal() and self.enough_workers > int(cpus):
@@ -126,6 +137,19 @@ def _enough_workers(context: AdviceContext, num_workers: int, idle_s: float) -> 
     return max(math.ceil(1.1 * loading_s / other_work_s), num_workers + 1)
 
 
+def _slow_loader(loaders: list[ObservedLoader]) -> ObservedLoader | None:
+    """Return the one that is waited for, or else what they have in common."""
+    if not loaders:
+        return None
+    slowest = max(loaders, key=lambda loader: loader.waited_s)
+    total_s = sum(loader.waited_s for loader in loaders)
+    if len(loaders) == 1 or slowest.waited_s > MIN_SHARE_OF_WAIT * total_s:
+        return slowest
+    if all(loader.num_workers == slowest.num_workers for loader in loaders):
+        return slowest._replace(made_at=NOWHERE)
+    return None
+
+
 def find(context: AdviceContext) -> Iterator[Finding]:
     idle_s = context.budget["input"]
     if not idle_s:
@@ -143,17 +167,20 @@ def find(context: AdviceContext) -> Iterator[Finding]:
         num_workers=None,
         line_share=line_share,
     )
-    # The idle time does not say which of several loaders it is in.
-    loaders = context.observed.loaders
-    if len({loader.num_workers for loader in loaders}) == 1:
-        num_workers = loaders[0].num_workers
-        finding = dataclasses.replace(
-            finding,
-            num_workers=num_workers,
-            enough_workers=_enough_workers(context, num_workers, idle_s),
-            made_at=min(loader.made_at for loader in loaders),
-        )
-    yield finding
+    loader = _slow_loader(context.observed.loaders)
+    if loader is None:
+        yield finding
+        return
+    would_restart = not loader.num_workers and loader.epochs > 1
+    if would_restart and loader.waited_s / loader.epochs < WORKER_START_S:
+        return
+    yield dataclasses.replace(
+        finding,
+        num_workers=loader.num_workers,
+        enough_workers=_enough_workers(context, loader.num_workers, idle_s),
+        made_at=loader.made_at,
+        needs_persistence=would_restart,
+    )
 
 
 def _hottest_line(

@@ -1,12 +1,17 @@
-"""A sync in the loop empties the GPU's queue. Its saving is the replay's."""
+"""A sync in the loop empties the GPU's queue, and its value is not needed at once.
+
+Its saving is the replay's.
+"""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from syncprof.advice.context import AdviceContext, is_editable
 from syncprof.advice.finding import Finding
+from syncprof.advice.library_switches import CHECKPOINTING
 from syncprof.analysis.observations import ObservedSync, Saving, SourceLine
 from syncprof.model.text import counted
 from syncprof.profile import Sync
@@ -70,9 +75,9 @@ class MutuallyHidingSyncs(RemovableSync):
 def _is_removable(observed: ObservedSync) -> bool:
     sync = observed.sync
     # A checkpoint's syncs belong to the checkpoint.
-    if any(
-        file.endswith("torch/serialization.py") for file, _ in observed.site.callers
-    ):
+    if any(re.search(CHECKPOINTING, file) for file, _ in observed.site.callers):
+        return False
+    if observed.is_needed:
         return False
     return bool(sync.loop_count and sync.fix and not sync.allowed)
 

@@ -130,6 +130,11 @@ def _functions(lines: dict[Location, Line], context: Context) -> list[Function]:
     return functions
 
 
+def _loader_settings(context: Context) -> list[Loader]:
+    settings = {(each.num_workers, each.pin_memory) for each in context.loaders}
+    return [Loader(*each) for each in sorted(settings)]
+
+
 def _lost_kernels(inputs: BuildInputs) -> list[Notice]:
     lost = round(inputs.whole.lost_launches)
     if not lost:
@@ -187,7 +192,10 @@ def build_figures(
     bottleneck = find_bottleneck(inputs, can_remove_syncs=can_remove_syncs)
     budget = bottleneck.budget
     syncs = [within_budget(each, budget) for each in syncs]
-    rate = stages.roofline.loop_rate(inputs.pace.span / 1e9, budget)
+    rate = None
+    # A graph's kernels have no operators, so their arithmetic is not counted.
+    if not inputs.loop.graph_launches:
+        rate = stages.roofline.loop_rate(inputs.pace.span / 1e9, budget)
     activities = list_activities(inputs, bottleneck.verdict, budget)
 
     profile = Profile(
@@ -210,10 +218,7 @@ def build_figures(
         slow_steps=steps.list_slow_steps(inputs),
         ranges=steps.list_ranges(inputs),
         phases=steps.list_phases(inputs),
-        loaders=[
-            Loader(each.num_workers, each.pin_memory)
-            for each in sorted(context.loaders)
-        ],
+        loaders=_loader_settings(context),
         peaks=stages.roofline.peaks,
         **_gpu_totals(inputs, stages.gpu),
     )

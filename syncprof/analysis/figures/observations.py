@@ -59,6 +59,7 @@ def observe(
         ),
         touched=touched,
         savings=saving_by_code,
+        sources=inputs.context.sources,
         all_syncs_s=all_syncs_s,
         data_s=inputs.pace.loading / 1e9,
         capability=inputs.totals.device.capability,

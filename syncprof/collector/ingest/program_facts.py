@@ -21,7 +21,7 @@ class ProgramFacts:
         self.started_children: dict[int, str] = {}  # by process id
         self.compiles: list[messages.Compiled] = []
         self.graph_breaks: list[tuple[str, int, str]] = []
-        self.loaders: dict[tuple[int, bool], messages.LoaderUsed] = {}  # by settings
+        self.loaders: dict[tuple[int, bool, str, int], messages.LoaderUsed] = {}
         self.optimizers: list[messages.OptimizerUsed] = []
         self.memory: messages.MemoryUse | None = None
 
@@ -59,13 +59,15 @@ class ProgramFacts:
     def add_loader(self, loader: messages.LoaderUsed) -> None:
         """Note a data loader.
 
-        A loader's iterator is reported too, without its place.
+        One without a place may be the iterator of one that is known.
         """
         is_known = any(
             other.num_workers == loader.num_workers for other in self.loaders.values()
         )
-        if loader.file or not is_known:
-            self.loaders[loader.num_workers, loader.pin_memory] = loader
+        if is_known and not loader.file and not loader.waited_ns:
+            return
+        key = loader.num_workers, loader.pin_memory, loader.file, loader.line
+        self.loaders[key] = loader
 
     def add_optimizer(self, message: messages.OptimizerUsed) -> None:
         self.optimizers.append(message)

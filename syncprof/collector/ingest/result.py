@@ -196,7 +196,13 @@ def build_result(inputs: ResultInputs, origin: Origin, cut_short: str) -> Result
     counters, calls = session.counters(nodes)
     context = session.context(counters, calls)
     context.loaders = [
-        ObservedLoader(each.num_workers, each.pin_memory, (each.file, each.line))
+        ObservedLoader(
+            each.num_workers,
+            each.pin_memory,
+            made_at=(each.file, each.line),
+            waited_s=each.waited_ns / 1e9,
+            epochs=each.epochs,
+        )
         for each in facts.loaders.values()
     ]
     context.optimizers = [
