@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from syncprof.analysis.totals.budget import main_stream
+from syncprof.analysis.path.budget import main_stream
 from syncprof.importers.phases import matching
 from syncprof.importers.raw import RawTrace
 from syncprof.model import timeline as tl

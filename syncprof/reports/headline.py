@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from syncprof.analysis.path.budget import BUSY_KEYS
 from syncprof.analysis.runs import failed_before_first_step
 from syncprof.analysis.time_base import round_noun
-from syncprof.analysis.totals.budget import BUSY_KEYS
 from syncprof.model.text import clean, counted, duration, percent
 from syncprof.profile import Activity
 from syncprof.reports.view import View

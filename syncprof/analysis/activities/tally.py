@@ -16,8 +16,8 @@ from syncprof.analysis.activities.bins import (
 )
 from syncprof.analysis.activities.division import Division, Kind
 from syncprof.analysis.activities.timing import TimedRounds
+from syncprof.analysis.path.pace import CriticalPath
 from syncprof.analysis.sums import ActivitySums, Binned, Figures, Pace
-from syncprof.analysis.totals.pace import CriticalPath
 from syncprof.analysis.waits.sync_kinds import sync_groups
 from syncprof.model import timeline as tl
 from syncprof.model.timeline import Coverage, Spans, Table, Timeline, sums

@@ -11,9 +11,9 @@ import numpy as np
 
 from syncprof.analysis.activities.division import Division, Kind, Rounds
 from syncprof.analysis.activities.finder import KEPT_SEGMENTS
+from syncprof.analysis.path.budget import caught_up, main_stream
 from syncprof.analysis.path.overhead import Curve
 from syncprof.analysis.path.retime import Unprofiled
-from syncprof.analysis.totals.budget import caught_up, main_stream
 from syncprof.model import timeline as tl
 from syncprof.model.timeline import Coverage, Ints, Spans, Table
 

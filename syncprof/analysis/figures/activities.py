@@ -48,6 +48,7 @@ def _name_and_place(inputs: BuildInputs, kind: Kind) -> tuple[str, str, int]:
     if kind in NAMES:
         training = holders.get(Kind.TRAIN, 0)
         functions = call_tree.functions_called(stacks, stack, training)
+        functions = [each for each in functions if not each.endswith(">")]  # <genexpr>
         name = call_tree.best_matching(NAMES[kind], functions) or "".join(functions[:1])
         stack = next(iter(call_tree.branch(stacks, stack, training)), stack)
         line = inputs.rollup.leaf(stack)

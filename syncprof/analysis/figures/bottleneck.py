@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from syncprof.analysis.figures.inputs import BuildInputs
+from syncprof.analysis.path.budget import BUSY_KEYS, KEYS
 from syncprof.analysis.sums import Pace
-from syncprof.analysis.totals.budget import BUSY_KEYS, KEYS
 from syncprof.analysis.verdict import verdict_of
 from syncprof.model.stacks import Location
 from syncprof.profile import Evidence, Share, SpanKernel

@@ -14,11 +14,11 @@ import numpy as np
 
 from syncprof.analysis.kernel_names import readable
 from syncprof.analysis.line_slices import line_slices
+from syncprof.analysis.path.pace import pending_at
 from syncprof.analysis.path.retime import as_recorded
 from syncprof.analysis.path.walk import gpu_path
 from syncprof.analysis.rollup import Context
 from syncprof.analysis.totals.accumulator import SlowestStep
-from syncprof.analysis.totals.pace import pending_at
 from syncprof.model import timeline as tl
 from syncprof.model.stacks import Location, Scope, Stacks
 from syncprof.model.timeline import NONE, Timeline

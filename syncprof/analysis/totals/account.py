@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from syncprof.analysis.path import polling
+from syncprof.analysis.path.pace import imports_in, last_queued
 from syncprof.analysis.sums import Account
 from syncprof.analysis.totals.measure import line_times, ours_in
 from syncprof.analysis.waits.attribution import causing_stacks, share_waits
@@ -15,23 +16,6 @@ from syncprof.analysis.waits.join import callers
 from syncprof.model import timeline as tl
 from syncprof.model.stacks import Stacks
 from syncprof.model.timeline import NONE, Coverage, Table, Timeline, Waits, Work, sums
-
-
-def imports_in(timeline: Timeline, *, without_imports: bool) -> Table:
-    """Return the imports and cold calls that a loop without steps leaves out."""
-    names = ("import", "cold") if without_imports else ()
-    return Table.concatenate(
-        [timeline.named(timeline.overheads, name) for name in names]
-    )
-
-
-def last_queued(work: Work, launched_from: int, launched_until: int) -> int:
-    """Return the row that ends last, of the work that was launched in that time, or
-    NONE.
-    """
-    is_own = (work.launched >= launched_from) & (work.launched < launched_until)
-    own = np.flatnonzero(is_own & (work.kind != tl.UNSEEN))
-    return int(own[np.argmax(work.end[own])]) if len(own) else NONE
 
 
 def _add_wall(

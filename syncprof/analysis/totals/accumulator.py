@@ -20,6 +20,7 @@ from syncprof.analysis.activities.serving import SourceOf
 from syncprof.analysis.activities.tally import Divided
 from syncprof.analysis.activities.timing import Timer, kinds_on_path
 from syncprof.analysis.hardware import Device
+from syncprof.analysis.path.budget import caught_up, main_stream
 from syncprof.analysis.path.retime import Unprofiled, without_overhead
 from syncprof.analysis.roofline.operators import measure_sample
 from syncprof.analysis.savings.line_removal import costliest_lines
@@ -29,7 +30,6 @@ from syncprof.analysis.sums import (
     Figures,
     HostTime,
 )
-from syncprof.analysis.totals.budget import caught_up, main_stream
 from syncprof.analysis.totals.measure import measure
 from syncprof.analysis.totals.periods import Periods, PeriodTotals
 from syncprof.analysis.totals.steps import Batch, StepFigures

@@ -10,11 +10,11 @@ import numpy as np
 from syncprof.analysis.activities import tally
 from syncprof.analysis.activities.division import Kind
 from syncprof.analysis.activities.tally import ByKind, Divided, by_kind
+from syncprof.analysis.path.pace import CriticalPath, QueuedPath
 from syncprof.analysis.path.retime import Unprofiled
 from syncprof.analysis.sums import Account, Binned, Figures, Pace, Sums, number
 from syncprof.analysis.totals.account import account_of, account_of_queue
 from syncprof.analysis.totals.measure import measure
-from syncprof.analysis.totals.pace import CriticalPath, QueuedPath
 from syncprof.model import timeline as tl
 from syncprof.model.stacks import Stacks
 from syncprof.model.timeline import Coverage, Timeline

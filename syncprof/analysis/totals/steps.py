@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from syncprof.analysis.activities.division import Inputs
-from syncprof.analysis.totals.budget import caught_up, main_stream
+from syncprof.analysis.path.budget import caught_up, main_stream
 from syncprof.analysis.totals.measure import line_times, ours_in
 from syncprof.model import timeline as tl
 from syncprof.model.timeline import Coverage, Ints, Mask, Steps, Timeline, sums

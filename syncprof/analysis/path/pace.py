@@ -6,13 +6,21 @@ from collections import defaultdict
 
 import numpy as np
 
+from syncprof.analysis.path.budget import add_budget, main_stream
 from syncprof.analysis.path.retime import Unprofiled
 from syncprof.analysis.path.walk import gpu_path
 from syncprof.analysis.sums import ByStack, Pace
-from syncprof.analysis.totals.account import imports_in, last_queued
-from syncprof.analysis.totals.budget import add_budget, main_stream
 from syncprof.model import timeline as tl
-from syncprof.model.timeline import NONE, Coverage, Ints, Ranges, Table, Timeline, sums
+from syncprof.model.timeline import (
+    NONE,
+    Coverage,
+    Ints,
+    Ranges,
+    Table,
+    Timeline,
+    Work,
+    sums,
+)
 
 
 def pending_at(timeline: Timeline, time: int) -> int:
@@ -27,6 +35,23 @@ def pending_at(timeline: Timeline, time: int) -> int:
     rows = np.flatnonzero(counts & (work.launched < time) & (work.end >= time))
     rows = rows[work.kind[rows] != tl.UNSEEN]
     return int(rows[np.argmax(work.end[rows])]) if len(rows) else NONE
+
+
+def imports_in(timeline: Timeline, *, without_imports: bool) -> Table:
+    """Return the imports and cold calls that a loop without steps leaves out."""
+    names = ("import", "cold") if without_imports else ()
+    return Table.concatenate(
+        [timeline.named(timeline.overheads, name) for name in names]
+    )
+
+
+def last_queued(work: Work, launched_from: int, launched_until: int) -> int:
+    """Return the row that ends last, of the work that was launched in that time, or
+    NONE.
+    """
+    is_own = (work.launched >= launched_from) & (work.launched < launched_until)
+    own = np.flatnonzero(is_own & (work.kind != tl.UNSEEN))
+    return int(own[np.argmax(work.end[own])]) if len(own) else NONE
 
 
 class CriticalPath:
