@@ -42,9 +42,20 @@ for step in range(10**6 if os.environ.get("FOR_GOOD") else 30):
 def project(tmp_path_factory):
     """What the manual takes its reader to have."""
     folder = tmp_path_factory.mktemp("project")
-    source = gpu_program(
-        "import syncprof\nfor _ in range(9):\n    torch.cuda._sleep(MS)\n    x.sum().item()\n    syncprof.step()"
-    )
+    source = gpu_program("""
+    model = torch.nn.Linear(4, 4).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    batch = torch.ones(2, 4, device="cuda")
+    for step in range(12):
+        torch.cuda._sleep(MS)
+        model(batch).sum().backward()
+        optimizer.step()
+        x.sum().item()
+        if step % 4 == 3:
+            with torch.no_grad():
+                model.eval()(batch)
+            model.train()
+    """)
     write(folder, TRAIN, "train.py")
     python(folder, "-m", "syncprof", "-l", "train.py")
     outputs = (
