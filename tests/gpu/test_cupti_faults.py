@@ -17,7 +17,9 @@ from syncprof.runtime.gpu.cupti_versions import Policy, policy_for
 
 STEPS = gpu_program("""
 import syncprof
-for _ in range(300):
+for step in range(300):
+    if step == 200:
+        time.sleep(0.6)  # CUPTI keeps a buffer for as long as it has unfinished work
     torch.cuda._sleep(8 * MS)
     torch.cuda._sleep(MS // 100)
     x.sum().item()
