@@ -114,19 +114,19 @@ class AdviceContext:
 
     # Libraries
 
-    @cached_property
-    def under_transformers(self) -> bool:
+    def _ran_file(self, pattern: str) -> bool:
         files = (
             function.file.replace("\\", "/") for function in self.profile.functions
         )
-        return any(file.endswith("transformers/trainer.py") for file in files)
+        return any(re.search(pattern, file) for file in files)
+
+    @cached_property
+    def under_transformers(self) -> bool:
+        return self._ran_file(r"transformers/trainer\.py$")
 
     @cached_property
     def under_lightning(self) -> bool:
-        files = (
-            function.file.replace("\\", "/") for function in self.profile.functions
-        )
-        return any(re.search(LIGHTNING, file) for file in files)
+        return self._ran_file(LIGHTNING)
 
     @cached_property
     def can_fuse_optimizers(self) -> bool:

@@ -69,11 +69,12 @@ def _fix_for_scaler(context: AdviceContext) -> Fix:
 
 
 def _fix_for(kind: str, site: Site, context: AdviceContext) -> Fix | None:
-    if library_check_at(site) == "grad-scaler":
+    check = library_check_at(site)
+    if check == "grad-scaler":
         return _fix_for_scaler(context)
     usual = _BY_KIND.get(kind)
     if kind == "library-check":
-        usual = _BY_LIBRARY_CHECK.get(library_check_at(site), usual)
+        usual = _BY_LIBRARY_CHECK.get(check, usual)
     if usual is None or not site.file:
         return usual
     if owner_of(unversioned_name(site.file)) == USER:
